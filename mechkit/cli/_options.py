@@ -1,0 +1,96 @@
+"""Flags that several commands share. Nothing heavy is imported until a command runs."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from mechkit._messages import MechkitError
+
+if TYPE_CHECKING:
+    from mechkit.data import Framing
+    from mechkit.hooks import HookedModel
+    from mechkit.results import Result
+
+Seed = Annotated[int, Option(min=0, help="Seed of every random choice.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """The arguments of `mk.load`."""
+
+    model: Annotated[str | None, Option(help="A hub name or a folder.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, mps, or auto to span devices.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
+    backend: Annotated[str | None, Option(help="transformers, transformer_lens or nnsight.")] = None
+    fast: Annotated[bool, Option(help="Take the shortcuts that pass their self-check.")] = True
+
+    def load(self) -> "HookedModel":
+        if self.model is None:
+            raise MechkitError("Name a model with --model, such as openai-community/gpt2.")
+        from mechkit.hooks import load
+
+        return load(**dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class FramingFlags:
+    """How a row's text becomes a prompt."""
+
+    system: Annotated[Path | None, Option(help="A file with a system prompt; implies --chat.")] = (
+        None
+    )
+    prefix: Annotated[Path | None, Option(help="A file whose text goes before each row's.")] = None
+    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False
+    bos: Annotated[bool | None, Option(help="Force a BOS token on or off.")] = None
+    answer_sep: Annotated[str | None, Option(help="What joins a prompt and its answer.")] = None
+
+    def keywords(self) -> "Framing":
+        given: Any = dataclasses.asdict(self)
+        return given
+
+
+@dataclass(frozen=True)
+class OutputFlags:
+    """Where a result goes."""
+
+    out: Annotated[Path | None, Option(help="A folder to save the result in.")] = None
+    json: Annotated[bool, Option("--json", help="Print JSON in place of the summary.")] = False
+
+    def __post_init__(self) -> None:
+        if self.out is not None:
+            from mechkit.results import check_destination
+
+            check_destination(self.out)
+
+    def deliver(self, result: "Result") -> None:
+        if self.out is not None:
+            result.save(self.out)
+        print(result.to_json() if self.json else result.summary())
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show each dataclass parameter of `command` to typer as one flag for each of its fields."""
+    parameters = inspect.signature(command, eval_str=True).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [p for name, p in parameters.items() if name not in groups]
+    flat += [p for group in fields.values() for p in group.values()]
+
+    @functools.wraps(command)
+    def gathered(**flags: Any) -> None:
+        built = {name: groups[name](**{f: flags.pop(f) for f in fields[name]}) for name in groups}
+        command(**flags, **built)
+
+    keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
+    gathered.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {p.name: p.annotation for p in flat}
+    return gathered

@@ -1,0 +1,24 @@
+"""What every result shares: a table, a manifest, saving and figures. Nothing here needs torch."""
+
+from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
+from mechkit.results.direction import Direction
+from mechkit.results.folder import check_destination
+from mechkit.results.manifest import new_manifest
+from mechkit.results.result import Result
+from mechkit.results.text import text_table
+
+__all__ = [
+    "Axis",
+    "Bars",
+    "Chart",
+    "Direction",
+    "Heatmap",
+    "Lines",
+    "Reference",
+    "Result",
+    "Scatter",
+    "Series",
+    "check_destination",
+    "new_manifest",
+    "text_table",
+]

@@ -1,0 +1,106 @@
+"""A figure as plain data: described once, drawn by plotly or matplotlib.
+
+Give all text as it is. The renderers escape it, so `<s>` and `$5 or $6` need no care here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Axis:
+    """With `ticks`, the axis has the positions 0, 1, ... and `ticks[i]` names position i."""
+
+    title: str = ""
+    _: KW_ONLY
+    ticks: Sequence[object] | None = None
+    tokens: bool = False  # the ticks are a prompt's tokens: show whitespace and positions
+    limits: tuple[float, float] | None = None
+    log: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Heatmap:
+    """`values[y, x]`, with row 0 on top. NaN is a cell that has no value.
+
+    `marks`, `low`, `high`, `hover` and `text` have the shape of `values`. The heatmaps of a chart
+    that have the same `label` share one colour scale.
+    """
+
+    values: np.ndarray
+    _: KW_ONLY
+    x: Axis = Axis()
+    y: Axis = Axis()
+    title: str = ""
+    label: str = "value"  # what the colour measures
+    scale: Literal["diverging", "sequential"] = "diverging"
+    center: float = 0.0  # the neutral value of a diverging scale, such as 0.5 for an AUC
+    limits: tuple[float, float] | None = None  # by default, just wide enough for the values
+    marks: ArrayLike | None = None  # True where a cell gets a dot; say why in the caption
+    low: ArrayLike | None = None  # an interval, shown on hover
+    high: ArrayLike | None = None
+    hover: ArrayLike | None = None  # more text to show on hover
+    text: ArrayLike | None = None  # printed in the cells
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Series:
+    """One line, one set of bars or one cloud of points. Every array has the length of `y`."""
+
+    y: ArrayLike
+    x: ArrayLike | None = None  # numbers; by default 0, 1, ...
+    name: str = ""  # for the legend; a name keeps its colour across the panels of a chart
+    low: ArrayLike | None = None  # an interval: a band around a line, whiskers otherwise
+    high: ArrayLike | None = None
+    hover: ArrayLike | None = None  # more text to show on hover
+    muted: bool = False  # grey and behind the others, as suits a null or a placebo
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A dashed line at `value` on one axis, such as chance."""
+
+    value: float
+    name: str = ""
+    _: KW_ONLY
+    axis: Literal["x", "y"] = "y"
+
+
+@dataclass(frozen=True, eq=False)
+class Plot:
+    """Series on a pair of axes. Use one of `Lines`, `Bars` and `Scatter`."""
+
+    series: Sequence[Series]
+    _: KW_ONLY
+    x: Axis = Axis()
+    y: Axis = Axis()
+    title: str = ""
+    references: Sequence[Reference] = ()
+
+
+class Lines(Plot):
+    """Each series is a line through its points."""
+
+
+class Bars(Plot):
+    """Each series is a set of upright bars; several series stand side by side."""
+
+
+class Scatter(Plot):
+    """Each series is a cloud of points."""
+
+
+Panel = Heatmap | Plot
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """Panels, and a caption that states what a reader needs: model, metric, n, what marks mean."""
+
+    panels: Sequence[Panel]
+    title: str = ""
+    caption: str = ""

@@ -1,0 +1,103 @@
+"""A vector that knows where in which model it belongs."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from mechkit._messages import MechkitError
+from mechkit.results.chart import Axis, Chart, Scatter, Series
+from mechkit.results.manifest import new_manifest
+from mechkit.results.result import Result
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Direction(Result):
+    """A vector at its natural length, which an edit's `strength` multiplies."""
+
+    kind: ClassVar[str] = "direction"
+    vector: np.ndarray  # float32 [width], read-only
+    site: str
+    layer: int
+    position: str
+    model: dict[str, Any]  # empty where the model is not known
+    method: str
+
+    @classmethod
+    def of(
+        cls,
+        vector: ArrayLike,
+        *,
+        layer: int,
+        site: str = "resid_post",
+        position: str | int = "last",
+        model: dict[str, Any] | None = None,
+        method: str = "given",
+        **settings: Any,
+    ) -> "Direction":
+        """Place `vector` in a model. Further `settings` are recorded in the manifest."""
+        values = np.asarray(vector, dtype=np.float32).copy()
+        if values.ndim != 1 or not values.size:
+            raise MechkitError(f"A direction is one vector [width], not of shape {values.shape}.")
+        if not np.isfinite(values).all():
+            raise MechkitError("The direction holds NaN or infinity. Check what it was made from.")
+        values.flags.writeable = False
+        place: dict[str, Any] = {
+            "site": site,
+            "layer": int(layer),
+            "position": str(position),
+            "model": model or {},
+            "method": method,
+        }
+        return cls(
+            table=pd.DataFrame({"dimension": np.arange(values.size), "value": values}),
+            manifest=new_manifest("direction", **place, **settings),
+            vector=values,
+            **place,
+        )
+
+    @property
+    def norm(self) -> float:
+        """The natural length."""
+        return float(np.linalg.norm(self.vector.astype(np.float64)))
+
+    @property
+    def unit(self) -> np.ndarray:
+        """The vector at length one."""
+        if not self.norm:
+            raise MechkitError(
+                f"The direction at {self._place} is zero, so it points nowhere. "
+                "Choose a place where the activations that it compares differ."
+            )
+        return (self.vector.astype(np.float64) / self.norm).astype(np.float32)
+
+    def with_vector(self, vector: ArrayLike, *, method: str | None = None) -> "Direction":
+        """Another vector for the same place in the same model."""
+        return Direction.of(
+            vector,
+            site=self.site,
+            layer=self.layer,
+            position=self.position,
+            model=self.model,
+            method=method or self.method,
+        )
+
+    def __neg__(self) -> "Direction":
+        return self.with_vector(-self.vector, method=f"negated {self.method}")
+
+    @property
+    def _place(self) -> str:
+        return f"{self.site}, layer {self.layer}, position {self.position}"
+
+    def summary(self) -> str:
+        model = self.model.get("name", "an unknown model")
+        return (
+            f"Direction ({self.method}) at {self._place} of {model}: "
+            f"width {self.vector.size}, length {self.norm:.4g}."
+        )
+
+    def chart(self) -> Chart:
+        points = Scatter([Series(y=self.vector)], x=Axis("dimension"), y=Axis("value"))
+        return Chart([points], "Direction", self.summary())

@@ -1,0 +1,18 @@
+"""Inference on arrays. The group, not the row, is the unit of every split, interval and test."""
+
+from mechkit.stats.bootstrap import bootstrap_interval, bootstrap_weights, mean_interval
+from mechkit.stats.bounds import loss_bounds
+from mechkit.stats.groups import split_half
+from mechkit.stats.significance import holm, rank_p, sign_flip, sign_flip_map
+
+__all__ = [
+    "bootstrap_interval",
+    "bootstrap_weights",
+    "holm",
+    "loss_bounds",
+    "mean_interval",
+    "rank_p",
+    "sign_flip",
+    "sign_flip_map",
+    "split_half",
+]

@@ -1,0 +1,24 @@
+"""Rows that come from one source item, and are therefore never separated."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def group_codes(groups: ArrayLike) -> np.ndarray:
+    """Number the groups from 0, in sorted order, so that the rows' order does not matter."""
+    return np.unique(np.asarray(groups), return_inverse=True)[1]
+
+
+def group_sums(values: ArrayLike, groups: ArrayLike) -> np.ndarray:
+    """Add up `values[row, ...]` into `[group, ...]`."""
+    rows, codes = np.asarray(values, dtype=float), group_codes(groups)
+    sums = np.zeros((codes.max(initial=-1) + 1, *rows.shape[1:]))
+    np.add.at(sums, codes, rows)
+    return sums
+
+
+def split_half(groups: ArrayLike, *, seed: int = 0) -> np.ndarray:
+    """Mark the rows of a random half of the groups: True is tune, False is test."""
+    codes = group_codes(groups)
+    count = codes.max(initial=-1) + 1
+    return (np.random.default_rng(seed).permutation(count) < count // 2)[codes]

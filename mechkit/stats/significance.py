@@ -1,0 +1,76 @@
+"""P-values by flipping signs and by rank, and their correction for many looks."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mechkit.stats.groups import group_sums
+
+FLIPS = 4095
+
+
+def rank_p(observed: ArrayLike, null: ArrayLike) -> Any:
+    """(1 + k) / (1 + n), where k of the n values along `null`'s first axis reach `observed`.
+
+    `null` is `[draw]` or `[draw, ...]`, and is broadcast against `observed[...]`.
+    """
+    seen, drawn = np.asarray(observed, dtype=float), np.asarray(null, dtype=float)
+    drawn = drawn.reshape(drawn.shape + (1,) * (seen.ndim + 1 - drawn.ndim))
+    # A tie that rounding broke, or a draw that could not be scored, counts against the claim.
+    below = (drawn < seen - 1e-9 * np.abs(seen)).sum(axis=0)
+    p = np.where(np.isnan(seen), np.nan, 1 - below / (1 + len(drawn)))
+    p = np.round(p, 12)  # so that 1 of 20 is 0.05 to the last digit
+    return p if p.ndim else float(p)
+
+
+def sign_flip(
+    values: ArrayLike,
+    groups: ArrayLike,
+    *,
+    alternative: Literal["two-sided", "greater"] = "two-sided",
+    draws: int = FLIPS,
+    seed: int = 0,
+) -> float:
+    """Test paired differences `values[row]` against zero by flipping the sign of whole groups.
+
+    Exact when the groups whose sum is not zero have at most `draws` other patterns of signs.
+    """
+    fold = {"two-sided": np.abs, "greater": np.positive}[alternative]
+    sums = group_sums(values, groups)
+    sums = sums[sums != 0]
+    totals = fold(_signs(len(sums), draws, seed) @ sums)
+    # The offset puts rank_p's allowance for rounding on the scale of the terms, not of their sum.
+    totals += np.abs(sums).sum()
+    return rank_p(totals[0], totals[1:])
+
+
+def sign_flip_map(
+    values: ArrayLike, groups: ArrayLike, *, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two-sided p for each cell of `values[row, cell]`, plain and corrected by the maximum."""
+    sums = group_sums(values, groups)
+    # Without a common scale, the cell with the largest values would set the bar for every other.
+    scale = np.linalg.norm(sums, axis=0)
+    totals = 1 + np.abs(_signs(len(sums), FLIPS, seed) @ (sums / np.where(scale == 0, 1, scale)))
+    largest = np.fmax.reduce(totals[1:], axis=1, initial=1)
+    return rank_p(totals[0], totals[1:]), rank_p(totals[0], largest)
+
+
+def holm(ps: ArrayLike) -> np.ndarray:
+    """Holm's step-down correction, in the order given. A NaN stays NaN, and counts as a test."""
+    raw = np.asarray(ps, dtype=float)
+    order = np.argsort(raw)
+    adjusted = np.empty_like(raw)
+    adjusted[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+    return np.minimum(adjusted, 1)
+
+
+def _signs(count: int, draws: int, seed: int) -> np.ndarray:
+    """`[pattern, group]`, the observed pattern first: every pattern if few, else a sample."""
+    if 2**count <= draws + 1:
+        bits = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
+    else:
+        bits = np.random.default_rng(seed).integers(2, size=(draws + 1, count), dtype=np.int8)
+        bits[0] = 0
+    return 1 - 2 * bits

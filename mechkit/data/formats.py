@@ -1,0 +1,208 @@
+"""Turn whatever holds a table into a DataFrame. Cells from a file stay text, as written."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, notice
+from mechkit.data.grids import split_cells, under_header
+
+TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Iterable[Any]
+
+MAX_BYTES = 4 * 2**30
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 10_000
+
+
+def read_table(source: TableLike) -> pd.DataFrame:
+    """Read a file, a DataFrame, a `datasets.Dataset`, a dict of columns or a list of rows.
+
+    A row is a dict, or else a prompt: a string or a list of chat messages.
+    """
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        table = _read_file(Path(source).expanduser())
+        table.attrs["source"] = name
+    elif isinstance(source, pd.DataFrame):
+        name = "The table"
+        named = [level for level in source.index.names if level and level not in source.columns]
+        table = (source.reset_index(named) if named else source).reset_index(drop=True)
+    else:
+        name = "The table"
+        table = _from_values(source, name)
+
+    _check_size(name, *table.shape)
+    headers = [str(header).strip() or f"column_{i + 1}" for i, header in enumerate(table.columns)]
+    if twice := [header for header, count in Counter(headers).items() if count > 1]:
+        raise MechkitError(f'{name} has more than one column "{twice[0]}". Rename all but one.')
+    table.columns = headers
+    return table
+
+
+def cell_text(cell: Any) -> str:
+    """A cell as a spreadsheet shows it: a missing one is empty, and 7.0 is 7."""
+    if isinstance(cell, str):
+        return cell
+    if pd.isna(cell) is True:
+        return ""
+    return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
+
+
+def _check_size(name: str, rows: int, columns: int) -> None:
+    if not rows or not columns:
+        raise MechkitError(f"{name} has no rows. A table needs a header and at least one row.")
+    if rows > MAX_ROWS or columns > MAX_COLUMNS:
+        raise MechkitError(
+            f"{name} has {rows:,} rows and {columns:,} columns; the limits are {MAX_ROWS:,} and "
+            f"{MAX_COLUMNS:,}. Split it."
+        )
+
+
+def _read_file(path: Path) -> pd.DataFrame:
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a prompt-long name
+        raise MechkitError(
+            f'There is no file "{path}". Give a table\'s path, or a list of prompts.'
+        )
+    if path.suffix.lower() not in READERS:
+        raise MechkitError(f"{path} is not a known kind of table. Use {', '.join(READERS)}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise MechkitError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB. Split it.")
+    return READERS[path.suffix.lower()](path)
+
+
+def _text(path: Path) -> str:
+    """Every line end becomes a newline, so that a file gives the same tokens on any system."""
+    advice = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise MechkitError(f"{path} is not UTF-8 text (line {line}). {advice}") from None
+    if "\0" in text:
+        raise MechkitError(f"{path} is not UTF-8 text: it holds zero bytes. {advice}")
+    return text
+
+
+def _read_delimited(path: Path) -> pd.DataFrame:
+    return under_header(split_cells(_text(path), path), path)
+
+
+def _read_sheet(path: Path) -> pd.DataFrame:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+            sheets = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.height]
+            rows = sheets[0].to_python() if sheets else []
+    except (CalamineError, OSError) as error:
+        raise MechkitError(f"{path} is not a whole workbook ({error}). Save it again.") from None
+    if len(sheets) > 1:
+        notice(f'{path} has {len(sheets)} sheets; reading the first, "{sheets[0].name}".')
+    first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
+    cells = ([cell_text(cell).replace("\r\n", "\n") for cell in row] for row in rows)
+    return under_header(list(enumerate(cells, first)), path)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            _check_size(str(path), file.metadata.num_rows, file.metadata.num_columns)
+            columns = file.read().to_pydict()
+    except (ArrowException, OSError) as error:
+        raise MechkitError(
+            f"{path} is not a whole Parquet file ({error}). Save it again."
+        ) from None
+    columns.pop("__index_level_0__", None)
+    return _as_text(_from_values(columns, str(path)))
+
+
+def _read_json(path: Path) -> pd.DataFrame:
+    """One JSON value or a run of them, since both go by both suffixes."""
+    text = _text(path).rstrip()
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(row := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise MechkitError(f'{path} has the key "{key}" twice in one object. Remove one.')
+        return row
+
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+    values, end = [], 0
+    try:
+        while end < len(text):
+            while text[end].isspace():
+                end += 1
+            value, end = decoder.raw_decode(text, end)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise MechkitError(f"{path} is not valid JSON ({error}). Mend it there.") from None
+    whole = len(values) == 1 and path.suffix.lower() == ".json"
+    return _as_text(_from_values(_unwrap(values[0]) if whole else values, str(path)))
+
+
+def _unwrap(document: Any) -> Any:
+    """Find the rows in a JSON document: a list, columns, or the one list of objects in it."""
+    if not isinstance(document, dict):
+        return document
+    values = list(document.values())
+    lists = [value for value in values if isinstance(value, list)]
+    if len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0]):
+        return lists[0]
+    if all(isinstance(value, dict) for value in values):
+        # pandas writes {column: {row number: cell}}; other people write {id: row}.
+        if all(key.isdigit() for value in values for key in value):
+            return pd.DataFrame(document, dtype=object).to_dict("list")
+        return [{"id": key, **row} for key, row in document.items()]
+    return document if len(lists) == len(values) else [document]
+
+
+def _from_values(source: Any, name: str) -> pd.DataFrame:
+    shapes = "Give a list of rows (dicts or prompts), or a dict of columns of one length."
+    if isinstance(source, Mapping):
+        if any(hasattr(column, "column_names") for column in source.values()):
+            raise MechkitError(f"{name} has the splits {', '.join(source)}. Pass one of them.")
+        lengths = {len(c) if pd.api.types.is_list_like(c) else None for c in source.values()}
+        if len(lengths) > 1 or None in lengths:
+            raise MechkitError(f"{name} has columns that are not equally long lists. {shapes}")
+        rows: Any = {key: pd.Series(list(c), dtype=object) for key, c in source.items()}
+    elif hasattr(source, "column_names") and hasattr(source, "to_dict"):  # datasets.Dataset
+        return _from_values(source.to_dict(), name)
+    elif pd.api.types.is_list_like(source):
+        rows = [_as_row(row, f"{name}, row {i + 1},", shapes) for i, row in enumerate(source)]
+        _check_size(name, len(rows), len({key for row in rows for key in row}))
+    else:
+        raise MechkitError(f"{name} is a {type(source).__name__}. {shapes}")
+    # As objects, because one missing cell would turn a column of long integers into floats.
+    return pd.DataFrame(rows, dtype=object)
+
+
+def _as_row(row: Any, name: str, shapes: str) -> dict[str, Any]:
+    if isinstance(row, Mapping):
+        return dict(row)
+    if isinstance(row, str) or (isinstance(row, list) and all(isinstance(m, dict) for m in row)):
+        return {"prompt": row}
+    raise MechkitError(f"{name} is neither a dict, a text nor a list of chat messages. {shapes}")
+
+
+def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+    return table.map(lambda cell: cell if isinstance(cell, list | dict) else cell_text(cell))
+
+
+READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
+    ".csv": _read_delimited,
+    ".tsv": _read_delimited,
+    ".json": _read_json,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".parquet": _read_parquet,
+    ".xlsx": _read_sheet,
+}

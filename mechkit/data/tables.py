@@ -1,0 +1,160 @@
+"""Tables, and the meaning of their columns: labels, numbers, groups and filters."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mechkit._messages import MechkitError, notice, suggest
+from mechkit.data.formats import TableLike, cell_text, read_table
+
+__all__ = [
+    "TableLike",
+    "find_column",
+    "group_ids",
+    "has_column",
+    "label_key",
+    "labels",
+    "numbers",
+    "read_table",
+    "select_rows",
+]
+
+TRUTH = {"true": "1", "false": "0"}
+PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def has_column(table: pd.DataFrame, name: str) -> bool:
+    """Whether some header matches `name`, trimmed and without regard to case."""
+    return any(_fold(header) == _fold(name) for header in table.columns)
+
+
+def find_column(table: pd.DataFrame, name: str) -> str:
+    """The header that `name` means. An exact match wins over one that differs in case."""
+    if name in table.columns:
+        return name
+    matches = [header for header in table.columns if _fold(header) == _fold(name)]
+    if len(matches) == 1:
+        return matches[0]
+    source = table.attrs.get("source", "The table")
+    if matches:
+        both = " and ".join(f'"{header}"' for header in matches)
+        raise MechkitError(f'{source} has columns {both}. Spell "{name}" as the one you mean.')
+    raise MechkitError(f'{source} has no column "{name}". {suggest(name, list(table.columns))}')
+
+
+def label_key(value: Any) -> str:
+    """What all spellings of one label share. Compare labels of different sources by this."""
+    key = re.sub(r"^(-?\d+)\.0$", r"\1", _fold(cell_text(value)))
+    return TRUTH.get(key, key)
+
+
+def labels(table: pd.DataFrame, name: str) -> NDArray[np.str_]:
+    """A column as levels, each under its commonest spelling. `True`, `TRUE` and `1` are one."""
+    cells = _filled(table, name)
+    counts = Counter(cells)
+    keys = {cell: label_key(cell) for cell in counts}
+    spelling: dict[str, str] = {}
+    if set(keys.values()) <= {"0", "1"} and any(_fold(cell) in TRUTH for cell in counts):
+        spelling = {"0": "False", "1": "True"}  # sorted as 0 and 1 are, however they were typed
+    for cell in sorted(counts, key=lambda cell: (-counts[cell], cell)):
+        spelling.setdefault(keys[cell], cell)
+    return np.array([spelling[keys[cell]] for cell in cells], dtype=str)
+
+
+def numbers(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
+    """A column as finite numbers, written with either decimal points or decimal commas."""
+    cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in _filled(table, name)]
+
+    def refuse(cell: str, why: str) -> MechkitError:
+        return MechkitError(f'Row {cells.index(cell) + 1} of column "{name}" is "{cell}", {why}')
+
+    for cell in cells:
+        plain = cell.replace(",", ".")
+        if not (PLAIN_NUMBER.fullmatch(plain) and np.isfinite(float(plain))):
+            raise refuse(cell, "not a plain number. Write it as 1234.5, with no unit or grouping.")
+    commas = [cell for cell in cells if "," in cell]
+    points = [cell for cell in cells if "." in cell]
+    if commas and points:
+        raise refuse(commas[0], f'but another is "{points[0]}". Use one decimal mark throughout.')
+    if commas and all(map(MAYBE_THOUSANDS.fullmatch, commas)):
+        raise refuse(commas[0], "where the comma may mark thousands or decimals. Use 1234.5.")
+    if 0 < len(points) < len(cells) and all(map(MAYBE_THOUSANDS.fullmatch, points)):
+        notice(f'In column "{name}", the point in {points[0]} is read as a decimal point.')
+    return np.array([float(cell.replace(",", ".")) for cell in cells])
+
+
+def group_ids(table: pd.DataFrame, name: str | None, texts: Sequence[str]) -> NDArray[np.int64]:
+    """Number the groups from 0. Rows that share a group cell, a text or a `source_row` are one.
+
+    The numbers follow the sorted group names, or texts, so row order does not move a split.
+    An empty text is an unknown one, and joins nothing.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    rows = np.arange(len(table))
+    by_text = _codes(texts)
+    unknown = np.array([not text for text in texts], dtype=bool)
+    keys = [np.where(unknown, len(table) + rows, by_text)]
+    if name is not None:
+        keys.insert(0, _codes([label_key(cell) for cell in _filled(table, name)]))
+    if has_column(table, "source_row"):
+        keys.append(_codes(_filled(table, "source_row")))
+
+    # Link each row to the first row with the same key; a group is whatever hangs together.
+    found = [np.unique(key, return_index=True, return_inverse=True) for key in keys]
+    firsts = np.concatenate([first[inverse] for _, first, inverse in found])
+    links = (np.ones(len(firsts), dtype=bool), (np.tile(rows, len(keys)), firsts))
+    _, component = connected_components(coo_array(links, (len(rows), len(rows))), directed=False)
+    smallest = pd.Series(keys[0]).groupby(component).transform("min")
+    return np.unique(smallest, return_inverse=True)[1].astype(np.int64)
+
+
+def select_rows(table: pd.DataFrame, where: str | Sequence[str]) -> NDArray[np.bool_]:
+    """The rows that meet every condition: `col=value`, `col!=value` or `col=a|b`."""
+    conditions = [where] if isinstance(where, str) else list(where)
+    keep = np.ones(len(table), dtype=bool)
+    for condition in conditions:
+        if not (parts := re.fullmatch(r"(.+?)(!=|==?)(.*)", condition, re.DOTALL)):
+            raise MechkitError(f'Cannot read "{condition}". Write col=a, col!=a or col=a|b.')
+        name, test, values = parts.groups()
+        cells = _cells(table, name)
+        keys = {cell: label_key(cell) for cell in sorted(set(cells))}
+        wanted = {label_key(value): value for value in values.split("|")}
+        for key, value in wanted.items():
+            # With != a misspelt value would otherwise keep every row, silently.
+            if key and key not in keys.values():
+                raise MechkitError(f'Column "{name}" never holds "{value}". {suggest(value, keys)}')
+        keep &= np.array([keys[cell] in wanted for cell in cells], dtype=bool) == (test != "!=")
+    if not keep.any():
+        raise MechkitError(f"No row has {' and '.join(conditions)}. Drop a condition.")
+    return keep
+
+
+def _fold(text: Any) -> str:
+    return unicodedata.normalize("NFC", str(text)).strip().casefold()
+
+
+def _cells(table: pd.DataFrame, name: str) -> list[str]:
+    return [cell_text(cell).strip() for cell in table[find_column(table, name)].tolist()]
+
+
+def _filled(table: pd.DataFrame, name: str) -> list[str]:
+    cells = _cells(table, name)
+    if "" in cells:
+        raise MechkitError(
+            f'Column "{name}" is empty in row {cells.index("") + 1} ({cells.count("")} of '
+            f"{len(cells)} rows in all). Fill in those cells, or remove their rows."
+        )
+    return cells
+
+
+def _codes(values: Sequence[str]) -> NDArray[np.intp]:
+    return pd.factorize(np.array(values, dtype=object), sort=True)[0]

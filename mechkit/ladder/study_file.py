@@ -1,0 +1,115 @@
+"""Read a study file, and name each mistake in it by line and key."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from mechkit._messages import MechkitError
+from mechkit.ladder.study import Study
+
+STUDIES = Path(__file__).parent / "studies"
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 10
+MAX_VALUES = 20_000
+
+Key = tuple[str | int, ...]
+
+# Pydantic's own words for these speak of Python's types.
+PLAIN_WORDS = {
+    "missing": "this is required",
+    "model_type": "expected keys and values",
+    "dict_type": "expected keys and values",
+    "tuple_type": "expected a list",
+    "string_type": "expected text; put quotes around text that holds braces, brackets or a colon",
+    "path_type": "expected the name of a file",
+    "string_too_short": "this is empty",
+    "string_pattern_mismatch": "a name is up to 40 letters, digits, _ and -",
+}
+
+
+def read_study(path: str | Path) -> Study:
+    """Read the study in a file, or in a folder's study.yaml."""
+    path = study_path(path)
+    lines: dict[Key, int] = {}
+    try:
+        given = _plain(_compose(path), (), lines)
+        return Study.model_validate(given, context={"folder": path.parent})
+    except ValidationError as error:
+        # A list with one bad entry is also reported as too short, which adds nothing.
+        found = error.errors()
+        parents = {mistake["loc"][:-1] for mistake in found}
+        found = [m for m in found if m["type"] != "too_short" or m["loc"] not in parents]
+        raise MechkitError("\n".join(_explain(path, m, lines) for m in found[:10])) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        context = f" ({error.context})" if error.context else ""
+        raise MechkitError(f"{path}{line}: {error.problem}{context}.") from None
+    except yaml.YAMLError as error:
+        cause = str(error).splitlines()[0]
+        raise MechkitError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise MechkitError(f"{path} is nested deeper than {MAX_DEPTH} levels.") from None
+
+
+def study_path(path: str | Path) -> Path:
+    path = Path(path)
+    return path / "study.yaml" if path.is_dir() else path
+
+
+def _compose(path: Path) -> yaml.Node:
+    if not path.is_file():
+        raise MechkitError(f"There is no study file {path}. `mechkit init starter DIR` writes one.")
+    if path.stat().st_size > MAX_BYTES:
+        raise MechkitError(
+            f"{path} is over the limit of {MAX_BYTES:,} bytes for a study file. "
+            "Move long prompts to prefix_file or system_file."
+        )
+    node = yaml.compose(path.read_bytes(), Loader=yaml.BaseLoader)
+    if node is None:
+        raise MechkitError(f"{path} is empty. A study needs model, items and conditions.")
+    return node
+
+
+def _plain(node: yaml.Node, key: Key, lines: dict[Key, int]) -> Any:
+    """Every scalar as text: YAML's own types would read `4:12:2` as 15122 and `Yes` as true."""
+
+    def refuse(problem: str, where: yaml.Node) -> yaml.MarkedYAMLError:
+        return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
+
+    lines.setdefault(key, node.start_mark.line + 1)
+    if len(key) > MAX_DEPTH:
+        raise refuse(f"{_dotted(key)} is nested deeper than {MAX_DEPTH} levels", node)
+    # Counted as aliases are expanded, since a few lines of them can stand for billions.
+    if len(lines) > MAX_VALUES:
+        raise refuse(f"a study may hold at most {MAX_VALUES:,} values", node)
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, (*key, index), lines) for index, item in enumerate(node.value)]
+    mapping = {}
+    for name, value in node.value:
+        if not isinstance(name, yaml.ScalarNode):
+            raise refuse(f"a key of {_dotted(key) or 'the study'} is not plain text", name)
+        inner = (*key, name.value)
+        if name.value in mapping:
+            raise refuse(f"{_dotted(inner)} was already given on line {lines[inner]}", name)
+        lines[inner] = name.start_mark.line + 1
+        mapping[name.value] = _plain(value, inner, lines)
+    return mapping
+
+
+def _dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+
+
+def _explain(path: Path, mistake: Any, lines: dict[Key, int]) -> str:
+    key = tuple(part for part in mistake["loc"] if part != "[key]")
+    cause = PLAIN_WORDS.get(mistake["type"]) or mistake["msg"].removeprefix("Value error, ")
+    if cause.startswith("Input"):
+        cause = cause.replace("Input", f'"{str(mistake["input"])[:60]}"', 1)
+    known = next((key[:n] for n in range(len(key), 0, -1) if key[:n] in lines), None)
+    place = f"{path}, line {lines[known]}" if known else str(path)
+    stop = "" if cause[-1] in ".?" else "."
+    return ": ".join(filter(None, [place, _dotted(key), cause + stop]))

@@ -64,7 +64,7 @@ class Section(BaseModel):
     @classmethod
     def _knows_every_key(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields and cls.model_config["extra"] == "forbid":
+            if key not in cls.model_fields:
                 raise ValueError(f'there is no key "{key}". {suggest(key, cls.model_fields)}')
         return given
 
@@ -132,15 +132,6 @@ class Audit(Section):
         if self.label_swap and not ("{A}" in self.label_swap and "{B}" in self.label_swap):
             raise ValueError("label_swap must hold {A} and {B}, or be empty")
         return self
-
-
-class Scorer(Section):
-    """Scores generated text. `use` is a built-in scorer or `file.py:function`; any other key is
-    passed to it."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    use: Word
 
 
 class Judge(Section):
@@ -213,7 +204,7 @@ class Study(Section):
 
     rungs: Annotated[tuple[Annotated[int, Field(ge=1, le=6)], ...], LIST] = (1, 2, 3, 4, 5, 6)
     audit: Audit = Audit()
-    scorers: dict[Name, Scorer] = {}
+    scorers: dict[Name, Word] = {}
     judge: Judge | None = None
     probe: Probe = Probe()
     intervention: Intervention = Intervention()

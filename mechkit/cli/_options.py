@@ -79,7 +79,9 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show each dataclass parameter of `command` to typer as one flag for each of its fields."""
     parameters = inspect.signature(command, eval_str=True).parameters
     groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+        name: p.annotation
+        for name, p in parameters.items()
+        if dataclasses.is_dataclass(p.annotation)
     }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = [p for name, p in parameters.items() if name not in groups]

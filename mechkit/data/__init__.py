@@ -1,0 +1,38 @@
+"""Tables, prompts and positions. Nothing here touches a model."""
+
+from mechkit.data.positions import is_mean, is_ragged, parse_positions
+from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start
+from mechkit.data.tables import (
+    TableLike,
+    find_column,
+    group_ids,
+    has_column,
+    labels,
+    numbers,
+    read_table,
+    select_rows,
+)
+from mechkit.data.texts import Content, as_text, cell_texts, row_texts, stack_texts
+
+__all__ = [
+    "Content",
+    "Framing",
+    "Prompt",
+    "Prompter",
+    "TableLike",
+    "as_text",
+    "cell_texts",
+    "find_column",
+    "group_ids",
+    "has_column",
+    "is_mean",
+    "is_ragged",
+    "labels",
+    "numbers",
+    "parse_positions",
+    "read_table",
+    "row_texts",
+    "select_rows",
+    "shared_start",
+    "stack_texts",
+]

@@ -1,0 +1,99 @@
+"""A row's text: a column, a template over columns, or a column of chat messages."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError
+from mechkit.data.tables import find_column, has_column
+
+Content = str | list[dict[str, Any]]
+
+_FIELD = re.compile(r"\{\{|\}\}|\\n|\{([^{}]+)\}")
+_LITERALS = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell passes \n as two characters
+_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+
+
+def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
+    """Each row's text, from the column or the template `text`."""
+    fields = [match[1] for match in _FIELD.finditer(text) if match[1]]
+    if has_column(table, text) or not fields:
+        column = find_column(table, text)
+        return [_content(cell, row, column) for row, cell in enumerate(table[column])]
+    cells = {field: cell_texts(table, field, empty=True) for field in fields}
+
+    def fill(row: int) -> str:
+        return _FIELD.sub(lambda m: cells[m[1]][row] if m[1] else _LITERALS[m[0]], text)
+
+    return [_content(fill(row), row, text) for row in range(len(table))]
+
+
+def cell_texts(table: pd.DataFrame, name: str, *, empty: bool = False) -> list[str]:
+    """A column's cells exactly as written. An empty one is refused unless `empty`."""
+    column = find_column(table, name)
+    texts = ["" if pd.isna(cell) is True else str(cell) for cell in table[column]]
+    if not empty and "" in texts:
+        raise _empty(texts.index(""), column)
+    return texts
+
+
+def stack_texts(
+    table: pd.DataFrame, text: str | Sequence[str]
+) -> tuple[pd.DataFrame, list[Content]]:
+    """One row for each prompt. Given several texts, each row repeats: see `which`, `source_row`."""
+    names = [text] if isinstance(text, str) else list(text)
+    if not names or len(set(names)) < len(names):
+        raise MechkitError("Give each text once: a column, or a template over columns.")
+    if len(names) == 1:
+        return table, row_texts(table, names[0])
+    for added in ("which", "source_row"):
+        if has_column(table, added):
+            raise MechkitError(
+                f'Several texts add a column "{added}". Rename the one in the table.'
+            )
+    source = np.repeat(np.arange(len(table)), len(names))
+    stacked = table.iloc[source].reset_index(drop=True)
+    stacked = stacked.assign(which=names * len(table), source_row=source)
+    by_row = zip(*(row_texts(table, name) for name in names), strict=True)
+    return stacked, [content for contents in by_row for content in contents]
+
+
+def as_text(content: Content) -> str:
+    """The words of a prompt, for display and for finding rows of identical text."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(f"{message['role']}: {message['content']}" for message in content)
+
+
+def _content(cell: Any, row: int, column: str) -> Content:
+    if isinstance(cell, str) and _MESSAGES.match(cell):
+        try:
+            cell = json.loads(cell)
+        except ValueError as error:
+            raise MechkitError(
+                f'Row {row + 1} of "{column}" looks like chat messages but is not JSON: {error}.'
+            ) from None
+    if isinstance(cell, list | tuple | np.ndarray | Mapping):
+        if len(cell) and all(_is_message(message) for message in cell):
+            return [dict(message) for message in cell]
+        raise MechkitError(
+            f'Row {row + 1} of "{column}" must be text, or a list of messages that each have '
+            'a "role" and a "content".'
+        )
+    if pd.isna(cell) or cell == "":
+        raise _empty(row, column)
+    return str(cell)
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, Mapping) and all(
+        isinstance(message.get(key), str) for key in ("role", "content")
+    )
+
+
+def _empty(row: int, column: str) -> MechkitError:
+    return MechkitError(f'Row {row + 1} has nothing in "{column}". Fill it in or remove the row.')

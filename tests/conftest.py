@@ -1,0 +1,69 @@
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+
+import mechkit as mk
+from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Tiny models run on the GPU where there is one, so the whole suite tests it."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session")
+def model(device):
+    return mk.load(tiny_model().to(device), tokenizer=tiny_tokenizer())
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def any_model(request, device):
+    return mk.load(tiny_model(request.param).to(device), tokenizer=tiny_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return mk.load("openai-community/gpt2", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return mk.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the `mechkit` command in this process."""
+    from mechkit.cli import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mechkit", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("mechkit"), "handlers", [])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stopped.value.code or 0, out=out, err=err)
+
+    return call

@@ -1,0 +1,89 @@
+"""Tiny random models of many architectures, and a tokenizer for them. All offline."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB = 384
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content | trim }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+CORPUS = (
+    "When John and Mary went to the shop, John gave the bag to Mary. The cat sat on the mat. "
+    "Is it true? Answer: yes no (A) (B) A B hot: cold big: small good bad the dog ran home"
+)
+
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+_LLAMA = {**_SMALL, "intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOW = {"sliding_window": 6, "head_dim": 16, "query_pre_attn_scalar": 16}
+_LAYER_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
+FAMILIES = {
+    "gpt2": _SMALL,
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 16},
+    "mistral": {**_LLAMA, "sliding_window": 6},
+    "gemma2": {**_LLAMA, **_WINDOW, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {**_LLAMA, **_WINDOW, "layer_types": _LAYER_TYPES},
+    "gpt_neox": {**_SMALL, "intermediate_size": 48},
+    "phi3": _LLAMA,
+    "olmo2": _LLAMA,
+    "opt": {**_SMALL, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15},
+    "bloom": _SMALL,
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
+    "granite": {**_LLAMA, "residual_multiplier": 0.5, "logits_scaling": 3.0},
+}
+
+
+def tiny_model(family="llama", *, seed=0, **changes):
+    """A random causal model whose weights are large enough that every token matters."""
+    settings = {
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 1,
+        **FAMILIES.get(family, _LLAMA),
+        **changes,
+    }
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(seed)
+    attention = "eager" if family == "gemma2" else None
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases begin as constants, which would hide faults
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@functools.cache
+def _trained():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return tokenizer.to_str()
+
+
+def tiny_tokenizer(**settings):
+    """A byte-level BPE in which each word of `CORPUS` is one token. Its pad is its EOS."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained()),
+        bos_token="<s>",
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+        chat_template=CHAT_TEMPLATE,
+        **settings,
+    )

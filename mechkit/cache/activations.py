@@ -1,0 +1,186 @@
+"""Captured activations, with the rows that they belong to."""
+
+import html
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from mechkit._messages import MechkitError, choose
+from mechkit.cache.precision import unpack
+from mechkit.cache.ragged import Ragged, flat_index, offsets_of
+from mechkit.data import TableLike, read_table
+from mechkit.results import new_manifest, text_table
+
+Cell = tuple[str, int, str]  # site, layer, position
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Activations:
+    """An array for each cell (site, layer, position), read one at a time and only when asked for.
+
+    `rows`, `texts` and `tokens` are in the table's order, as every array is. An empty text is an
+    unknown one. `path` is the cache file, or None in memory.
+    """
+
+    kind: ClassVar[str] = "activations"
+    rows: pd.DataFrame
+    texts: list[str]
+    tokens: Ragged
+    cells: list[Cell]
+    manifest: dict[str, Any]
+    path: Path | None = None
+    _read: Callable[[Cell], NDArray]
+    _offsets: Mapping[str, NDArray[np.int64]]  # of the ragged positions, over all stored rows
+    _index: NDArray[np.intp]  # the stored rows that this view shows
+
+    @classmethod
+    def from_arrays(
+        cls,
+        arrays: Mapping[Cell, ArrayLike],
+        rows: TableLike,
+        texts: Sequence[str] | None = None,
+        model: Mapping[str, Any] | None = None,
+        *,
+        offsets: Mapping[str, ArrayLike] | None = None,
+    ) -> "Activations":
+        """Wrap arrays [row, width] made elsewhere. A ragged position needs its `offsets`."""
+        table = read_table(rows)
+        texts = [""] * len(table) if texts is None else list(texts)
+        starts = {at: np.asarray(given, dtype=np.int64) for at, given in (offsets or {}).items()}
+        held = {(s, int(n), str(at)): np.asarray(a, np.float32) for (s, n, at), a in arrays.items()}
+        if not held:
+            raise MechkitError("There are no arrays. Give one for each (site, layer, position).")
+        if {len(texts), *(len(given) - 1 for given in starts.values())} != {len(table)}:
+            raise MechkitError(
+                f"Give one text, and one span of offsets, for all {len(table)} rows."
+            )
+        for cell, array in held.items():
+            length = starts[cell[2]][-1] if cell[2] in starts else len(table)
+            if array.ndim != 2 or len(array) != length:
+                raise MechkitError(
+                    f"{name_of(cell)} has shape {array.shape}, but needs ({length}, width)."
+                )
+            if not np.isfinite(array).all():
+                row = np.isfinite(array).all(axis=1).argmin() + 1
+                raise MechkitError(f"{name_of(cell)} is NaN or infinite in row {row}. Drop it.")
+        return cls(
+            rows=table,
+            texts=texts,
+            tokens=Ragged.of([()] * len(table)),
+            cells=list(held),
+            manifest=new_manifest("from_arrays", model=dict(model or {})),
+            _read=held.__getitem__,
+            _offsets=starts,
+            _index=np.arange(len(table)),
+        )
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """What the model said of itself, or {} if it is unknown."""
+        return self.manifest["model"]
+
+    def get(
+        self, site: str | None = None, layer: int | None = None, position: str | int | None = None
+    ) -> NDArray[np.float32]:
+        """A fresh array [row, width]. Leave out whatever there is only one of.
+
+        A ragged position gives every row's tokens one after another; see `offsets`.
+        """
+        cell = self.cell(site, layer, position)
+        offsets = self._offsets.get(cell[2])
+        index = self._index if offsets is None else flat_index(offsets, self._index)
+        return unpack(np.asarray(self._read(cell))[index])
+
+    def cell(
+        self, site: str | None = None, layer: int | None = None, position: str | int | None = None
+    ) -> Cell:
+        """The one stored cell that these name. A negative layer counts from the model's end."""
+        if layer is not None and int(layer) < 0 and "n_layers" in self.model:
+            layer = int(layer) + self.model["n_layers"]
+        cells = self.cells
+        asked = {"site": site, "layer": layer, "position": position}
+        for axis, (what, name) in enumerate(asked.items()):
+            held = list(dict.fromkeys(str(cell[axis]) for cell in cells))
+            if name is None and len(held) > 1:
+                raise MechkitError(f"Name a {what}: these activations hold {', '.join(held)}.")
+            chosen = held[0] if name is None else choose(str(name), held, f"captured {what}")
+            cells = [cell for cell in cells if str(cell[axis]) == chosen]
+        return cells[0]
+
+    def offsets(self, position: str | int = "all") -> NDArray[np.int64]:
+        """Row i of `get(..., position)` is `[offsets[i] : offsets[i + 1]]`."""
+        at = choose(str(position), dict.fromkeys(c[2] for c in self.cells), "captured position")
+        if at not in self._offsets:
+            return np.arange(len(self) + 1)
+        return offsets_of(np.diff(self._offsets[at])[self._index])
+
+    def select(self, mask: ArrayLike) -> "Activations":
+        """A view of some rows, by a boolean mask or by row numbers. No activation is read."""
+        try:
+            index = np.arange(len(self))[np.asarray(mask)].reshape(-1)
+        except IndexError as error:
+            raise MechkitError(f"Cannot select from {len(self):,} rows: {error}.") from None
+        return replace(
+            self,
+            rows=self.rows.iloc[index].reset_index(drop=True),
+            texts=[self.texts[row] for row in index],
+            tokens=self.tokens.take(index),
+            _index=self._index[index],
+        )
+
+    def summary(self) -> str:
+        """A few lines for a terminal."""
+        return f"{self._headline()}\n{text_table(self._contents())}"
+
+    def _headline(self) -> str:
+        model = self.model.get("name", "an unknown model")
+        edits = len(self.manifest.get("edits", ()))
+        under = f" under {edits} edit{'s' * (edits > 1)}" if edits else ""
+        return (
+            f"Activations of {model}{under}: {len(self):,} rows, in {self.path or 'memory'}\n"
+            f"columns: {', '.join(self.rows.columns)}"
+        )
+
+    def _contents(self) -> pd.DataFrame:
+        layers: dict[tuple[str, str], list[int]] = {}
+        for site, layer, at in self.cells:
+            layers.setdefault((site, at), []).append(layer)
+        return pd.DataFrame(
+            {
+                "site": site,
+                "layers": _runs(held),
+                "position": at,
+                "vectors": self.offsets(at)[-1],
+                "width": self._read((site, held[0], at)).shape[1],
+            }
+            for (site, at), held in layers.items()
+        )
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        headline = html.escape(self._headline()).replace("\n", "<br>")
+        # The classes keep a notebook from typesetting what lies between two dollar signs.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline}</p>'
+            f"{self._contents().to_html(index=False, escape=True)}</div>"
+        )
+
+
+def name_of(cell: Cell) -> str:
+    """A cell, as a message names it."""
+    return "{} at layer {}, position {},".format(*cell)
+
+
+def _runs(layers: list[int]) -> str:
+    unbroken = len(layers) > 2 and layers == list(range(layers[0], layers[-1] + 1))
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ",".join(map(str, layers))

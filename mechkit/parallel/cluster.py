@@ -1,0 +1,151 @@
+"""A pool on Dask."""
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+import dask
+from distributed import Client, KilledWorker, LocalCluster
+
+from mechkit._messages import MechkitError, notice
+from mechkit.parallel.pool import Answer, Shard
+
+CONNECT_SECONDS = 10
+SHARDS_AHEAD_PER_WORKER = 2
+
+# On a worker: the state of the pool that it last served. One at a time, as it may fill a GPU.
+_states: dict[str, Any] = {}
+_one_task = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ClusterPool:
+    client: Client
+    setup: Callable[[], Any]
+    name: str = field(default_factory=lambda: uuid4().hex)
+
+    def map(
+        self, task: Callable[[Any, Shard], Answer], shards: Iterable[Shard]
+    ) -> Iterator[Answer]:
+        running: deque[Any] = deque()
+        try:
+            for shard in shards:
+                # Bound in a partial, so that Dask does not search the shard for its own objects.
+                call = partial(_serve, self.name, self.setup, task, shard)
+                running.append(self.client.submit(call, key=f"mechkit-{uuid4().hex}"))
+                # Counted afresh, since a batch queue grants its workers one by one.
+                ahead = SHARDS_AHEAD_PER_WORKER * max(1, len(self.client.nthreads()))
+                while len(running) > ahead:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except KilledWorker as error:
+            raise MechkitError(
+                f"One shard killed {error.allowed_failures + 1} workers in turn, most likely by "
+                "using up their memory. Use fewer workers, or give each more memory."
+            ) from None
+        except CancelledError as error:
+            raise MechkitError(f"The cluster dropped the work: {error} Run it again.") from None
+
+
+@contextmanager
+def cluster_pool(
+    setup: Callable[[], Any], workers: int | None, scheduler: str | None
+) -> Iterator[ClusterPool]:
+    with ExitStack() as stack:
+        address = scheduler if workers is None else stack.enter_context(_local_cluster(workers))
+        try:
+            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise MechkitError(
+                f'No Dask scheduler answers at "{scheduler}" ({error}). Give the address that '
+                "`dask scheduler` printed, such as tcp://HOST:8786."
+            ) from None
+        stack.callback(client.close)
+        if not client.nthreads():
+            notice("The scheduler has no workers yet; waiting for the first.")
+        pool = ClusterPool(client, setup)
+        yield pool
+        with suppress(OSError):  # the work is done, whatever has become of the cluster
+            client.run(_forget, pool.name, on_error="ignore")
+
+
+def worker_environments(workers: int, gpus: int, cores: int) -> list[dict[str, str]]:
+    """Give each local worker a GPU of its own, if there are any, and its share of the cores."""
+    if 0 < gpus < workers:
+        raise MechkitError(
+            f"There are {workers} workers for {gpus} GPUs. Use at most {gpus}, or set "
+            'CUDA_VISIBLE_DEVICES="" to work on the CPU.'
+        )
+    threads = str(max(1, cores // workers))
+    shared = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+    if not gpus:
+        return [shared] * workers
+    # A batch queue lists the GPUs that it granted, and these need not start at 0.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(gpu) for gpu in range(gpus)]
+    return [{**shared, "CUDA_VISIBLE_DEVICES": name} for name in names[:workers]]
+
+
+@contextmanager
+def _local_cluster(workers: int) -> Iterator[LocalCluster]:
+    import torch
+
+    environments = worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads())
+    with ExitStack() as stack:
+        # Dask sets its workers' variables in this process, and leaves them there.
+        stack.callback(_restore_environment, dict(os.environ))
+        threads = {key: value for key, value in environments[0].items() if "THREADS" in key}
+        stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": threads}))
+        cluster = LocalCluster(
+            # Any other choice of these three listens on every interface, or looks for a route out.
+            host="127.0.0.1",
+            processes=True,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            n_workers=0,
+            threads_per_worker=1,
+            memory_limit=0,  # Dask would take a loaded model for a leak, and kill its worker
+            silence_logs=logging.CRITICAL,
+        )
+        stack.enter_context(cluster)
+        spec = cluster.new_spec
+        for index, environment in enumerate(environments):
+            cluster.worker_spec[index] = {
+                **spec,
+                "options": {**spec["options"], "env": environment},
+            }
+        try:
+            cluster.sync(cluster._correct_state)
+        except RuntimeError as error:
+            raise MechkitError(
+                f"The workers did not start ({error}). Each imports your script, so put its work "
+                'under `if __name__ == "__main__":`.'
+            ) from error
+        yield cluster
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for key in os.environ.keys() - saved.keys():
+        del os.environ[key]
+    os.environ.update(saved)
+
+
+def _serve(name: str, setup: Callable[[], Any], task: Callable[[Any, Any], Any], shard: Any) -> Any:
+    with _one_task:  # a cluster's workers may have threads, and the state is not shareable
+        if name not in _states:
+            _states.clear()
+            _states[name] = setup()
+        return task(_states[name], shard)
+
+
+def _forget(name: str) -> None:
+    _states.pop(name, None)

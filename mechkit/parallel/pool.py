@@ -1,0 +1,59 @@
+"""Workers that each prepare one expensive thing once, and then take shards."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Protocol, TypeVar
+
+from mechkit._messages import MechkitError
+
+Shard = TypeVar("Shard")
+Answer = TypeVar("Answer")
+
+MAX_WORKERS = 256
+
+
+class Pool(Protocol):
+    def map(
+        self, task: Callable[[Any, Shard], Answer], shards: Iterable[Shard]
+    ) -> Iterator[Answer]:
+        """Yield `task(state, shard)` for each shard, in order, with only a few in flight.
+
+        A shard whose worker dies is run again, so a task must do nothing but return its answer.
+        An exception in a task is raised here.
+        """
+
+
+@dataclass(frozen=True)
+class ThisProcess:
+    state: Any
+
+    def map(
+        self, task: Callable[[Any, Shard], Answer], shards: Iterable[Shard]
+    ) -> Iterator[Answer]:
+        return (task(self.state, shard) for shard in shards)
+
+
+@contextmanager
+def open_pool(
+    setup: Callable[[], Any], *, workers: int | None = None, scheduler: str | None = None
+) -> Iterator[Pool]:
+    """Run tasks on `workers` local processes, on the cluster at `scheduler`, or else right here.
+
+    Each worker calls `setup` once, and hands what it returns to every task as `state`. `setup`
+    and the task travel with each shard, so they should name large things, not hold them.
+    """
+    if workers is None and scheduler is None:
+        yield ThisProcess(setup())
+        return
+    if workers is not None and scheduler is not None:
+        raise MechkitError("Give workers or a scheduler, not both: a cluster has its own workers.")
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
+        raise MechkitError(f"workers is {workers}. Choose from 1 to {MAX_WORKERS}.")
+    if find_spec("distributed") is None:
+        raise MechkitError("Workers need Dask. Install mechkit with its [cluster] extra.")
+    from mechkit.parallel.cluster import cluster_pool
+
+    with cluster_pool(setup, workers, scheduler) as pool:
+        yield pool

@@ -1,0 +1,59 @@
+"""What in a response is not its answer (thinking, echo, quotation), and responses that loop."""
+
+import re
+
+QUOTED_WORDS = 6
+LOOP_TURNS = 3
+LOOP_CHARACTERS = 40
+LONGEST_LOOP = 2000
+
+_THOUGHT = re.compile(r"<(think|thinking)>.*?(?:</\1>|\Z)", re.DOTALL)
+# Some chat templates open the block themselves, so that the response only closes it.
+_OPENED_BY_TEMPLATE = re.compile(r"\A.*</(?:think|thinking)>", re.DOTALL)
+_WORD = re.compile(r"\w+")
+
+
+def without_thinking(response: str) -> str:
+    """Drop thinking blocks. One that never closes runs to the end: no answer was reached."""
+    return _OPENED_BY_TEMPLATE.sub("", _THOUGHT.sub("", response)).strip()
+
+
+def without_echo(response: str, prompt: str) -> str:
+    """Drop the prompt where it opens the response, and its long lines wherever they stand whole."""
+    if len(prompt.split()) > 1:
+        spaced = r"\s+".join(re.escape(word) for word in prompt.split())
+        response = re.sub(rf"\A\s*{spaced}(?!\w)", "", response)
+    asked = {line.strip() for line in prompt.splitlines() if len(line.split()) >= QUOTED_WORDS}
+    kept = [line for line in response.splitlines(keepends=True) if line.strip() not in asked]
+    return "".join(kept).strip()
+
+
+def without_quotes(response: str, source: str) -> tuple[str, float]:
+    """Drop each run of six or more words that `source` holds too; also give the share dropped."""
+    known = set(_runs(_WORD.findall(source.casefold())))
+    words = list(_WORD.finditer(response))
+    runs = _runs([word[0].casefold() for word in words])
+    quoted = {
+        i + step for i, run in enumerate(runs) if run in known for step in range(QUOTED_WORDS)
+    }
+    pieces, end = [], 0
+    for i in sorted(quoted):
+        if i - 1 not in quoted:
+            pieces.append(response[end : words[i].start()])
+        end = words[i].end()
+    # A line break at each cut keeps the words on either side from reading as one phrase.
+    return "\n".join([*pieces, response[end:]]).strip(), len(quoted) / max(len(words), 1)
+
+
+def loops(response: str) -> bool:
+    """Whether the response ends in one stretch said three times over, 40 characters at least."""
+    text = " ".join(response.split())
+    for period in range(1, min(len(text) // LOOP_TURNS, LONGEST_LOOP) + 1):
+        tail = text[-max(LOOP_TURNS * period, LOOP_CHARACTERS) :]
+        if len(tail) >= LOOP_CHARACTERS and tail[period:] == tail[:-period]:
+            return True
+    return False
+
+
+def _runs(words: list[str]) -> list[tuple[str, ...]]:
+    return [tuple(words[i : i + QUOTED_WORDS]) for i in range(len(words) - QUOTED_WORDS + 1)]

@@ -1,0 +1,70 @@
+"""`mechkit grade`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mechkit._messages import MechkitError
+from mechkit.cli._options import ModelFlags, OutputFlags, Seed
+
+Many = list[str] | None
+
+
+def grade(
+    outputs: Annotated[
+        Path, Argument(help="A table of responses, or saved generations or grades.")
+    ],
+    model: ModelFlags,
+    output: OutputFlags,
+    scorer: Annotated[Many, Option(help="NAME=SPEC, such as right=contains:{answer}.")] = None,
+    criterion: Annotated[Many, Option(help="NAME=QUESTION, for --model to judge.")] = None,
+    base_url: Annotated[str | None, Option(help="An endpoint that serves --model.")] = None,
+    key_env: Annotated[str | None, Option(help="The variable that holds its key.")] = None,
+    response: Annotated[str, Option(help="The column of responses.")] = "response",
+    text: Annotated[str | None, Option(help="The column or template that was asked.")] = None,
+    group: Annotated[str | None, Option(help="The column of source items.")] = None,
+    by: Annotated[Many, Option(help="A column whose levels are reported apart.")] = None,
+    framework: Annotated[Path | None, Option(help="A prompt; quoting it earns nothing.")] = None,
+    clean: Annotated[bool, Option(help="Drop thinking and prompt echo before scoring.")] = True,
+    sheet: Annotated[Path | None, Option(help="Write a blind CSV sheet to label.")] = None,
+    size: Annotated[int, Option(min=1, help="Rows in that sheet.")] = 20,
+    labels: Annotated[Path | None, Option(help="A labelled sheet: report agreement.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Score generated text by rules, your own function, or a model as judge."""
+    from mechkit import open as open_result
+    from mechkit.behavior import calibration
+    from mechkit.behavior.endpoint import Endpoint
+    from mechkit.behavior.grade import Grades
+    from mechkit.behavior.grade import grade as grade_outputs
+    from mechkit.behavior.judge import Judge
+    from mechkit.behavior.scorers import named, parse_scorer
+
+    if bool(criterion) != bool(model.model) or ((base_url or key_env) and not criterion):
+        raise MechkitError("A judge needs both --model and --criterion NAME=QUESTION.")
+    if sheet:
+        calibration.check_sheet(sheet)
+    scorers = {name: parse_scorer(spec) for name, spec in named(scorer or [], "scorer").items()}
+    criteria = named(criterion or [], "criterion")
+    grades = open_result(outputs) if outputs.is_dir() else outputs
+    if scorers or criteria or not (isinstance(grades, Grades) and (sheet or labels)):
+        judge = None
+        if model.model:
+            served = base_url and Endpoint(base_url, model.model, key_env=key_env)
+            judge = Judge(served or model.load(), criteria)
+        grades = grade_outputs(
+            grades,
+            scorers,
+            judge=judge,
+            response=response,
+            text=text,
+            group=group,
+            by=by or (),
+            framework=framework,
+            clean=clean,
+            seed=seed,
+        )
+    output.deliver(calibration.agreement(grades, labels) if labels else grades)
+    if sheet:
+        calibration.write_sheet(grades, sheet, size=size, seed=seed)

@@ -1,0 +1,69 @@
+"""Which arrays of a cache a measure reads, and which row each of their vectors is from."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError
+from mechkit.cache import Activations, Cell
+from mechkit.data import group_ids
+
+Position = str | int | None
+
+
+def stack_of(acts: Activations, site: str | None, position: Position) -> list[Cell]:
+    """The cells of one site and position, from the first captured layer to the last."""
+    if not len(acts):
+        raise MechkitError("The activations have no rows. Select some.")
+    layer = next((cell for cell in acts.cells if cell[0] == site), acts.cells[0])[1]
+    site, _, position = acts.cell(site, layer, position)
+    return sorted(cell for cell in acts.cells if (cell[0], cell[2]) == (site, position))
+
+
+def shared_stack(a: Activations, b: Activations, site: str | None, at: Position) -> list[Cell]:
+    """The cells that both conditions hold."""
+    first, second = stack_of(a, site, at), stack_of(b, site, at)
+    if shared := [cell for cell in first if cell in second]:
+        return shared
+    raise MechkitError(
+        f"The conditions share no layer: one holds {place_of(first)}, the other "
+        f"{place_of(second)}. Capture both at the same site, layers and position."
+    )
+
+
+def check_paired(a: Activations, at_a: str, b: Activations, at_b: str) -> None:
+    """Refuse activations whose vectors cannot be matched one to one."""
+    first, second = a.offsets(at_a), b.offsets(at_b)
+    if not np.array_equal(first, second):
+        raise MechkitError(
+            f"Vectors are compared row by row, but {first[-1]:,} in {len(a):,} rows do not line up "
+            f"with {second[-1]:,} in {len(b):,}. Capture the same rows, at one position in each."
+        )
+
+
+def rows_of(acts: Activations, position: str) -> np.ndarray:
+    """The row of each vector: a ragged position gives a row several."""
+    return np.repeat(np.arange(len(acts)), np.diff(acts.offsets(position)))
+
+
+def groups_of(conditions: list[Activations], group: str | None) -> np.ndarray:
+    """The group of each row of each condition in turn. An item keeps its group in all of them."""
+    table = pd.concat([acts.rows for acts in conditions], join="inner", ignore_index=True)
+    texts = [text for acts in conditions for text in acts.texts]
+    return group_ids(table, group, texts)
+
+
+def place_of(cells: list[Cell]) -> str:
+    site, first, position = cells[0]
+    layers = f"layers {first} to {cells[-1][1]}" if len(cells) > 1 else f"layer {first}"
+    return f"{site}, {layers}, position {position}"
+
+
+def name_of(model: dict[str, Any]) -> str:
+    return model.get("name", "an unknown model")
+
+
+def differ(model: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two models are known to have different weights."""
+    return len({described.get("weights") for described in (model, other)} - {None}) > 1

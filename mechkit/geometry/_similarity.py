@@ -1,0 +1,163 @@
+"""How alike layers are, and how alike directions are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, choose, notice
+from mechkit.cache import Activations, Cell
+from mechkit.geometry._cells import Position, check_paired, differ, name_of, place_of, stack_of
+from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest, text_table
+
+METHODS = {
+    "cka": "Linear CKA, which is high even for unrelated layers when rows are few",
+    "debiased_cka": "Linear CKA by the unbiased estimator, which is near 0 for unrelated layers",
+    "rsa": "Spearman correlation between the rows' correlation distances",
+}
+LARGEST_PRINTED = 10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Similarity(Result):
+    """`values[a, b]`, and the same in `table` with columns a, b and the method's name."""
+
+    kind: ClassVar[str] = "similarity"
+    values: np.ndarray
+    method: str
+    caption: str
+
+    @property
+    def _names(self) -> tuple[list, list]:
+        return self.table["a"].unique().tolist(), self.table["b"].unique().tolist()
+
+    def summary(self) -> str:
+        grid = pd.DataFrame(self.values, *self._names)
+        rows, columns = (-(-size // LARGEST_PRINTED) for size in grid.shape)
+        shown = grid.iloc[::rows, ::columns].rename(columns=str).reset_index(names="a \\ b")
+        return f"{text_table(shown)}\n{self.caption}"
+
+    def chart(self) -> Chart:
+        of = "direction" if self.method == "cosine" else "layer"
+        signed = self.method in ("cosine", "rsa")
+        small = max(self.values.shape) <= LARGEST_PRINTED
+        heatmap = Heatmap(
+            self.values,
+            y=Axis(f"{of} (a)", ticks=self._names[0]),
+            x=Axis(f"{of} (b)", ticks=self._names[1]),
+            label=self.method,
+            scale="diverging" if signed else "sequential",
+            limits=(-1 if signed else 0, 1),
+            text=np.char.mod("%.2f", self.values) if small else None,
+        )
+        return Chart([heatmap], f"Similarity of {of}s", self.caption)
+
+
+def similarity(
+    acts_a: Activations,
+    acts_b: Activations | None = None,
+    *,
+    method: str = "cka",
+    site: str | None = None,
+    position: Position = None,
+    max_rows: int = 2000,
+    seed: int = 0,
+) -> Similarity:
+    """Compare each layer of `acts_a` with each of `acts_b`, or of itself, on the same rows.
+
+    The two may be from models of different widths. A layer is held as a value for each pair of
+    rows, so beyond `max_rows` a sample is used. A layer whose rows are all equal gives NaN.
+    """
+    choose(method, METHODS, "method")
+    other = acts_a if acts_b is None else acts_b
+    cells_a, cells_b = stack_of(acts_a, site, position), stack_of(other, site, position)
+    check_paired(acts_a, cells_a[0][2], other, cells_b[0][2])
+    if acts_a.texts != other.texts and sorted(acts_a.texts) == sorted(other.texts):
+        raise MechkitError("The two hold the same texts in another order. Put them in one order.")
+    count = int(acts_a.offsets(cells_a[0][2])[-1])
+    if min(count, max_rows) < 4:
+        raise MechkitError(f"Similarity needs at least 4 rows, not {min(count, max_rows)}.")
+    if count > max_rows:
+        notice(f"Similarity uses a sample of {max_rows:,} of {count:,} vectors; see max_rows.")
+    sample = np.random.default_rng(seed).permutation(count)[:max_rows]
+
+    def signatures(acts: Activations, cells: list[Cell]) -> np.ndarray:
+        return np.stack([_signature(acts.get(*cell)[sample], method) for cell in cells])
+
+    first = signatures(acts_a, cells_a)
+    values = first @ (first if acts_b is None else signatures(acts_b, cells_b)).T
+    sources = f"a: {name_of(acts_a.model)}, {place_of(cells_a)}; b: " + (
+        "the same" if acts_b is None else f"{name_of(other.model)}, {place_of(cells_b)}"
+    )
+    return Similarity(
+        table=_tidy(values, [c[1] for c in cells_a], [c[1] for c in cells_b], method),
+        manifest=new_manifest(
+            "similarity",
+            activations=[acts_a.manifest, other.manifest],
+            cells=[cells_a, cells_b],
+            method=method,
+            max_rows=max_rows,
+            seed=seed,
+        ),
+        values=values,
+        method=method,
+        caption=f"{METHODS[method]}. {sources}; {len(sample):,} vectors.",
+    )
+
+
+def _signature(vectors: np.ndarray, method: str) -> np.ndarray:
+    """A unit vector, such that the dot product of two layers' is their similarity."""
+    count = len(vectors)
+    upper = np.triu_indices(count, 1)
+    x = vectors - vectors.mean(axis=0, dtype=float)
+    if not x.any():
+        return np.full(len(upper[0]) + count * (method == "cka"), np.nan, dtype=np.float32)
+    if method == "rsa":
+        ranks = pd.Series(np.corrcoef(vectors)[upper]).rank().to_numpy()
+        flat = ranks - ranks.mean()
+    elif method == "cka":
+        gram = x @ x.T
+        flat = np.r_[gram[upper], gram.diagonal() / np.sqrt(2)]
+    else:  # U-centring: a row's product with itself, which is what inflates CKA, is left out
+        gram = x @ x.T
+        np.fill_diagonal(gram, 0)
+        means = gram.sum(axis=0) / (count - 2)
+        flat = (gram - means - means[:, None] + means.sum() / (count - 1))[upper]
+    return (flat / np.linalg.norm(flat)).astype(np.float32)
+
+
+def cosines(directions: Sequence[Direction] | Mapping[str, Direction]) -> Similarity:
+    """The cosine between each two directions of one model. A mapping gives them names."""
+    if not isinstance(directions, Mapping):
+        directions = {f"{i}: {d.method}, layer {d.layer}": d for i, d in enumerate(directions)}
+    if len(directions) < 2:
+        raise MechkitError("A cosine is between two directions. Give at least two.")
+    name, first = max(directions.items(), key=lambda named: "weights" in named[1].model)
+    for other, direction in directions.items():
+        own = {first.site, direction.site} & {"head", "neuron"}
+        apart = own and (first.site, first.layer) != (direction.site, direction.layer)
+        if apart or differ(first.model, direction.model) or first.unit.size != direction.unit.size:
+            raise MechkitError(
+                f'"{name}" and "{other}" are from another model or space each, so their '
+                "dimensions do not correspond. Compare their activations with similarity."
+            )
+    units = np.array([direction.unit for direction in directions.values()], dtype=float)
+    values, names = (units @ units.T).clip(-1, 1), list(directions)
+    manifests = {name: direction.manifest for name, direction in directions.items()}
+    return Similarity(
+        table=_tidy(values, names, names, "cosine"),
+        manifest=new_manifest("cosines", directions=manifests),
+        values=values,
+        method="cosine",
+        caption=(
+            f"Cosines in {name_of(first.model)}. Between random directions of width "
+            f"{units.shape[1]} they have a standard deviation of {units.shape[1] ** -0.5:.3f}."
+        ),
+    )
+
+
+def _tidy(values: np.ndarray, a: list, b: list, method: str) -> pd.DataFrame:
+    index = pd.MultiIndex.from_product([a, b], names=["a", "b"])
+    return pd.DataFrame({method: values.ravel()}, index).reset_index()

@@ -1,0 +1,110 @@
+"""How a cloud of activations spreads: in how many dimensions, and how far from another cloud."""
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, notice
+from mechkit.cache import Activations
+from mechkit.geometry._cells import (
+    Position,
+    differ,
+    groups_of,
+    name_of,
+    place_of,
+    rows_of,
+    shared_stack,
+    stack_of,
+)
+from mechkit.geometry._profile import Profile
+from mechkit.results import new_manifest
+from mechkit.stats.groups import group_sums
+
+
+def dimension(acts: Activations, *, site: str | None = None, position: Position = None) -> Profile:
+    """The effective dimension of each layer, from the variances of its principal components."""
+    cells = stack_of(acts, site, position)
+    count = acts.offsets(cells[0][2])[-1]
+    if count < 3:
+        raise MechkitError(f"A dimension needs at least 3 vectors, not {count}. Capture more rows.")
+    return Profile(
+        table=pd.DataFrame({"layer": cell[1], **_spectrum(acts.get(*cell))} for cell in cells),
+        manifest=new_manifest("dimension", activations=acts.manifest, cells=cells),
+        title="Effective dimension",
+        caption=(
+            f"{name_of(acts.model)}, {place_of(cells)}. The participation ratio is (sum of "
+            "variances)² / sum of squared variances; components 90 is how many hold 90% of the "
+            f"variance. With {count:,} vectors neither can exceed {count - 1:,}."
+        ),
+        panels={
+            "dimensions": ["participation_ratio", "components_90"],
+            "share of variance": ["first_component"],
+        },
+    )
+
+
+def _spectrum(vectors: np.ndarray) -> dict[str, float]:
+    x = vectors - vectors.mean(axis=0, dtype=float)
+    variances = np.linalg.eigvalsh(x @ x.T if len(x) < x.shape[1] else x.T @ x)[::-1].clip(0)
+    if not variances.any():
+        return {"participation_ratio": 0, "components_90": 0, "first_component": np.nan}
+    shares = variances / variances.sum()
+    return {
+        "participation_ratio": 1 / (shares @ shares),
+        "components_90": int(np.searchsorted(shares.cumsum(), 0.9)) + 1,
+        "first_component": shares[0],
+    }
+
+
+def separation(
+    acts_a: Activations,
+    acts_b: Activations,
+    *,
+    site: str | None = None,
+    position: Position = None,
+    group: str | None = None,
+) -> Profile:
+    """At each layer, the distance between two conditions' means against the spread within them.
+
+    Two samples of one condition are apart too, and `chance` says how far. It resamples nothing
+    and takes the `group` as the unit, so an item seen under both conditions counts as a pair.
+    """
+    cells = shared_stack(acts_a, acts_b, site, position)
+    at = cells[0][2]
+    of_rows = groups_of([acts_a, acts_b], group)
+    groups = of_rows[rows_of(acts_a, at)], of_rows[len(acts_a) + rows_of(acts_b, at)]
+    if min(len(set(own)) for own in groups) < 2:
+        raise MechkitError("A spread needs at least 2 groups in each condition. Add rows.")
+    if differ(acts_a.model, acts_b.model):
+        notice(
+            "The conditions are from two models; a distance needs one to be tuned from the other."
+        )
+    rows = [
+        {"layer": cell[1], **_gap((acts_a.get(*cell), acts_b.get(*cell)), groups)} for cell in cells
+    ]
+    manifests = [acts_a.manifest, acts_b.manifest]
+    return Profile(
+        table=pd.DataFrame(rows),
+        manifest=new_manifest("separation", activations=manifests, cells=cells, group=group),
+        title="Distance between conditions",
+        caption=(
+            f"{name_of(acts_a.model)}, {place_of(cells)}; {len(acts_a):,} and {len(acts_b):,} "
+            "rows. Distance is between the two means, spread is the root-mean-square distance "
+            "to a condition's own mean, and chance is the ratio that sampling alone would give."
+        ),
+        panels={"distance / spread": ["ratio", "chance"], "length": ["distance", "spread"]},
+    )
+
+
+def _gap(clouds: tuple[np.ndarray, ...], groups: tuple[np.ndarray, ...]) -> dict[str, float]:
+    if clouds[0].shape[1] != clouds[1].shape[1]:
+        raise MechkitError("The conditions differ in width. Compare two models with similarity.")
+    means = [cloud.mean(axis=0, dtype=float) for cloud in clouds]
+    residuals = [cloud - mean for cloud, mean in zip(clouds, means, strict=True)]
+    distance = np.linalg.norm(means[0] - means[1])
+    spread = np.sqrt(np.mean([np.square(x).sum() / (len(x) - 1) for x in residuals]))
+    # The cluster-robust standard error of the difference of means, summed over the width.
+    for x, own, sign in zip(residuals, groups, (1, -1), strict=True):
+        x *= sign / len(x) / np.sqrt(1 - 1 / len(set(own)))
+    error = np.linalg.norm(group_sums(np.concatenate(residuals), np.concatenate(groups)))
+    ratio, chance = np.array([distance, error]) / (spread or np.nan)
+    return {"distance": distance, "spread": spread, "ratio": ratio, "chance": chance}

@@ -1,0 +1,1 @@
+from mechkit.steering.directions import direction

@@ -1,0 +1,62 @@
+"""Directions from the activations of two conditions."""
+
+import numpy as np
+from scipy.linalg import svd
+
+from mechkit._messages import MechkitError, choose
+from mechkit.cache import Activations
+from mechkit.results import Direction
+
+METHODS = ("mean_difference", "pca")
+
+
+def direction(
+    acts_a: Activations,
+    acts_b: Activations,
+    *,
+    layer: int | None = None,
+    site: str | None = None,
+    position: str | int | None = None,
+    method: str = "mean_difference",
+) -> Direction:
+    """The way from `acts_b` to `acts_a`. Leave out whatever there is only one of.
+
+    `mean_difference` is the mean of a minus the mean of b. `pca` is the first principal axis of
+    the differences between row i of a and row i of b, as long as the gap between the means on it.
+    """
+    choose(method, METHODS, "method")
+    site, layer, position = cell = acts_a.cell(site, layer, position)
+    if not len(acts_a) or not len(acts_b):
+        raise MechkitError("A direction needs rows on both sides, and one side has none.")
+    a, b = acts_a.get(*cell), acts_b.get(*cell)
+    weights = {acts.model.get("weights") for acts in (acts_a, acts_b)} - {None}
+    if len(weights) > 1 or a.shape[1] != b.shape[1]:
+        raise MechkitError(
+            "The two sets of activations are from different models, and a direction belongs to "
+            "one. Capture both with the same model, dtype and back end."
+        )
+    vector = a.mean(axis=0, dtype=float) - b.mean(axis=0, dtype=float)
+    if method == "pca":
+        if not np.array_equal(acts_a.offsets(position), acts_b.offsets(position)):
+            raise MechkitError(
+                f"PCA pairs the rows in order, but {len(a):,} vectors do not line up with "
+                f"{len(b):,}. Give matched rows, or use the method mean_difference."
+            )
+        # Not centred: what the differences have in common is the very thing that is sought.
+        axis = svd(a.astype(float) - b, full_matrices=False)[2][0]
+        vector = axis * (axis @ vector)
+    if not vector.any():
+        raise MechkitError(
+            f"The two sides have the same mean at {site}, layer {layer}, position {position}. "
+            "Choose a position at or after the place where their prompts differ."
+        )
+    return Direction.of(
+        vector,
+        site=site,
+        layer=layer,
+        position=position,
+        model=acts_a.model or acts_b.model,
+        method=method,
+        rows=[len(acts_a), len(acts_b)],
+        activations=[acts_a.manifest, acts_b.manifest],
+    )

@@ -10,6 +10,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mechkit.results.text import visible_lines
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -45,6 +47,11 @@ class Heatmap:
     high: ArrayLike | None = None
     hover: ArrayLike | None = None  # more text to show on hover
     text: ArrayLike | None = None  # printed in the cells
+
+    def printed(self) -> list[list[str]]:
+        """The rows of `text` as they are shown; none without it."""
+        rows = () if self.text is None else np.asarray(self.text, dtype=object)
+        return [list(map(visible_lines, row)) for row in rows]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,11 +1,121 @@
-"""A saved result: one folder, four files."""
+"""A saved result: `result.h5`, which holds all of it, and three views of it for other tools."""
 
+import io
+import json
+import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from filelock import FileLock, Timeout
 
 from mechkit._messages import MechkitError
+from mechkit.results.codec import Reader, Writer
+from mechkit.results.files import write_durably, writing
+from mechkit.results.manifest import FORMAT
+
+RESULT = "result.h5"
+VIEWS = ("manifest.json", "table.csv", "figure.html")
+FILES = (RESULT, *VIEWS)
+STAGING = ".saving"
 
 
 def check_destination(folder: str | Path) -> None:
     """Refuse, before the work starts, a folder that a result could not be saved in."""
-    if Path(folder).is_file():
-        raise MechkitError(f"{folder} is a file, and a result is saved as a folder.")
+    folder = Path(folder).expanduser()
+    with writing(folder):
+        nearest = next(p for p in (folder, *folder.absolute().parents) if p.exists())
+    if not nearest.is_dir():
+        raise MechkitError(
+            f"{nearest} is a file, and a result needs a folder. Choose another name."
+        )
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise MechkitError(f"You may not write in {nearest}. Choose another folder.")
+    in_the_way = [name for name in FILES if (folder / name).exists()]
+    if in_the_way and not _holds_a_result(folder):
+        raise MechkitError(
+            f"{folder} holds no saved result, and saving one there would replace its "
+            f"{' and '.join(in_the_way)}. Choose another folder."
+        )
+
+
+def _holds_a_result(folder: Path) -> bool:
+    """Either file is proof, so that a result with one of them damaged can be saved again."""
+    try:
+        return is_result_file(folder / RESULT)
+    except OSError:
+        pass
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        return manifest["files"] == list(FILES)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def is_result_file(path: Path) -> bool:
+    """Whether an HDF5 file is a result. Raises OSError where it cannot be read at all."""
+    with h5py.File(path, "r", locking=False) as file:
+        return "mechkit_result" in file.attrs
+
+
+def write_folder(folder: Path, result: Any, views: dict[str, bytes]) -> None:
+    """Save `result` and its `views`, and touch nothing else in `folder`."""
+    contents = {RESULT: _to_hdf5(result), **views}
+    staging = folder / STAGING  # one fixed name, so that a save clears up after a killed one
+    with writing(folder):
+        staging.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(staging / "lock").acquire(timeout=0)
+        except Timeout:
+            raise MechkitError(
+                f"Another process is saving a result in {folder}. Give each its own folder."
+            ) from None
+        with lock:
+            try:
+                for name in FILES:
+                    write_durably(staging / name, contents[name])
+                # Four renames cannot be one. Stopped between them, the folder has a whole
+                # result.h5, and may lack a view but never shows a view of another result.
+                for name in VIEWS:
+                    (folder / name).unlink(missing_ok=True)
+                for name in FILES:
+                    (staging / name).replace(folder / name)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+
+
+def _to_hdf5(result: Any) -> bytes:
+    # Built in memory, because HDF5 can crash the process when a disk fills under it.
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file.attrs.update(mechkit_result=result.kind, format=FORMAT)
+        tree = json.dumps(Writer(file).fields(result, "/arrays"), ensure_ascii=False)
+        # Bytes, since an HDF5 string can hold neither NUL nor a lone surrogate.
+        encoded = np.frombuffer(tree.encode(errors="surrogatepass"), dtype=np.uint8)
+        file.create_dataset("fields", data=encoded, fletcher32=True)
+    return buffer.getvalue()
+
+
+def read_result(path: Path, kinds: Callable[[str], type]) -> Any:
+    """The result in the file at `path`. `kinds` gives the class of each kind."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if (found := file.attrs["format"]) > FORMAT:
+                raise MechkitError(
+                    f"{path} was saved by a newer mechkit, in format {found}; "
+                    f"this one reads up to format {FORMAT}. Upgrade mechkit to open it."
+                )
+            tree = json.loads(file["fields"][()].tobytes().decode(errors="surrogatepass"))
+            return Reader(file, kinds).instance(kinds(file.attrs["mechkit_result"]), tree)
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
+        raise damaged(path, error) from error
+
+
+def damaged(path: Path, error: Exception) -> MechkitError:
+    """The message for an HDF5 file that cannot be read."""
+    return MechkitError(
+        f"{path} is truncated or damaged ({error}). Copy it again, or repeat the run that made it."
+    )

@@ -1,11 +1,23 @@
 """The base of every result."""
 
+import html
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
+from mechkit.results import export
 from mechkit.results.chart import Chart
+from mechkit.results.folder import FILES, check_destination, write_folder
+from mechkit.results.sizes import Length, Size
+from mechkit.results.text import html_table, plain, saved_fields, visible_lines
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,3 +41,65 @@ class Result:
     def summary(self) -> str:
         """A few lines for a terminal."""
         raise NotImplementedError
+
+    def plot(self) -> "Figure":
+        """The figure, in plotly."""
+        from mechkit.results.interactive import draw
+
+        return draw(self.chart())
+
+    def save(self, folder: str | Path) -> Path:
+        """Write the result where `mk.open` can read it, in place of any result already there."""
+        folder = Path(folder).expanduser()
+        check_destination(folder)
+        manifest = plain({**self.manifest, "kind": self.kind, "files": FILES})
+        views = {
+            "manifest.json": f"{json.dumps(manifest, indent=2)}\n".encode(),
+            "table.csv": export.render([self], "csv", Size(), export.Wording()),
+            "figure.html": export.render([self], "html", Size(), export.Wording()),
+        }
+        write_folder(folder, self, views)
+        return folder
+
+    def export(
+        self,
+        file: str | Path,
+        *,
+        beside: "Result | Sequence[Result]" = (),
+        width: Length | None = None,
+        height: Length | None = None,
+        title: str | None = None,
+        caption: str | None = None,
+        panel_titles: Sequence[str] | None = None,
+    ) -> Path:
+        """Write the figure as .pdf, .svg, .png or .html, or the table as .csv.
+
+        The results in `beside` become further panels, on one scale. `width` and `height` are
+        lengths such as "3.3in" or "85mm"; `width` may also be "column", "text" or "page". A
+        `title` or `caption` replaces the result's own, and "" leaves it out.
+        """
+        results = [self, *(beside if isinstance(beside, Sequence) else [beside])]
+        wording = export.Wording(title, caption, panel_titles)
+        return export.write(results, Path(file).expanduser(), Size.of(width, height), wording)
+
+    def to_json(self) -> str:
+        """The kind, the manifest, the table's rows and every other field that is not an array."""
+        fields = {k: v for k, v in saved_fields(self).items() if not isinstance(v, np.ndarray)}
+        return json.dumps(plain({"kind": self.kind, **fields}))
+
+    def __init_subclass__(cls) -> None:
+        # The dataclass decorator would otherwise give each subclass a repr of all its arrays.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        """A still picture: plotly would put megabytes of script in the notebook for each result."""
+        summary = html.escape(visible_lines(self.summary()))
+        # The classes keep Jupyter from reading the text between two dollar signs as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><pre>{summary}</pre>'
+            f"{export.thumbnail(self.chart())}<details><summary>Table, {len(self.table):,} rows"
+            f"</summary>{html_table(self.table)}</details></div>"
+        )

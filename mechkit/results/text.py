@@ -1,9 +1,117 @@
-"""Other people's text, made safe to look at."""
+"""Other people's text and values, made safe to show in a terminal, a figure or a spreadsheet."""
 
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import pandas as pd
 
+_SIGNS = {"\n": "↵", "\t": "⇥"}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"\s*[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 
-def text_table(frame: pd.DataFrame, *, rows: int = 20) -> str:
+
+def visible(value: object) -> str:
+    """One line in which every character can be seen: `↵` for a newline, `\\x00` for a NUL."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _SIGNS.get(c, ascii(c)[1:-1]) for c in text)
+
+
+def visible_lines(value: object) -> str:
+    """As `visible`, but a newline breaks the line."""
+    return "\n".join(map(visible, str(value).split("\n")))
+
+
+def visible_token(token: object) -> str:
+    """As `visible`, with spaces shown too, since ` Mary` and `Mary` are different tokens."""
+    return visible(token).replace(" ", "␣")
+
+
+def shorten(text: str, length: int) -> str:
+    """Cut the middle out of a long text: prompts often differ only at their end."""
+    tail = (length - 1) // 2
+    return text if len(text) <= length else f"{text[: length - 1 - tail]}…{text[-tail:]}"
+
+
+def cell_text(value: Any) -> str:
+    """A table's cell for a reader: short, on one line, and never a small number shown as zero."""
+    if value is None or value is pd.NA:
+        return "-"
+    if isinstance(value, float | np.floating):
+        if np.isnan(value):
+            return "-"
+        return f"{value:.2g}" if 0 < abs(value) < 0.001 else f"{value + 0.0:.3f}"
+    return shorten(visible(value), 60)
+
+
+def text_table(frame: pd.DataFrame, *, rows: int = 40) -> str:
     """The first `rows` of `frame` as aligned columns for a terminal."""
-    more = f"\n... and {len(frame) - rows:,} more rows" if len(frame) > rows else ""
-    return frame.head(rows).to_string(index=False, float_format="{:.3f}".format) + more
+    columns = []
+    for name, column in frame.head(rows).items():
+        cells = [visible(name), *map(cell_text, column.astype(object))]
+        align = str.rjust if column.dtype.kind in "iuf" else str.ljust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    lines = ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
+    if len(frame) > rows:
+        lines.append(f"... and {len(frame) - rows:,} more rows")
+    return "\n".join(lines)
+
+
+def html_table(frame: pd.DataFrame, *, rows: int = 20) -> str:
+    """The first `rows` of `frame` for a notebook."""
+    head = frame.head(rows).astype(object).map(cell_text)
+    return head.set_axis(list(map(visible, frame.columns)), axis=1).to_html(index=False, border=0)
+
+
+def saved_fields(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, without its live state."""
+    names = [f.name for f in dataclasses.fields(instance) if f.init and f.name[0] != "_"]
+    return {name: getattr(instance, name) for name in names}
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON can hold it. NaN and infinity become null."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or value is pd.NA or value is pd.NaT:
+        return None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, pd.DataFrame):
+        return plain(value.to_dict("records"))
+    if dataclasses.is_dataclass(value):
+        return plain(saved_fields(value))
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value)
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    """`table` as UTF-8 CSV in which no cell is a spreadsheet formula."""
+    safe = table.copy(deep=False)
+    for i, (_, column) in enumerate(table.items()):
+        if column.dtype.kind not in "biufcmM":
+            safe.isetitem(i, pd.Series(map(_inert, column), index=table.index, dtype=object))
+    header = [_inert(str(name)) for name in table.columns]
+    # The csv module quotes a carriage return only if the line ending holds one.
+    return safe.to_csv(index=False, header=header, lineterminator="\r\n").encode()
+
+
+def _inert(cell: Any) -> Any:
+    if isinstance(cell, list | tuple | dict | np.ndarray):
+        cell = json.dumps(plain(cell), ensure_ascii=False)
+    if not isinstance(cell, str):
+        return cell
+    cell = cell.encode(errors="backslashreplace").decode().replace("\0", r"\x00")
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

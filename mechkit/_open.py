@@ -1,0 +1,62 @@
+"""Opening whatever mechkit has saved. Only this module knows every kind of result."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from mechkit._messages import MechkitError
+from mechkit.results.folder import RESULT, VIEWS, damaged, is_result_file, read_result
+
+# Files name a kind and never a class, so classes can move. A kind stays for good.
+KINDS = {
+    "direction": "results:Direction",
+    "scores": "behavior:Scores",
+    "generations": "behavior:Generations",
+    "patch_map": "patching:PatchMap",
+    "patch": "patching:Patch",
+    "agreement": "patching:Agreement",
+    "report": "ladder:Report",
+}
+
+
+def open(path: str | Path) -> Any:
+    """A saved result, a study's report or a cache of activations. No model is loaded."""
+    file = _file_at(Path(path).expanduser())
+    try:
+        if not h5py.is_hdf5(file):
+            hint = f" Give its folder, {file.parent}." if file.name in VIEWS else ""
+            fault = "is empty" if not file.stat().st_size else "is not a file that mechkit saved"
+            raise MechkitError(f"{file} {fault}: results and caches are HDF5 files.{hint}")
+        is_result = is_result_file(file)
+    except PermissionError:
+        raise MechkitError(f"You may not read {file}. Check its permissions.") from None
+    except (OSError, RuntimeError, KeyError) as error:
+        raise damaged(file, error) from error
+    if is_result:
+        return read_result(file, _class_of)
+    from mechkit.cache import open_cache
+
+    return open_cache(file)
+
+
+def _file_at(path: Path) -> Path:
+    if not path.exists():
+        raise MechkitError(f"There is nothing at {path}. Give a result's folder or a cache file.")
+    if not path.is_dir():
+        return path
+    if (path / RESULT).is_file():
+        return path / RESULT
+    inside = sorted(str(file.parent) for file in path.glob(f"*/{RESULT}"))
+    hint = f"These do: {', '.join(inside[:10])}." if inside else "Give a folder that was saved to."
+    raise MechkitError(f"{path} holds no saved result, since it has no {RESULT}. {hint}")
+
+
+def _class_of(kind: str) -> type:
+    if kind not in KINDS:
+        raise MechkitError(
+            f'This mechkit does not know results of the kind "{kind}". A newer one may: upgrade it.'
+        )
+    module, name = KINDS[kind].split(":")
+    return getattr(import_module(f"mechkit.{module}"), name)

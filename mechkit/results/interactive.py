@@ -1,0 +1,216 @@
+"""A chart in plotly, and as a page that needs no network."""
+
+import html
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from mechkit.results import scales
+from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Plot, Series
+from mechkit.results.scales import INK, MISSING, ColourScale, floats
+from mechkit.results.sizes import INCH, Size
+from mechkit.results.text import visible_lines
+
+# Sizes in pixels.
+WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 900, 300, 13, 16, 6.5
+PIXELS_PER_POINT = 96 / INCH
+
+PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{title}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>body {{ font: 14px/1.5 system-ui, sans-serif; margin: 24px; color: #222; background: #fff }}
+h1 {{ font-size: 18px }} figure {{ margin: 0 }} figure > div {{ overflow-x: auto }}
+figcaption {{ max-width: 860px; white-space: pre-wrap }}</style></head>
+<body><h1>{title}</h1><figure>{figure}<figcaption>{caption}</figcaption></figure></body></html>
+"""
+
+
+def escape(text: object) -> str:
+    """Plotly reads `<s>` as a tag and `$5 or $6` as mathematics."""
+    escaped = html.escape(visible_lines(text), quote=False)
+    return escaped.replace("$", "&#36;").replace("\n", "<br>")
+
+
+def page(chart: Chart, size: Size) -> str:
+    """A whole HTML page, with plotly's script inside it."""
+    figure = draw(Chart(chart.panels))
+    for side, length in (("width", size.width), ("height", size.height)):
+        if length:
+            figure.layout[side] = round(length * PIXELS_PER_POINT)
+    config = {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
+    return PAGE.format(
+        title=html.escape(visible_lines(chart.title)),
+        figure=figure.to_html(
+            full_html=False, include_plotlyjs=True, config=config, div_id="chart"
+        ),
+        caption=html.escape(visible_lines(chart.caption)),
+    )
+
+
+def draw(chart: Chart) -> go.Figure:
+    """The chart's panels in a grid, with its title and caption."""
+    panels, colour_scales = chart.panels, scales.colour_scales(chart.panels)
+    bars = list(dict.fromkeys(colour_scales.values()))
+    ticks = [scales.tick_texts(panel.x) for panel in panels]
+    need = TOKEN_PITCH * max(
+        (len(panel.x.ticks or ()) for panel in panels if panel.x.tokens), default=0
+    )
+    columns = 2 if len(panels) > 1 and need < 340 and len(bars) < 2 else 1
+    rows = max(math.ceil(len(panels) / columns), 1)
+    width = min(max(WIDTH, need + 220), 8000)
+    below = 60 + LETTER * max((len(tick) for texts in ticks for tick in texts), default=0)
+    tallest = max((len(panel.values) for panel in colour_scales), default=0)
+    inner = rows * np.clip(12 * tallest, PLOT_HEIGHT, 700) + (rows - 1) * (below + 30)
+    figure = make_subplots(
+        rows,
+        columns,
+        subplot_titles=[escape(panel.title) or " " for panel in panels],
+        horizontal_spacing=0.12,
+        vertical_spacing=(below + 30) / inner if rows > 1 else 0,
+    )
+    figure.update_annotations(font_size=13)
+    colours, leaders = scales.series_colours(panels), scales.shared_axes(panels)
+    for i, panel in enumerate(panels):
+        place = {"row": i // columns + 1, "col": i % columns + 1}
+        if isinstance(panel, Heatmap):
+            scale = colour_scales[panel]
+            name = f"coloraxis{bars.index(scale) + 1}".replace("axis1", "axis")
+            _heatmap(figure, place, panel, scale, name)
+            figure.layout[name] = _colour_axis(scale, figure.get_subplot(**place).yaxis.domain)
+        else:
+            _plot(figure, place, panel, colours)
+            if (first := panels.index(leaders[panel])) != i:
+                figure.update_yaxes(matches=f"y{first + 1}" if first else "y", **place)
+    caption = textwrap.wrap(chart.caption, int(WIDTH / LETTER) - 20)
+    if caption:
+        figure.add_annotation(
+            text=escape("\n".join(caption)), align="left", showarrow=False, yshift=-below,
+            x=0, xref="paper", xanchor="left", y=0, yref="paper", yanchor="top",
+        )  # fmt: skip
+    top, bottom = 70 if chart.title else 40, below + LINE * len(caption) + 10
+    return figure.update_layout(
+        template="simple_white",
+        title={"text": escape(chart.title), "font_size": 16},
+        width=width,
+        height=inner + top + bottom,
+        margin={"t": top, "b": bottom},
+        barmode="overlay",  # the bars come already set apart
+        legend={"x": 1.15 if bars else 1.02},
+    )
+
+
+def _axis(axis: Axis, count: int = 0) -> dict[str, Any]:
+    """Positions are integers with tick text: as categories, a repeated token would merge."""
+    layout: dict[str, Any] = {"title": escape(axis.title), "type": "log" if axis.log else "linear"}
+    if texts := scales.tick_texts(axis, count):
+        shown = range(0, len(texts), math.ceil(len(texts) / (600 if axis.tokens else 48)))
+        layout |= {"tickvals": list(shown), "ticktext": [escape(texts[i]) for i in shown]}
+    if axis.limits:
+        layout["range"] = list(np.log10(axis.limits) if axis.log else axis.limits)
+    return layout
+
+
+def _colour_axis(scale: ColourScale, domain: tuple[float, float]) -> dict[str, Any]:
+    bar = {"title": {"text": escape(scale.label), "side": "right"}, "thickness": 14}
+    bar |= {"y": domain[0], "yanchor": "bottom", "len": domain[1] - domain[0], "ypad": 0}
+    return {"colorscale": scale.scheme, "cmin": scale.low, "cmax": scale.high, "colorbar": bar}
+
+
+def _hover(
+    places: list[str], label: str, values: np.ndarray, source: Heatmap | Series
+) -> list[str]:
+    """For each value: where it is, what it is, its interval and any further text."""
+    label = escape(label)
+    texts = [f"{p}<br>{label}: {v:.4g}" for p, v in zip(places, values.flat, strict=True)]
+    if source.low is not None and source.high is not None:
+        ends = zip(texts, floats(source.low).flat, floats(source.high).flat, strict=True)
+        texts = [t if np.isnan(low) else f"{t} [{low:.4g}, {high:.4g}]" for t, low, high in ends]
+    if source.hover is not None:
+        more = np.asarray(source.hover, dtype=object).flat
+        texts = [f"{text}<br>{escape(extra)}" for text, extra in zip(texts, more, strict=True)]
+    return texts
+
+
+def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale, bar: str) -> None:
+    values = floats(panel.values)
+    height, width = values.shape
+    xs = [escape(f"{panel.x.title} {text}") for text in scales.tick_texts(panel.x, width)]
+    ys = [escape(f"{panel.y.title} {text}") for text in scales.tick_texts(panel.y, height)]
+    hover = _hover([f"{y}<br>{x}" for y in ys for x in xs], panel.label, values, panel)
+    text = np.array(hover, dtype=object).reshape(values.shape)
+    # Lists, which a reader of the page's source or of `figure.data` can check by eye.
+    cells = go.Heatmap(z=values.tolist(), coloraxis=bar, hovertext=text, hoverinfo="text")
+    figure.add_trace(cells, **place)
+    ink = np.where(scale.is_dark(values), "white", INK)
+    overlay = {"hoverinfo": "skip", "showlegend": False}
+    if panel.text is not None:
+        y, x = np.indices(values.shape).reshape(2, -1)
+        printed = [escape(text) for row in panel.printed() for text in row]
+        font = {"color": ink.ravel()}
+        figure.add_scatter(x=x, y=y, mode="text", text=printed, textfont=font, **overlay, **place)
+    if panel.marks is not None:
+        y, x = np.nonzero(np.asarray(panel.marks, dtype=bool))
+        shift = 0 if panel.text is None else 0.35
+        marker = {"color": ink[y, x], "size": 4}
+        figure.add_scatter(
+            x=x + shift, y=y - shift, mode="markers", marker=marker, **overlay, **place
+        )
+    if np.isnan(values).any():
+        figure.add_shape(
+            type="rect", x0=-0.5, x1=width - 0.5, y0=-0.5, y1=height - 0.5,
+            fillcolor=MISSING, opacity=1, line_width=0, layer="below", **place,
+        )  # fmt: skip
+    upright = {"tickangle": -90, "tickfont_size": 11} if panel.x.tokens else {}
+    figure.update_xaxes(_axis(panel.x, width), range=[-0.5, width - 0.5], **upright, **place)
+    figure.update_yaxes(_axis(panel.y, height), range=[height - 0.5, -0.5], **place)
+
+
+def _plot(figure: go.Figure, place: dict, panel: Plot, colours: dict[Series, str]) -> None:
+    for series in sorted(panel.series, key=lambda series: not series.muted):
+        named = any(trace.showlegend and trace.name == escape(series.name) for trace in figure.data)
+        for trace in _traces(panel, series, colours[series], bool(series.name) and not named):
+            figure.add_trace(trace.update(legendgroup=escape(series.name)), **place)
+    figure.update_xaxes(_axis(panel.x), **({"tickangle": -90} if panel.x.tokens else {}), **place)
+    figure.update_yaxes(_axis(panel.y), **place)
+    for reference in panel.references:
+        add = figure.add_hline if reference.axis == "y" else figure.add_vline
+        label = {"text": escape(reference.name), "textposition": "end", "font_size": 11}
+        line = {"dash": "dash", "color": INK, "width": 1}
+        add(reference.value, line=line, opacity=0.7, label=label, **place)
+
+
+def _traces(panel: Plot, series: Series, colour: str, in_legend: bool) -> list[Any]:
+    x, y = scales.points(series)
+    ticks = dict(enumerate(scales.tick_texts(panel.x)))
+    places = [escape(f"{series.name}\n{panel.x.title} {ticks.get(v, f'{v:g}')}".strip()) for v in x]
+    common = {
+        "name": escape(series.name),
+        "showlegend": in_legend,
+        "marker_color": colour,
+        "hovertext": _hover(places, panel.y.title or "value", y, series),
+        "hoverinfo": "text",
+    }
+    if isinstance(panel, Bars):
+        width, offsets = scales.bar_places(panel)
+        x = x + offsets[panel.series.index(series)]
+        main = go.Bar(x=x, y=y, width=width, textposition="none", **common)
+    else:
+        mode = "lines+markers" if isinstance(panel, Lines) else "markers"
+        main = go.Scatter(x=x, y=y, mode=mode, marker_size=5, **common)
+    if series.low is None or series.high is None:
+        return [main]
+    low, high = floats(series.low), floats(series.high)
+    quiet = {"hoverinfo": "skip", "showlegend": False, "mode": "lines"}
+    if isinstance(panel, Lines) and len(y) > 1:
+        known = np.isfinite(low + high)
+        around = {"x": [*x[known], *x[known][::-1]], "y": [*low[known], *high[known][::-1]]}
+        fill = {"fill": "toself", "fillcolor": colour, "opacity": 0.2, "line_width": 0}
+        return [go.Scatter(**around, **fill, **quiet), main]
+    # Drawn from end to end: a bootstrap interval need not hold its estimate.
+    ends = np.column_stack([low, high, np.full(len(y), np.nan)]).ravel()
+    line = {"color": INK if isinstance(panel, Bars) else colour, "width": 1.5}
+    return [main, go.Scatter(x=np.repeat(x, 3), y=ends, line=line, **quiet)]

@@ -99,12 +99,12 @@ def _read_sheet(path: Path) -> pd.DataFrame:
     try:
         with CalamineWorkbook.from_path(path) as book:
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.height]
+            sheets = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.height > 1]
             rows = sheets[0].to_python() if sheets else []
     except (CalamineError, OSError) as error:
         raise MechkitError(f"{path} is not a whole workbook ({error}). Save it again.") from None
     if len(sheets) > 1:
-        notice(f'{path} has {len(sheets)} sheets; reading the first, "{sheets[0].name}".')
+        notice(f'{path} has {len(sheets)} sheets with rows; reading "{sheets[0].name}".')
     first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
     cells = ([cell_text(cell).replace("\r\n", "\n") for cell in row] for row in rows)
     return under_header(list(enumerate(cells, first)), path)
@@ -143,9 +143,16 @@ def _read_json(path: Path) -> pd.DataFrame:
                 end += 1
             value, end = decoder.raw_decode(text, end)
             values.append(value)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(values, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:  # neither a tokenizer nor HDF5 would take it
+        near = error.object[max(0, error.start - 30) : error.start]
+        raise MechkitError(f'{path} has half of a character after "{near}". Remove it.') from None
     except (ValueError, RecursionError) as error:
         raise MechkitError(f"{path} is not valid JSON ({error}). Mend it there.") from None
-    whole = len(values) == 1 and path.suffix.lower() == ".json"
+    # A lone object is one row in JSON Lines, but may hold the whole table in JSON.
+    whole = len(values) == 1 and (path.suffix.lower() == ".json" or isinstance(values[0], list))
+    whole = whole and not _is_chat(values[0])
     return _as_text(_from_values(_unwrap(values[0]) if whole else values, str(path)))
 
 
@@ -155,8 +162,8 @@ def _unwrap(document: Any) -> Any:
         return document
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
-    if len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0]):
-        return lists[0]
+    if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]):
+        return [document] if _is_chat(lists[0]) else lists[0]
     if all(isinstance(value, dict) for value in values):
         # pandas writes {column: {row number: cell}}; other people write {id: row}.
         if all(key.isdigit() for value in values for key in value):
@@ -188,9 +195,19 @@ def _from_values(source: Any, name: str) -> pd.DataFrame:
 def _as_row(row: Any, name: str, shapes: str) -> dict[str, Any]:
     if isinstance(row, Mapping):
         return dict(row)
-    if isinstance(row, str) or (isinstance(row, list) and all(isinstance(m, dict) for m in row)):
+    if isinstance(row, str) or _is_chat(row):
         return {"prompt": row}
     raise MechkitError(f"{name} is neither a dict, a text nor a list of chat messages. {shapes}")
+
+
+def _is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(message, dict) and {"role", "content"} <= message.keys() for message in value
+        )
+    )
 
 
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from mechkit._messages import MechkitError, notice
 Line = tuple[int, list[str]]  # where a row begins in its file, and its cells
 
 LINES_SAMPLED = 200
+CHARACTERS_SAMPLED = 2**20
 MAX_TITLE_LINES = 10
 
 
@@ -25,11 +26,17 @@ def split_cells(text: str, path: Path) -> list[Line]:
         delimiter, text = declared[1], text[declared.end() - 1 :]
     else:
         usual_first = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-        delimiter = max(usual_first, key=lambda mark: _fit(text[: 2**20], mark))
+        delimiter = max(usual_first, key=lambda mark: _fit(text, mark))
+
+    # A prompt's leading space matters, unless the header shows that it is part of the separator.
+    header, *_ = _sample(text, delimiter=delimiter) or [[]]
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    if spaced:
+        notice(f"{path} has a space after each separator; only quoted cells keep a leading one.")
 
     lines: list[Line] = []
     try:
-        lines.extend(_lines(text, delimiter=delimiter, strict=True))
+        lines.extend(_lines(text, delimiter=delimiter, skipinitialspace=spaced, strict=True))
     except csv.Error:
         if delimiter == "\t":  # many programs write TSV with no quoting at all
             notice(f"{path} does not quote its cells as CSV does, so quotation marks are kept.")
@@ -50,12 +57,12 @@ def under_header(lines: list[Line], path: Path) -> pd.DataFrame:
     if not filled:
         return pd.DataFrame()
     (_, header), *body = filled
-    named = _length(header)
+    named = _named(header, [cells for _, cells in body])
     for number, cells in body:
         # A short row is refused too: it is what an unquoted newline or a cut file looks like.
         if len(cells) < named or _length(cells) > named:
             raise MechkitError(
-                f"{path}, line {number}, has {len(cells)} cells, but the header names {named}. "
+                f"{path}, line {number}, has {len(cells)} cell(s), but the header names {named}. "
                 "Name every column, and quote each cell that holds a separator or a newline."
             )
     rows = [cells[:named] for _, cells in body if cells[:named] != header[:named]]
@@ -78,6 +85,11 @@ def _length(cells: list[str]) -> int:
     return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
 
 
+def _named(header: list[str], rows: list[list[str]]) -> int:
+    """How many columns there are. A last one with no name counts only if every row fills it."""
+    return max(_length(header), min(len(header), min(map(_length, rows), default=0)))
+
+
 def _header_index(lines: list[Line]) -> int:
     """A title fills only its first cell, or stands apart and is narrower than the table."""
     sample = [cells for _, cells in lines[:LINES_SAMPLED]]
@@ -97,11 +109,16 @@ def _header_index(lines: list[Line]) -> int:
     return top
 
 
+def _sample(text: str, **dialect: Any) -> list[list[str]]:
+    """The header and the first rows."""
+    lines = list(islice(_lines(text[:CHARACTERS_SAMPLED], **dialect), LINES_SAMPLED))
+    return [cells for _, cells in lines[_header_index(lines) :] if _length(cells)]
+
+
 def _fit(text: str, delimiter: str) -> tuple[int, int]:
     """How many of the first rows `delimiter` cuts as it cuts the header, and into how many."""
-    lines = list(islice(_lines(text, delimiter=delimiter), LINES_SAMPLED))
-    rows = [cells for _, cells in lines[_header_index(lines) :] if _length(cells)]
+    rows = _sample(text, delimiter=delimiter, skipinitialspace=True)
     if not rows or len(rows[0]) < 2:
         return 0, 0
-    named = _length(rows[0])
+    named = _named(rows[0], rows[1:])
     return sum(_length(cells) <= named <= len(cells) for cells in rows), named

@@ -139,7 +139,7 @@ def select_rows(table: pd.DataFrame, where: str | Sequence[str]) -> NDArray[np.b
 
 
 def _fold(text: Any) -> str:
-    return unicodedata.normalize("NFC", str(text)).strip().casefold()
+    return unicodedata.normalize("NFKC", str(text)).strip().casefold()
 
 
 def _cells(table: pd.DataFrame, name: str) -> list[str]:

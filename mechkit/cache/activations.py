@@ -11,12 +11,11 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from mechkit._messages import MechkitError, choose
+from mechkit.cache.layout import Cell, Layout, name_of
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
 from mechkit.results import new_manifest, text_table
-
-Cell = tuple[str, int, str]  # site, layer, position
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -24,7 +23,8 @@ class Activations:
     """An array for each cell (site, layer, position), read one at a time and only when asked for.
 
     `rows`, `texts` and `tokens` are in the table's order, as every array is. An empty text is an
-    unknown one. `path` is the cache file, or None in memory.
+    unknown one. `responses` holds the generated tokens, if a position needed any. `path` is the
+    cache file, or None in memory.
     """
 
     kind: ClassVar[str] = "activations"
@@ -33,10 +33,28 @@ class Activations:
     tokens: Ragged
     cells: list[Cell]
     manifest: dict[str, Any]
+    responses: Ragged | None = None
     path: Path | None = None
     _read: Callable[[Cell], NDArray]
     _offsets: Mapping[str, NDArray[np.int64]]  # of the ragged positions, over all stored rows
     _index: NDArray[np.intp]  # the stored rows that this view shows
+
+    @classmethod
+    def _of(
+        cls, layout: Layout, read: Callable[[Cell], NDArray], path: Path | None = None
+    ) -> "Activations":
+        return cls(
+            rows=layout.rows,
+            texts=layout.texts,
+            tokens=layout.tokens,
+            responses=layout.responses,
+            cells=list(layout.cells),
+            manifest=layout.manifest,
+            path=path,
+            _read=read,
+            _offsets=layout.offsets,
+            _index=np.arange(len(layout.rows)),
+        )
 
     @classmethod
     def from_arrays(
@@ -130,6 +148,7 @@ class Activations:
             rows=self.rows.iloc[index].reset_index(drop=True),
             texts=[self.texts[row] for row in index],
             tokens=self.tokens.take(index),
+            responses=None if self.responses is None else self.responses.take(index),
             _index=self._index[index],
         )
 
@@ -174,11 +193,6 @@ class Activations:
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline}</p>'
             f"{self._contents().to_html(index=False, escape=True)}</div>"
         )
-
-
-def name_of(cell: Cell) -> str:
-    """A cell, as a message names it."""
-    return "{} at layer {}, position {},".format(*cell)
 
 
 def _runs(layers: list[int]) -> str:

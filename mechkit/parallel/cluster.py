@@ -12,8 +12,7 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-import dask
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster
 
 from mechkit._messages import MechkitError, notice
 from mechkit.parallel.pool import Answer, Shard
@@ -96,41 +95,33 @@ def worker_environments(workers: int, gpus: int, cores: int) -> list[dict[str, s
 
 
 @contextmanager
-def _local_cluster(workers: int) -> Iterator[LocalCluster]:
+def _local_cluster(workers: int) -> Iterator[SpecCluster]:
     import torch
 
     environments = worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads())
+    # Without a host, Dask listens on every interface. Its status pages would too.
+    private = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    # With a memory limit, Dask takes a loaded model for a leak and kills its worker.
+    worker = {**private, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
     with ExitStack() as stack:
-        # Dask sets its workers' variables in this process, and leaves them there.
+        # Thread counts only work if they are inherited, and Dask leaves variables of its own here.
         stack.callback(_restore_environment, dict(os.environ))
-        threads = {key: value for key, value in environments[0].items() if "THREADS" in key}
-        stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": threads}))
-        cluster = LocalCluster(
-            # Any other choice of these three listens on every interface, or looks for a route out.
-            host="127.0.0.1",
-            processes=True,
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            n_workers=0,
-            threads_per_worker=1,
-            memory_limit=0,  # Dask would take a loaded model for a leak, and kill its worker
-            silence_logs=logging.CRITICAL,
-        )
-        stack.enter_context(cluster)
-        spec = cluster.new_spec
-        for index, environment in enumerate(environments):
-            cluster.worker_spec[index] = {
-                **spec,
-                "options": {**spec["options"], "env": environment},
-            }
+        os.environ.update({key: n for key, n in environments[0].items() if "THREADS" in key})
         try:
-            cluster.sync(cluster._correct_state)
+            cluster = SpecCluster(
+                scheduler={"cls": Scheduler, "options": {**private, "port": 0}},
+                workers={
+                    index: {"cls": Nanny, "options": {**worker, "env": environment}}
+                    for index, environment in enumerate(environments)
+                },
+                silence_logs=logging.CRITICAL,
+            )
         except RuntimeError as error:
             raise MechkitError(
                 f"The workers did not start ({error}). Each imports your script, so put its work "
                 'under `if __name__ == "__main__":`.'
             ) from error
-        yield cluster
+        yield stack.enter_context(cluster)
 
 
 def _restore_environment(saved: dict[str, str]) -> None:

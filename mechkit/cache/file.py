@@ -1,0 +1,172 @@
+"""The cache's HDF5 format: how a file is laid out, and how it is read."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote, unquote
+
+import h5py
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mechkit._messages import MechkitError
+from mechkit.cache.activations import Activations
+from mechkit.cache.layout import Cell, Layout
+from mechkit.cache.precision import STORED, hdf5_type
+from mechkit.cache.ragged import Ragged
+
+FORMAT = 1
+
+
+def open_cache(path: str | os.PathLike[str]) -> Activations:
+    """Open a finished cache. No activation is read until it is asked for."""
+    path = Path(path).expanduser().absolute()
+    with opened(path) as (file, _):
+        _check_finished(file, path)
+        read = partial(_map_cell, path, file.attrs["fingerprint"])
+        return Activations._of(read_layout(file), read, path)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
+    """A cache and its raw bytes, through one handle. Any other file is named for what it is."""
+    if not path.is_file():
+        raise MechkitError(f"There is no file {path}. Make a cache with `mechkit capture`.")
+    again = "Copy it again, or capture again with --overwrite."
+    with path.open("rb") as raw:
+        if not h5py.is_hdf5(path):
+            raise MechkitError(f"{path} is not an HDF5 file, so not a cache. Choose another file.")
+        try:
+            file = h5py.File(raw, "r")
+        except OSError as error:
+            raise MechkitError(f"{path} is truncated or damaged ({error}). {again}") from None
+        with file:
+            if file.attrs.get("kind") != Activations.kind:
+                raise MechkitError(f"{path} is HDF5, but not a cache. Choose another file.")
+            try:
+                if (found := file.attrs["format"]) > FORMAT:
+                    raise MechkitError(
+                        f"{path} is from a newer mechkit: it has format {found}, and this one "
+                        f"reads up to {FORMAT}. Upgrade mechkit."
+                    )
+                yield file, raw
+            except (KeyError, ValueError, OSError, RuntimeError) as error:
+                raise MechkitError(f"{path} is damaged ({error}). {again}") from None
+
+
+def dataset_name(cell: Cell) -> str:
+    return "/".join(["activations", *map(_escape, cell)])
+
+
+def write_description(file: h5py.File, layout: Layout) -> None:
+    """Write all but the activations."""
+    fingerprint = json.dumps(layout.manifest["fingerprint"])
+    file.attrs.update(kind=Activations.kind, format=FORMAT, fingerprint=fingerprint)
+    file["manifest"] = json.dumps(layout.manifest, default=str)
+    file["cells"] = json.dumps(list(layout.cells))
+    file["done"] = np.zeros(len(layout.rows), np.uint8)
+    _write_column(file, "texts", pd.Series(layout.texts, dtype=object))
+    rows = file.create_group("rows", track_order=True)
+    for name, column in layout.rows.items():
+        _write_column(rows, _escape(name), column)
+    for name, ragged in {"tokens": layout.tokens, "responses": layout.responses}.items():
+        if ragged is not None:
+            file[f"{name}/ids"], file[f"{name}/offsets"] = ragged.values, ragged.offsets
+    offsets = file.create_group("offsets")
+    for position, starts in layout.offsets.items():
+        offsets[position] = starts
+
+
+def allocate_cells(file: h5py.File, layout: Layout) -> None:
+    """Give each cell its fixed place, so that filling it never touches HDF5's own records."""
+    early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    for cell, (_, dtype) in layout.cells.items():
+        parent, _, name = dataset_name(cell).rpartition("/")
+        space = h5py.h5s.create_simple(layout.shape(cell))
+        made = h5py.h5d.create(
+            file.require_group(parent).id, name.encode(), hdf5_type(dtype), space, early
+        )
+        h5py.Dataset(made).attrs["dtype"] = dtype
+
+
+def read_layout(file: h5py.File) -> Layout:
+    def ragged(name: str) -> Ragged:
+        return Ragged(file[name]["ids"][:], file[name]["offsets"][:])
+
+    cells: list[Cell] = [tuple(cell) for cell in json.loads(file["cells"][()])]
+    datasets = {cell: file[dataset_name(cell)] for cell in cells}
+    return Layout(
+        rows=pd.DataFrame({unquote(name): _read_column(c) for name, c in file["rows"].items()}),
+        texts=_read_column(file["texts"]).tolist(),
+        tokens=ragged("tokens"),
+        responses=ragged("responses") if "responses" in file else None,
+        offsets={position: starts[:] for position, starts in file["offsets"].items()},
+        cells={cell: (data.shape[1], data.attrs["dtype"]) for cell, data in datasets.items()},
+        manifest=json.loads(file["manifest"][()]),
+    )
+
+
+def place_of(dataset: h5py.Dataset, path: Path) -> int:
+    """Where a dataset's bytes begin in its file."""
+    if (offset := dataset.id.get_offset()) is None:
+        raise MechkitError(
+            f"{path} was compressed or chunked by another tool. Undo that with `h5repack -l CONTI`."
+        )
+    return offset
+
+
+def cell_json(cell: Any) -> str:
+    """Any cell of a table, as JSON."""
+    if pd.isna(cell) is True:
+        return "null"
+    return json.dumps(cell, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+
+
+def _map_cell(path: Path, fingerprint: str, cell: Cell) -> NDArray:
+    """Mapped, so that a view of a few rows reads only those, and bfloat16 needs no slow cast."""
+    with opened(path) as (file, raw):
+        if file.attrs["fingerprint"] != fingerprint:
+            raise MechkitError(f"{path} was overwritten by another capture. Open it again.")
+        _check_finished(file, path)
+        data = file[dataset_name(cell)]
+        return np.memmap(raw, STORED[data.attrs["dtype"]], "r", place_of(data, path), data.shape)
+
+
+def _check_finished(file: h5py.File, path: Path) -> None:
+    done = file["done"][:]
+    if not done.all():
+        raise MechkitError(
+            f"{path} is unfinished: it has {np.count_nonzero(done):,} of {len(done):,} rows. "
+            "Let its capture end, or run the same capture again to resume it."
+        )
+
+
+def _escape(name: object) -> str:
+    """HDF5 reads a slash, or a lone dot, as part of a path."""
+    return "%2E" if name == "." else quote(str(name), safe=" :()")
+
+
+def _write_column(group: h5py.Group, name: str, column: pd.Series) -> None:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        group[name] = column.to_numpy()
+        return
+    cells = column.tolist()
+    plain = all(isinstance(cell, str) and "\0" not in cell for cell in cells)
+    texts = np.array(cells if plain else [cell_json(cell) for cell in cells], dtype=object)
+    dataset = group.create_dataset(name, data=texts, dtype=h5py.string_dtype())
+    dataset.attrs["encoding"] = "text" if plain else "json"
+
+
+def _read_column(dataset: h5py.Dataset) -> pd.Series:
+    if (encoding := dataset.attrs.get("encoding")) is None:
+        return pd.Series(dataset[:])
+    if encoding == "text":
+        return pd.Series(dataset.asstr()[:])
+    return pd.Series([json.loads(cell) for cell in dataset[:]], dtype=object)

@@ -1,0 +1,53 @@
+"""Everything about a capture that is known before its activations are."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mechkit.cache.precision import STORED
+from mechkit.cache.ragged import Ragged
+
+Cell = tuple[str, int, str]  # site, layer, position
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layout:
+    """The rows of a capture, and the width and number format of each cell."""
+
+    rows: pd.DataFrame
+    texts: list[str]
+    tokens: Ragged
+    responses: Ragged | None
+    offsets: dict[str, NDArray[np.int64]]  # of the ragged positions
+    cells: dict[Cell, tuple[int, str]]
+    manifest: dict[str, Any]
+
+    def span(self, cell: Cell, rows: range) -> slice:
+        """The part of a cell's array that holds `rows`."""
+        if (offsets := self.offsets.get(cell[2])) is None:
+            return slice(rows.start, rows.stop)
+        return slice(int(offsets[rows.start]), int(offsets[rows.stop]))
+
+    def shape(self, cell: Cell) -> tuple[int, int]:
+        return self.span(cell, range(len(self.rows))).stop, self.cells[cell][0]
+
+    def dtype(self, cell: Cell) -> np.dtype:
+        return STORED[self.cells[cell][1]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(self.shape(cell)) * self.dtype(cell).itemsize for cell in self.cells)
+
+
+def name_of(cell: Cell) -> str:
+    """A cell, as a message names it."""
+    return "{} (layer {}, position {})".format(*cell)
+
+
+def size_text(nbytes: int) -> str:
+    power = min(4, (len(str(nbytes)) - 1) // 3)
+    return f"{nbytes / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

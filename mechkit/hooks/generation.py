@@ -1,0 +1,150 @@
+"""Generation under writes: token by token through `run`, or in batches on a key-value cache."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechkit._messages import MechkitError
+from mechkit.data import shared_start
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.planner import Job
+from mechkit.hooks.request import Distribution, Request
+from mechkit.hooks.taps import Taps
+from mechkit.hooks.wiring import Point
+
+Step = Callable[[list[int] | None], Float[Tensor, "row vocab"]]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are chosen. Nothing else shapes them: a model's own presets are not applied."""
+
+    max_new_tokens: int = 32
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1:
+            raise MechkitError(
+                "Give max_new_tokens of 1 or more, a temperature of 0 or more, and top_p in (0, 1]."
+            )
+
+    def choose(self, logits: Float[Tensor, "row vocab"], luck: Tensor) -> Int[Tensor, "row"]:
+        """Each row's next token, given a uniform number for each."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        chances = (logits.float() / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            ranked, order = chances.sort(descending=True)
+            chances = chances.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked < self.top_p))
+        totals = chances.cumsum(-1)
+        return torch.searchsorted(totals, (1 - luck.to(totals))[:, None] * totals[:, -1:])[:, 0]
+
+
+def decode(
+    step: Step, rows: Sequence[int], decoding: Decoding, stops: Collection[int]
+) -> list[tuple[int, ...]]:
+    """Each row's response, with its stop token. A row's luck depends on its number alone."""
+    steps = decoding.max_new_tokens
+    luck = np.stack([np.random.default_rng([decoding.seed, row]).random(steps) for row in rows])
+    responses: list[list[int]] = [[] for _ in rows]
+    chosen = None
+    for draws in torch.from_numpy(luck).T:
+        logits = step(chosen)
+        if logits.isnan().any():
+            raise MechkitError("The model gave NaN. Lower the edit's strength, or use float32.")
+        chosen = decoding.choose(logits, draws).tolist()
+        for response, token in zip(responses, chosen, strict=True):
+            if not response or response[-1] not in stops:
+                response.append(token)
+        if all(response[-1] in stops for response in responses):
+            break
+    return [tuple(response) for response in responses]
+
+
+def rerunning(run: Callable[[list[Request]], Any], requests: Sequence[Request]) -> Step:
+    """A step that asks for the whole sequence again. It needs nothing of the model's cache."""
+    current = list(requests)
+
+    def grow(request: Request, token: int) -> Request:
+        end = (len(request.tokens),)
+        writes = (
+            replace(w, positions=w.positions + end) if w.generated else w for w in request.writes
+        )
+        return Request((*request.tokens, token), tuple(writes))
+
+    def step(tokens: list[int] | None) -> Tensor:
+        if tokens is not None:
+            current[:] = map(grow, current, tokens)
+        asked = [replace(r, reads=(Distribution((len(r.tokens) - 1,)),)) for r in current]
+        return torch.cat([answers[0] for answers in run(asked)])
+
+    return step
+
+
+class Cached:
+    """A step on the model's own key-value cache, with prompts padded on the left."""
+
+    def __init__(self, anatomy: Anatomy, requests: Sequence[Request]) -> None:
+        self.anatomy, self.requests = anatomy, requests
+        self._name = "cache_params" if anatomy.accepts("cache_params") else "past_key_values"
+        self._cache: Any = None
+        later = [
+            Request((0,), tuple(replace(w, positions=(0,)) for w in r.writes if w.generated))
+            for r in requests
+        ]
+        self._later = self._taps(later, lambda row, _: row)
+
+    def __call__(self, tokens: list[int] | None) -> Tensor:
+        if tokens is None:
+            return self._prefill()
+        self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], dim=1)
+        return self._advance(torch.tensor(tokens)[:, None], self._later)
+
+    def _prefill(self) -> Tensor:
+        anatomy, requests = self.anatomy, self.requests
+        shared = 0
+        # Sharing a start puts padding in the middle, which a sliding window would count.
+        if anatomy.packable and not any(anatomy.windows) and len(requests) > 1:
+            edited = [position for r in requests for w in r.writes for position in w.positions]
+            shared = min([len(shared_start([r.tokens[:-1] for r in requests])), *edited])
+        if shared:
+            self._mask = torch.ones(1, shared, dtype=torch.long, device=anatomy.device)
+            self._advance(torch.tensor([requests[0].tokens[:shared]]), None)
+            self._cache.reorder_cache(self._mask.new_zeros(len(requests)))
+        longest = max(len(r.tokens) for r in requests)
+        pads = [longest - len(r.tokens) for r in requests]
+        tokens = [(0,) * pad + r.tokens[shared:] for pad, r in zip(pads, requests, strict=True)]
+        mask = [[1] * shared + [0] * pad + [1] * (longest - shared - pad) for pad in pads]
+        self._mask = torch.tensor(mask, device=anatomy.device)
+        taps = self._taps(
+            requests, lambda row, p: row * (longest - shared) + pads[row] + p - shared
+        )
+        return self._advance(torch.tensor(tokens), taps)
+
+    def _taps(self, requests: Sequence[Request], place: Callable[[int, int], int]) -> Taps:
+        jobs = [Job.whole(replace(r, reads=()), self.anatomy.n_layers) for r in requests]
+        return Taps(self.anatomy, jobs, place, self.anatomy.exit)
+
+    def _advance(self, tokens: Tensor, taps: Taps | None) -> Tensor:
+        anatomy, new = self.anatomy, tokens.shape[1]
+        inputs = {self._name: self._cache, "use_cache": True, "attention_mask": self._mask}
+        if self._name == "cache_params":  # a recurrent model masks only the tokens that it is given
+            inputs["attention_mask"] = self._mask[:, -new:]
+        if anatomy.accepts("position_ids"):
+            inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
+        assert anatomy.unembedding is not None
+        last_only = Point(anatomy.unembedding, "input")
+        with taps.attached() if taps else nullcontext(), last_only.watch(lambda x: x[:, -1:]):
+            output = anatomy.forward(tokens, **inputs)
+        if taps:
+            taps.check_served()
+        self._cache = output[self._name]
+        return output.logits[:, -1].float()

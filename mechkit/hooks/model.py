@@ -1,0 +1,328 @@
+"""The one door to a model: every run, gradient and generation goes through `HookedModel`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby, islice
+from typing import Any
+
+import psutil
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechkit._messages import MechkitError, notice, progress
+from mechkit.data import Prompt
+from mechkit.hooks import routes
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.generation import Cached, Decoding, decode, rerunning
+from mechkit.hooks.identity import digest, weights_checksum
+from mechkit.hooks.packed import Memory
+from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
+from mechkit.hooks.request import Activation, Request, Shift
+from mechkit.hooks.routes import Answers
+from mechkit.hooks.selfcheck import SelfCheck
+from mechkit.hooks.sites import Layers, parse_layers, parse_sites
+from mechkit.hooks.vocabulary import unembed
+from mechkit.hooks.wiring import evaluating, has_user_hooks
+
+_SHORTCUTS = {
+    "padded": "Batching",
+    "packed": "Sharing work between prompts",
+    "cached": "Generating with the key-value cache",
+}
+
+
+class HookedModel:
+    """A model and its tokenizer, as `mk.load` returns them. The model is left as it was found."""
+
+    def __init__(
+        self, anatomy: Anatomy, tokenizer: Any, *, name: str, revision: str | None, fast: bool
+    ) -> None:
+        self._anatomy = anatomy
+        self.tokenizer, self.name, self.revision, self.fast = tokenizer, name, revision, fast
+        self.n_layers, self.n_heads = anatomy.n_layers, anatomy.n_heads
+        self.context, self.causal = anatomy.context, anatomy.causal
+        self.width = anatomy.width("resid_post")
+        self._memory = Memory()
+        self._state: tuple[Any, ...] = ()
+        self._passed: dict[str, bool] = {}
+        self._halvings = 0
+        self.refresh()
+
+    def __repr__(self) -> str:
+        where = f"{self.describe()['dtype']} on {self.device}"
+        return f"<HookedModel {self.name}: {self.n_layers} layers, width {self.width}, {where}>"
+
+    @property
+    def network(self) -> Any:
+        """The torch module that is run."""
+        return self._anatomy.network
+
+    @property
+    def device(self) -> torch.device:
+        return self._anatomy.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._anatomy.dtype
+
+    def refresh(self) -> None:
+        """Forget stored prefixes if the weights have changed. Every verb begins with this."""
+        state = (weights_checksum(self.network), self.device, self.dtype)
+        if state != self._state:
+            self._state = state
+            self._memory.clear()
+
+    def describe(self) -> dict[str, Any]:
+        """What a manifest records of the model, and what a direction is checked against."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "weights": self._state[0],
+            "tokenizer": self._tokenizer_checksum,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": self.device.type,
+            "backend": "transformers",
+            "layers": self.n_layers,
+            "fast": self.fast,
+        }
+
+    @cached_property
+    def _tokenizer_checksum(self) -> str:
+        return digest(self.tokenizer.get_vocab())
+
+    def site_width(self, site: str) -> int:
+        """The width of a site, which is refused if this model lacks it."""
+        return self._anatomy.width(site)
+
+    def head_columns(self, site: str) -> list[range]:
+        """Each head's part of the width of a site that has heads."""
+        width = self.site_width(site)
+        each = width // self._anatomy.heads(site)
+        return [range(first, first + each) for first in range(0, width, each)]
+
+    def cells(self, site: str | Iterable[str], layers: Layers = "all") -> list[tuple[str, int]]:
+        """Each (site, layer) that the arguments name. `final_norm` counts as in the last layer."""
+        cells = []
+        for name, own in parse_sites(site):
+            self.site_width(name)
+            wanted = -1 if name == "final_norm" else layers if own is None else own
+            cells += [(name, layer) for layer in parse_layers(wanted, self.n_layers)]
+        return list(dict.fromkeys(cells))
+
+    def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
+        """Refuse, before any work, a prompt that would run past the model's context."""
+        for row, prompt in enumerate(prompts):
+            length = len(prompt.tokens) + max([new_tokens, *(len(a) - 1 for a in prompt.answers)])
+            if self.context and length > self.context:
+                raise MechkitError(
+                    f"Row {row + 1} needs {length:,} tokens, and the context of {self.name} holds "
+                    f"{self.context:,}. Shorten it or leave it out."
+                )
+
+    def run(self, requests: Iterable[Request], *, remember: bool = False) -> Iterator[Answers]:
+        """Answer each request, lazily and in order.
+
+        Keep requests on the same tokens together: work is shared between neighbours. A start that
+        all share is kept for later calls; with `remember`, so is every unedited token.
+        """
+        anatomy = self._anatomy
+        checked = map(self._checked, requests)
+        fast = self._may("padded")
+        for alone, some in groupby(checked, lambda r: len(r.tokens) > anatomy.steady_length):
+            if alone or not fast:
+                yield from map(self._alone, some)
+                continue
+            jobs = (Job.trimmed(r, self.n_layers, causal=self.causal) for r in some)
+            for wave in waves(jobs, self._budget(), anatomy.widths, anatomy.vocab):
+                answered = self._wave(wave, remember)
+                sums = torch.stack([value.sum() for answers in answered for value in answers])
+                suspect = bool(sums.isnan().any())
+                for job, answers in zip(wave, answered, strict=True):
+                    # A NaN spreads to whatever shares its row, so its source is found alone.
+                    spoiled = suspect and any(value.sum().isnan() for value in answers)
+                    yield self._alone(job.request) if spoiled else answers
+
+    def gradient(
+        self, requests: Sequence[Request], objective: Callable[[int, Answers], Tensor]
+    ) -> Iterator[Answers]:
+        """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`."""
+        longest = max(len(request.tokens) for request in requests)
+        together = self._may("padded") and longest <= self._anatomy.steady_length
+        size = max(1, self._budget().batch_tokens // (4 * longest)) if together else 1
+        for first in range(0, len(requests), size):
+            batch = [_with_leaves(self._checked(r)) for r in requests[first : first + size]]
+            with self._running(), torch.enable_grad():
+                if together:
+                    jobs = [Job.whole(request, self.n_layers) for request, _ in batch]
+                    answered = routes.padded(self._anatomy, jobs, self._budget())
+                else:
+                    answered = [routes.plain(self._anatomy, batch[0][0])]
+                total = torch.stack([objective(first + i, a) for i, a in enumerate(answered)]).sum()
+                leaves = [leaf for _, own in batch for leaf in own]
+                gradients = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
+            yield from (tuple(islice(gradients, len(own))) for _, own in batch)
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[tuple[int, ...]]:
+        """Each request's response, with its stop token if it reached one."""
+        self._need_logits()
+        lengths = [len(self._checked(r).tokens) + decoding.max_new_tokens for r in requests]
+        cached = self._may("cached") and max(lengths) <= self._anatomy.steady_length
+        responses: dict[int, tuple[int, ...]] = {}
+        while todo := [row for row in range(len(requests)) if row not in responses]:
+            tokens = self._budget().kept_tokens
+            with self._halving_on_overflow(), progress("Generating", len(todo)) as advance:
+                for batch in batches_by_length([lengths[row] for row in todo], tokens):
+                    rows = [todo[index] for index in batch]
+                    own = [requests[row] for row in rows]
+                    step = Cached(self._anatomy, own) if cached else rerunning(self.run, own)
+                    with self._running():
+                        decoded = decode(step, rows, decoding, self.stop_tokens)
+                    responses.update(zip(rows, decoded, strict=True))
+                    advance(len(rows))
+        return [responses[row] for row in range(len(requests))]
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """The tokens that end a response."""
+        preset = getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
+        presets = preset if isinstance(preset, list) else [preset]
+        return {token for token in (*presets, self.tokenizer.eos_token_id) if token is not None}
+
+    def lens(self, residuals: Float[Tensor, "row width"]) -> Float[Tensor, "row vocab"]:
+        """The logits that the model's own final norm and unembedding give to residuals."""
+        self._need_logits()
+        with self._running():
+            return unembed(self._anatomy, "resid_post", torch.as_tensor(residuals)).cpu()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with evaluating(self.network), torch.no_grad():
+            yield
+
+    def _alone(self, request: Request) -> Answers:
+        with self._running():
+            answers = routes.plain(self._anatomy, request)
+        for read, value in zip(request.reads, answers, strict=True):
+            if not isinstance(read, Activation) and value.isnan().any():
+                text = self.tokenizer.decode(request.tokens[-12:])
+                raise MechkitError(
+                    f"The model gave NaN on the prompt that ends {text!r}. "
+                    "Use float32 or bfloat16, or lower the strength of any edit."
+                )
+        return answers
+
+    def _wave(self, jobs: list[Job], remember: bool) -> list[Answers]:
+        anatomy, budget = self._anatomy, self._budget()
+        share = anatomy.packable and self._may("packed")
+        with self._halving_on_overflow(), self._running():
+            if share:
+                return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
+            return routes.padded(anatomy, jobs, budget)
+        smaller = waves(jobs, self._budget(), anatomy.widths, anatomy.vocab)
+        return [answers for wave in smaller for answers in self._wave(wave, False)]
+
+    @contextmanager
+    def _halving_on_overflow(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            words = ("out of memory", "can't allocate memory")
+            if isinstance(error, RuntimeError) and not any(w in str(error) for w in words):
+                raise
+            if self._budget().batch_tokens == 1:
+                self._halvings = 0
+                raise MechkitError(
+                    "One prompt alone runs out of memory. Shorten it, or use bfloat16."
+                ) from None
+            self._halvings += 1
+            self._memory.clear()
+
+    def _budget(self) -> Budget:
+        """Limits taken from free memory, and no larger than what still gains speed."""
+        if self.device.type == "cuda":
+            spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
+                self.device
+            )
+            room = (torch.cuda.mem_get_info(self.device)[0] + spare) // 4
+            batch_tokens, read_floats = 16384, 2**28
+        else:
+            room = min(psutil.virtual_memory().available // 4, 2**30)
+            batch_tokens, read_floats = 1024, 2**25
+        residual = self.width * self.dtype.itemsize
+        budget = Budget(
+            batch_tokens=max(1, min(batch_tokens, room // (64 * residual))),
+            kept_tokens=max(1, min(2**17, room // (3 * self.n_layers * residual))),
+            read_floats=min(read_floats, room // 4),
+        )
+        for _ in range(self._halvings):
+            budget = budget.halved()
+        return budget
+
+    def _may(self, shortcut: str) -> bool:
+        """Whether a shortcut is allowed, and has been seen to give this model's own numbers."""
+        if not self.fast:
+            return False
+        if has_user_hooks(self.network):
+            if self._passed.setdefault("hooks", True):
+                notice("The model has hooks of your own, so each prompt runs alone to suit them.")
+            self._passed["hooks"] = False
+            return False
+        if shortcut not in self._passed:
+            try:
+                with self._running():
+                    passed, reason = getattr(self._check, shortcut)(), "gave other numbers"
+            except Exception as error:  # an architecture may refuse a shortcut in any way
+                passed, reason = False, f"raised {type(error).__name__}"
+            self._passed[shortcut] = passed
+            if not passed:
+                notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {reason}.")
+        return self._passed[shortcut]
+
+    @cached_property
+    def _check(self) -> SelfCheck:
+        return SelfCheck(self._anatomy)
+
+    def _need_logits(self) -> None:
+        if self._anatomy.unembedding is None or not self.causal:
+            raise MechkitError(
+                f"{self.name} does not predict the next token. Use it for capture and probes."
+            )
+
+    def _checked(self, request: Request) -> Request:
+        length = len(request.tokens)
+        if not 0 < length <= (self.context or length):
+            raise MechkitError(f"A prompt of {length:,} tokens does not fit {self.name}'s context.")
+        if max(request.tokens) >= self._anatomy.vocab:
+            raise MechkitError(f"The tokenizer gives ids that {self.name} lacks. Use its own.")
+        layers = [write.layer for write in request.writes]
+        positions = [p for write in request.writes if not write.generated for p in write.positions]
+        for write in request.writes:
+            self.site_width(write.site)
+        for read in request.reads:
+            positions += read.positions
+            if isinstance(read, Activation):
+                self.site_width(read.site)
+                layers += read.layers
+            else:
+                self._need_logits()
+        for what, values, count in (
+            ("position", positions, length),
+            ("layer", layers, self.n_layers),
+        ):
+            if values and not 0 <= min(values) <= max(values) < count:
+                raise MechkitError(f"A request names a {what} outside 0 to {count - 1}.")
+        return request
+
+
+def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:
+    """The request with a value of its own, which autograd follows, in each `Shift`."""
+    writes, leaves = [], []
+    for write in request.writes:
+        if isinstance(write.change, Shift):
+            leaves.append(write.change.value.detach().clone().requires_grad_())
+            write = replace(write, change=replace(write.change, value=leaves[-1]))
+        writes.append(write)
+    return replace(request, writes=tuple(writes)), leaves

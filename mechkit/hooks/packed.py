@@ -1,0 +1,188 @@
+"""The forward pass of one batch of a `Tree`: rows of branches under a mask of ancestry."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.tree import Node, Remembered, Row, Tree
+from mechkit.hooks.wiring import Point, swapped
+
+
+@dataclass(eq=False)
+class Shelf:
+    """The state of some tokens: `keys`, `values` and `residuals`, by layer."""
+
+    state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+
+class Memory:
+    """Unedited tokens that later calls may reuse. Past its limit it starts afresh."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.root = Remembered()
+        self._shelves: dict[Shelf, int] = {}
+
+    def add(self, tree: Tree, nodes: Iterable[Node], limit: int) -> None:
+        """Remember `nodes`, each of which comes after its parent."""
+        for node in nodes:
+            assert node.parent and node.parent.remembered
+            known = node.parent.remembered.children.setdefault(node.token, Remembered())
+            node.remembered = known
+            if known.depth < tree.depth:
+                known.shelf, known.index, known.depth = node.shelf, node.index, tree.depth
+                self._shelves[node.shelf] = len(node.shelf.state["keys", 0])
+        if sum(self._shelves.values()) > limit:
+            self.clear()
+
+
+class _Sources:
+    """Numbers the nodes that a batch draws on: those on shelves first, then the batch's own."""
+
+    def __init__(self, nodes: Iterable[Node], first: int, device: torch.device) -> None:
+        by_shelf: dict[Shelf, list[Node]] = defaultdict(list)
+        for node in dict.fromkeys(nodes):
+            if node.shelf is not None:
+                by_shelf[node.shelf].append(node)
+        stored = [node for own in by_shelf.values() for node in own]
+        self._numbers = {node: number for number, node in enumerate(stored)}
+        self.offset = len(stored)
+        self._shift = self.offset - first
+        self._picks = {
+            shelf: torch.tensor([node.index for node in own], device=device)
+            for shelf, own in by_shelf.items()
+        }
+
+    def number(self, node: Node) -> int:
+        return self._numbers.get(node, node.place + self._shift)
+
+    def table(self, name: str, layer: int, own: Tensor) -> Tensor:
+        parts = [s.state[name, layer][picks.to(own.device)] for s, picks in self._picks.items()]
+        return torch.cat([*parts, own]) if parts else own
+
+
+class PackedBatch(DynamicCache):
+    """One batch. To the model it is a key-value cache, which hands each row its own context."""
+
+    def __init__(self, anatomy: Anatomy, rows: Sequence[Row], length: int, depth: int) -> None:
+        super().__init__()
+        self.anatomy, self.depth = anatomy, depth
+        self.first = rows[0].nodes[0].place
+        device = anatomy.device
+        nodes = [node for row in rows for node in row.nodes]
+        # Rows are sorted by their first layer, so those in play are always the first few.
+        self._in_play = [sum(row.first_layer <= layer for row in rows) for layer in range(depth)]
+        self._context = _Sources((n for row in rows for n in row.context), self.first, device)
+        self._twins = _Sources((n.twin for n in nodes if n.twin), self.first, device)
+
+        def grid(lists: list[list[Any]], width: int, fill: Any) -> Tensor:
+            padded = [own + [fill] * (width - len(own)) for own in lists]
+            return torch.tensor(padded, dtype=torch.long).to(device)
+
+        def facts(node: Node, extra: int) -> tuple[int, ...]:
+            return node.position, node.enter, node.leave, extra
+
+        nobody = (0, -1, -1, 0)
+        own = grid([[facts(n, n.token) for n in row.nodes] for row in rows], length, nobody)
+        self.positions, self.tokens = own[..., 0], own[..., 3]
+        twins = [[self._twins.number(n.twin) if n.twin else 0 for n in row.nodes] for row in rows]
+        self._twin_index = grid(twins, length, 0)
+        keys = own.clone()
+        keys[..., 3] = torch.arange(own[..., 0].numel(), device=device).view(-1, length)
+        keys[..., 3] += self._context.offset
+        # Attention kernels want a multiple of 8 keys, and otherwise copy the mask at every layer.
+        if width := (widest := max(len(row.context) for row in rows)) + -(widest + length) % 8:
+            outside = [[facts(n, self._context.number(n)) for n in row.context] for row in rows]
+            keys = torch.cat([grid(outside, width, nobody), keys], dim=1)
+        self._key_index = keys[..., 3].contiguous()
+        self._masks = {window: self._mask(own, keys, window) for window in set(anatomy.windows)}
+        self.mask = self._masks[anatomy.windows[0]]
+
+        self._kept = [node for node in nodes if node.keep]
+        self._kept_index = grid([[n.place - self.first for n in self._kept]], len(self._kept), 0)[0]
+        self._shelf = Shelf()
+
+    def _mask(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+        query, key = queries[:, :, None], keys[:, None]
+        visible = (key[..., 1] <= query[..., 1]) & (query[..., 1] < key[..., 2])
+        if window is not None:
+            visible &= query[..., 0] - key[..., 0] < window
+        visible[:, :, -queries.shape[1] :].diagonal(dim1=1, dim2=2).fill_(True)  # padding too
+        dtype = self.anatomy.dtype
+        mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
+        return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+    def inputs(self) -> dict[str, Any]:
+        """What the model is called with, beside `tokens`."""
+        return {
+            "position_ids": self.positions,
+            "attention_mask": self.mask,
+            "past_key_values": self,
+            "use_cache": True,
+        }
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Let each row join at its layer. Attach this first, so that taps see the rows join."""
+        with ExitStack() as stack:
+            for layer, block in enumerate(self.anatomy.blocks[: self.depth]):
+                narrow = partial(self._narrow, layer)
+                if not self._in_play[layer]:
+                    stack.enter_context(swapped(block, self.anatomy.hand_back))
+                stack.enter_context(block.register_forward_pre_hook(narrow, with_kwargs=True))
+                if layer + 1 < self.depth:
+                    stack.enter_context(Point(block).watch(partial(self._join, layer)))
+            yield
+        for index, node in enumerate(self._kept):
+            node.shelf, node.index = self._shelf, index
+
+    def _narrow(self, layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Cut everything that a block is given down to the rows in play."""
+
+        def cut(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(cut, value))
+            if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != len(self.tokens):
+                return value
+            if value.shape == self.mask.shape:
+                value = self._masks[self.anatomy.windows[layer]].to(value.device)
+            return value[: self._in_play[layer]]
+
+        return cut(args), {name: cut(value) for name, value in kwargs.items()}
+
+    def _join(self, layer: int, hidden: Tensor) -> Tensor:
+        flat = hidden.flatten(0, 1)
+        self._keep("residuals", layer, flat)
+        joining = self._twin_index[len(hidden) : self._in_play[layer + 1]]
+        if not len(joining):
+            return hidden
+        table = self._twins.table("residuals", layer, flat)
+        return torch.cat([hidden, table[joining.to(table.device)]])
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:
+        """Called by attention with the rows' own keys and values; returns all that they see."""
+        index = self._key_index[: len(keys)].to(keys.device)
+        seen = []
+        for name, own in (("keys", keys), ("values", values)):
+            flat = own.transpose(1, 2).flatten(0, 1)
+            self._keep(name, layer, flat)
+            table = self._context.table(name, layer, flat)
+            gathered = table.index_select(0, index.flatten()).unflatten(0, index.shape)
+            seen.append(gathered.transpose(1, 2))
+        return tuple(seen)
+
+    def _keep(self, name: str, layer: int, flat: Tensor) -> None:
+        # A row that is not yet in play has no state, and nothing reads what stands in for it.
+        if self._kept and len(flat):
+            index = self._kept_index.to(flat.device).clamp(max=len(flat) - 1)
+            self._shelf.state[name, layer] = flat[index]

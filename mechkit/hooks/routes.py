@@ -1,0 +1,138 @@
+"""The three ways to run a wave of jobs. They give the same answers, within rounding.
+
+`plain` is the oracle: each request alone, through the model's own forward. `padded` batches by
+length, stops early and unembeds only what is read. `packed` also computes shared work once.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.packed import Memory, PackedBatch
+from mechkit.hooks.planner import Budget, Job, batches_by_length
+from mechkit.hooks.request import Activation, Request
+from mechkit.hooks.taps import Taps
+from mechkit.hooks.tree import Tree
+from mechkit.hooks.vocabulary import Unembed, read_vocabulary, unembed
+from mechkit.hooks.wiring import Point, Stop, map_first, stop, swapped
+
+Answers = tuple[Tensor, ...]
+
+
+def plain(anatomy: Anatomy, request: Request) -> Answers:
+    jobs = [Job.whole(request, anatomy.n_layers)]
+    taps = Taps(anatomy, jobs, lambda _, position: position, "logits")
+    with taps.attached():
+        output = anatomy.forward(torch.tensor([request.tokens]))
+    if taps.exit.slots:
+        taps.visit("logits", anatomy.n_layers - 1, output.logits)
+
+    def pick(logits: Tensor, tokens: Tensor | None) -> Tensor:
+        return logits if tokens is None else logits[:, tokens.to(logits.device)]
+
+    return _answers(taps, jobs, pick, len(request.tokens))[0]
+
+
+def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
+    lengths = [len(job.tokens) for job in jobs]
+    batches = batches_by_length(lengths, budget.batch_tokens)
+    order = [(index, lengths[batch[0]]) for batch in batches for index in batch]
+    starts = accumulate((length for _, length in order), initial=0)
+    begins = {index: start for (index, _), start in zip(order, starts, strict=False)}
+    taps = Taps(anatomy, jobs, lambda index, position: begins[index] + position, anatomy.exit)
+    depth = max(job.depth for job in jobs)
+    for batch in batches:
+        longest = lengths[batch[0]]
+        tokens = torch.tensor([jobs[i].tokens + (0,) * (longest - lengths[i]) for i in batch])
+        # Padding is on the right, where a causal model cannot see it.
+        inputs = {}
+        if not anatomy.causal:
+            real = torch.arange(longest) < torch.tensor([lengths[i] for i in batch])[:, None]
+            inputs["attention_mask"] = real.long().to(anatomy.device)
+        _forward(taps, begins[batch[0]], depth, tokens, inputs)
+    return _unembedded(taps, jobs, budget)
+
+
+def packed(
+    anatomy: Anatomy, jobs: Sequence[Job], budget: Budget, memory: Memory, *, remember: bool = False
+) -> list[Answers]:
+    tree = Tree(jobs, memory.root, remember=remember)
+    try:
+        lengths = [len(job.tokens) for job in jobs]
+        slots = sum(len(b) * lengths[b[0]] for b in batches_by_length(lengths, budget.batch_tokens))
+        if not remember and 1.1 * tree.work > slots * tree.depth:  # too little is shared to pay
+            return padded(anatomy, jobs, budget)
+        lasting = tree.unedited() if remember else tree.trunk()
+        for node in lasting:
+            node.keep = node.shelf is None
+        length, batches = tree.batches(budget.batch_tokens)
+        taps = Taps(anatomy, jobs, lambda i, position: tree.paths[i][position].place, anatomy.exit)
+        for rows in batches:
+            batch = PackedBatch(anatomy, rows, length, tree.depth)
+            with batch.attached():
+                _forward(taps, batch.first, tree.depth, batch.tokens, batch.inputs())
+        answers = _unembedded(taps, jobs, budget)
+        memory.add(tree, lasting, budget.kept_tokens)
+        return answers
+    finally:
+        tree.release()
+
+
+def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[str, Any]) -> None:
+    """Run `depth` layers. In the last, only the tokens that are read do more than offer keys."""
+    anatomy, last = taps.anatomy, depth - 1
+    taps.first = first
+    read = taps.places_read(last) - first
+    rows = torch.from_numpy(read[(read >= 0) & (read < tokens.numel())]).to(anatomy.device)
+    to_norm = taps.touches("final_norm", last)
+    end = anatomy.points["final_norm"][last] if to_norm else Point(anatomy.blocks[last])
+    with ExitStack() as stack, suppress(Stop):
+        stack.enter_context(taps.attached())
+        stack.enter_context(end.watch(stop))
+        if 2 * len(rows) < tokens.numel() and not torch.is_grad_enabled():
+            some = rows if len(rows) else rows.new_zeros(1)
+            for part in anatomy.positionwise(last, neurons=taps.touches("neuron", last)):
+                stack.enter_context(swapped(part, partial(_only_rows, part.forward, some)))
+        anatomy.forward(tokens, **inputs)
+
+
+def _only_rows(forward: Callable[..., Any], rows: Tensor, x: Tensor, *args: Any, **kw: Any) -> Any:
+    def spread(some: Tensor) -> Tensor:
+        full = some.new_zeros(x.shape[:-1].numel(), some.shape[-1])
+        full[rows.to(some.device)] = some[0]
+        return full.unflatten(0, x.shape[:-1])
+
+    return map_first(spread, forward(x.flatten(0, -2)[rows.to(x.device)][None], *args, **kw))
+
+
+def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
+    anatomy = taps.anatomy
+    step = max(1, budget.read_floats // (4 * anatomy.vocab))
+    return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
+
+
+def _answers(taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int) -> list[Answers]:
+    taps.check_served()
+    pairs = [
+        list(zip(job.request.reads, where, strict=True))
+        for job, where in zip(jobs, taps.where, strict=True)
+    ]
+    wanted: Any = [pair for own in pairs for pair in own if not isinstance(pair[0], Activation)]
+    scores = iter(read_vocabulary(wanted, taps.exit.values()[0], logits_of, step) if wanted else ())
+    fetched: dict[Any, Tensor] = {}
+
+    def answer(where: Any) -> Tensor:
+        if isinstance(where, list):
+            return next(scores)
+        reader, slots = where
+        if reader not in fetched:
+            fetched[reader] = reader.values().cpu()
+        return fetched[reader][:, slots]
+
+    return [tuple(answer(where) for _, where in own) for own in pairs]

@@ -1,0 +1,90 @@
+"""A small trial of each shortcut against the plain path, made once for a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mechkit.hooks import routes
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.generation import Cached, rerunning
+from mechkit.hooks.packed import Memory
+from mechkit.hooks.planner import Budget, Job
+from mechkit.hooks.request import Activation, Logits, LogProbs, Read, Request, Shift, Write
+
+TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 6e-2}  # of the values' scale; otherwise 1e-4
+
+_SMALL = Budget(batch_tokens=16, kept_tokens=64, read_floats=2**24)
+
+
+class SelfCheck:
+    """Ragged prompts with a shared start, and edits at several layers and positions."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self._expected: list[routes.Answers] = []
+        random = torch.Generator().manual_seed(0)
+        ids = (torch.randint(100, 1000, (12,), generator=random) % anatomy.vocab).tolist()
+        long, short = tuple(ids[:9]), (*ids[:4], *ids[9:])
+        last = anatomy.n_layers - 1
+
+        def request(tokens: tuple[int, ...], *spots: tuple[int, int]) -> Request:
+            end = len(tokens) - 1
+            reads: list[Read] = [Activation("resid_post", (last,), (end - 1, end))]
+            if anatomy.causal and anatomy.unembedding is not None:
+                reads += [Logits((end,) * 12, tuple(ids)), LogProbs((end - 1,) * 12, tuple(ids))]
+            noise = torch.randn(anatomy.widths["resid_post"], generator=random)
+            shift = Shift(0.5 * noise / noise.norm(), relative=True)
+            writes = (
+                Write("resid_post", layer, (at,), shift, generated=True) for layer, at in spots
+            )
+            return Request(tokens, tuple(writes), tuple(reads))
+
+        self.requests = [
+            request(short),
+            request(long, (0, 5)),
+            request(long, (last // 2, 2), (last, 8)),
+        ]
+
+    def padded(self) -> bool:
+        return self._passes(lambda jobs: routes.padded(self.anatomy, jobs, _SMALL))
+
+    def packed(self) -> bool:
+        memory = Memory()  # the second time, the unedited tokens come from here
+        return all(
+            self._passes(
+                lambda jobs: routes.packed(self.anatomy, jobs, _SMALL, memory, remember=True)
+            )
+            for _ in range(2)
+        )
+
+    def cached(self) -> bool:
+        def run(requests: list[Request]) -> list[routes.Answers]:
+            return [routes.plain(self.anatomy, request) for request in requests]
+
+        requests = self.requests[:2]
+        steps = Cached(self.anatomy, requests), rerunning(run, requests)
+        return all(
+            self._close(*(step(tokens).cpu().log_softmax(-1) for step in steps))
+            for tokens in (None, list(requests[0].tokens[:2]))
+        )
+
+    def _passes(self, route: Callable[[Sequence[Job]], list[routes.Answers]]) -> bool:
+        anatomy = self.anatomy
+        self._expected = self._expected or [routes.plain(anatomy, r) for r in self.requests]
+        # With no LogProbs in a wave only the chosen tokens are unembedded, so both ways are tried.
+        return all(
+            self._close(got, wanted)
+            for count in (3, 2)
+            for answers, expected in zip(route(self._jobs(count)), self._expected, strict=True)
+            for got, wanted in zip(answers, expected, strict=False)
+        )
+
+    def _jobs(self, reads: int) -> list[Job]:
+        cut = (replace(request, reads=request.reads[:reads]) for request in self.requests)
+        return [Job.trimmed(r, self.anatomy.n_layers, causal=self.anatomy.causal) for r in cut]
+
+    def _close(self, got: Tensor, wanted: Tensor) -> bool:
+        tolerance = TOLERANCE.get(self.anatomy.dtype, 1e-4)
+        return bool((got - wanted).norm() <= tolerance * wanted.norm())

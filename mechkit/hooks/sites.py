@@ -1,0 +1,71 @@
+"""The names of sites and layers, as people type them."""
+
+import re
+from collections.abc import Iterable
+from numbers import Integral
+
+from mechkit._messages import MechkitError, choose
+
+SITES = (
+    "resid_pre",
+    "resid_mid",
+    "resid_post",
+    "attn_out",
+    "mlp_out",
+    "head",
+    "neuron",
+    "final_norm",
+    "q",
+    "k",
+    "v",
+    "pattern",
+)
+ATTENTION_SITES = ("q", "k", "v", "pattern")  # only the transformer_lens back end reaches these
+HEAD_SITES = ("head", *ATTENTION_SITES)  # their width is one slice after another, a head each
+
+Layers = str | int | Iterable[int]
+
+_ALIASES = {"z": "head", "post": "neuron"}
+_LENS_NAME = re.compile(r"blocks\.([0-9]+)\.(?:attn\.|mlp\.)?hook_(\w+)")
+
+
+def parse_sites(site: str | Iterable[str]) -> list[tuple[str, int | None]]:
+    """Each site named, with its layer where the name holds one, as TransformerLens's do."""
+    sites: list[tuple[str, int | None]] = []
+    for part in site.split(",") if isinstance(site, str) else site:
+        name, layer = part.strip().lower(), None
+        if match := _LENS_NAME.fullmatch(name):
+            name, layer = match[2], int(match[1])
+        sites.append((choose(_ALIASES.get(name, name), SITES, "site"), layer))
+    if not sites:
+        raise MechkitError('No site was given. Name one, such as "resid_post".')
+    return sites
+
+
+def parse_layers(layers: Layers, count: int) -> list[int]:
+    """Turn `all`, `6`, `-1`, `0,4,8`, `4:12:2` or a list into sorted layers of `count`."""
+    if isinstance(layers, str | int | Integral):
+        parts = str(layers).split(",")
+    else:
+        parts = [str(layer) for layer in layers]
+    chosen = sorted({layer for part in parts for layer in _expand(part.strip().lower(), count)})
+    if not chosen:
+        raise MechkitError(f'"{layers}" selects none of the layers 0 to {count - 1}.')
+    return chosen
+
+
+def _expand(part: str, count: int) -> Iterable[int]:
+    if part == "all":
+        return range(count)
+    try:
+        bounds = [int(bound) if bound.strip() else None for bound in part.split(":")]
+        layers = range(count)[slice(*bounds)] if ":" in part else [range(count)[int(part)]]
+        if all(abs(bound or 0) <= count for bound in bounds[:2]):
+            return layers
+    except IndexError:
+        pass
+    except (ValueError, TypeError):
+        raise MechkitError(
+            f'Cannot read "{part}" as layers. Write all, 6, -1, 0,4,8 or 4:12:2.'
+        ) from None
+    raise MechkitError(f"There is no layer {part}: this model's layers are 0 to {count - 1}.")

@@ -1,0 +1,240 @@
+"""A wave's writes and reads, applied at their sites while the model runs.
+
+Every token that a wave computes has a *place*, and a forward pass covers a run of places. That is
+all these classes know of the layout. Writes of one kind at one site become a single indexed
+operation, however many requests they come from, so the device never waits for the host.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechkit._messages import MechkitError
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.planner import Job
+from mechkit.hooks.request import Activation, LowRank, Put, Shift, Write
+
+Flat = Float[Tensor, "token width"]
+Place = Callable[[int, int], int]  # a job's index and a position, to a place
+
+
+class _Targets:
+    """Pairs of a place and a slot, of which each forward pass takes those in its run."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[int, int]] = []
+        self.served: Counter[int] = Counter()
+
+    def seal(self, device: torch.device) -> None:
+        pairs = np.array(sorted(self.pairs), dtype=np.int64).reshape(-1, 2)
+        self.places = pairs[:, 0]
+        self._pairs = torch.from_numpy(pairs.T.copy()).to(device)
+
+    def within(self, x: Flat, first: int, layer: int) -> tuple[Tensor, Tensor] | None:
+        low, high = self.places.searchsorted((first, first + len(x)))
+        if low == high:
+            return None
+        self.served[layer] += high - low
+        places, slots = self._pairs[:, low:high].to(x.device)
+        return places - first, slots
+
+
+class _Writer(_Targets):
+    """Writes that differ only in their places and values; a slot is a row of `_values`."""
+
+    def __init__(self, like: Write) -> None:
+        super().__init__()
+        self.like = like
+        self._tables: list[Tensor] = []
+        self._offsets: dict[int, int] = {}
+        self._rows = 0
+
+    def add(self, place: int, write: Write, nth: int) -> None:
+        if isinstance(write.change, LowRank):
+            return self.pairs.append((place, 0))
+        value = write.change.value
+        if id(value) not in self._offsets:
+            self._offsets[id(value)] = self._rows
+            self._tables.append(value if value.ndim == 2 else value[None])
+            self._rows += len(self._tables[-1])
+        self.pairs.append((place, self._offsets[id(value)] + (nth if value.ndim == 2 else 0)))
+
+    def seal(self, device: torch.device) -> None:
+        super().seal(device)
+        change = self.like.change
+        parts = vars(change).values() if isinstance(change, LowRank) else [torch.cat(self._tables)]
+        self._values = [part.to(device, torch.float32) for part in parts]
+
+    def apply(self, x: Flat, first: int) -> Flat:
+        if not (found := self.within(x, first, self.like.layer)):
+            return x
+        (rows, slots), change, span = found, self.like.change, self.like.columns
+        columns = slice(None) if span is None else slice(span.start, span.stop)
+        values = [part.to(x.device) for part in self._values]
+        # Half precision leaves enough of a projected-out component for a probe to find.
+        old = x[rows, columns].float()
+        if isinstance(change, Put):
+            new = values[0][slots]
+        elif isinstance(change, Shift):
+            scale = old.norm(dim=-1, keepdim=True) if change.relative else 1.0
+            new = old + scale * values[0][slots]
+        else:
+            read, bias, write = values
+            new = old + (old @ read + bias) @ write
+        x[rows, columns] = new.to(x.dtype)
+        return x
+
+
+class _Reader(_Targets):
+    """Reads of one site at some layers. Each slot sums the places that are paired with it."""
+
+    def __init__(self, layers: tuple[int, ...]) -> None:
+        super().__init__()
+        self.layers = layers
+        self.slots = 0
+        self._sums: Tensor | None = None
+
+    def add(self, places: Sequence[int], mean: bool) -> slice:
+        first = self.slots
+        self.pairs += [(place, first + (0 if mean else i)) for i, place in enumerate(places)]
+        self.slots += 1 if mean else len(places)
+        return slice(first, self.slots)
+
+    def take(self, x: Flat, first: int, layer: int, nth: int) -> None:
+        if found := self.within(x, first, layer):
+            if self._sums is None:
+                shape = (len(self.layers), self.slots, x.shape[-1])
+                self._sums = x.new_zeros(shape, dtype=torch.float32)
+            rows, slots = found
+            device = self._sums.device
+            self._sums[nth].index_add_(0, slots.to(device), x[rows].to(device, torch.float32))
+
+    def values(self) -> Float[Tensor, "layer slot width"]:
+        assert self._sums is not None
+        if len(self.pairs) == self.slots:
+            return self._sums
+        counts = torch.bincount(self._pairs[1]).to(self._sums.device)
+        return self._sums / counts[:, None]
+
+
+class Taps:
+    """Everything that a wave writes and reads. `exit` is the site that vocabulary reads need."""
+
+    def __init__(self, anatomy: Anatomy, jobs: Sequence[Job], place: Place, exit: str) -> None:
+        self.anatomy = anatomy
+        self.first = 0  # the place of the first token in the current forward pass
+        self._writers: dict[tuple[str, int], list[_Writer]] = defaultdict(list)
+        self._readers: dict[tuple[str, int], list[tuple[_Reader, int]]] = defaultdict(list)
+        self._gather_writes(jobs, place)
+        self._gather_reads(jobs, place, exit)
+        for targets in dict.fromkeys(targets for _, _, targets in self._all()):
+            targets.seal(anatomy.device)
+
+    def _gather_writes(self, jobs: Sequence[Job], place: Place) -> None:
+        writers: dict[tuple[int, Hashable], _Writer] = {}
+        done = set()
+        for index, job in enumerate(jobs):
+            turns: Counter[tuple[str, int, int]] = Counter()  # writes to one spot keep their order
+            for write in job.writes:
+                change = write.change
+                kind = change if isinstance(change, LowRank) else getattr(change, "relative", None)
+                for nth, position in enumerate(write.positions):
+                    if position >= len(job.tokens):
+                        continue
+                    spot = (write.site, write.layer, place(index, position))
+                    turns[spot] += 1
+                    if (spot, turns[spot]) not in done:
+                        done.add((spot, turns[spot]))
+                        key = (turns[spot], (write.site, write.layer, kind, write.columns))
+                        if key not in writers:
+                            writers[key] = _Writer(write)
+                        writers[key].add(spot[2], write, nth)
+        for key in sorted(writers, key=lambda key: key[0]):
+            like = writers[key].like
+            self._writers[like.site, like.layer].append(writers[key])
+
+    def _gather_reads(self, jobs: Sequence[Job], place: Place, exit: str) -> None:
+        readers: dict[tuple[str, tuple[int, ...]], _Reader] = {}
+        exits: dict[int, int] = {}  # a token that several reads share is unembedded once
+        self.where: list[list[tuple[_Reader, slice] | list[int]]] = []
+        for index, job in enumerate(jobs):
+            self.where.append([])
+            for read in job.request.reads:
+                places = [place(index, position) for position in read.positions]
+                if isinstance(read, Activation):
+                    if (read.site, read.layers) not in readers:
+                        readers[read.site, read.layers] = _Reader(read.layers)
+                    reader = readers[read.site, read.layers]
+                    self.where[-1].append((reader, reader.add(places, read.mean)))
+                else:
+                    self.where[-1].append([exits.setdefault(p, len(exits)) for p in places])
+        self.exit = _Reader((self.anatomy.n_layers - 1,))
+        self.exit.add(list(exits), mean=False)
+        listed = [(site, reader) for (site, _), reader in readers.items()]
+        for site, reader in [*listed, (exit, self.exit)] if exits else listed:
+            for nth, layer in enumerate(reader.layers):
+                self._readers[site, layer].append((reader, nth))
+
+    def _all(self) -> Iterator[tuple[str, int, _Targets]]:
+        for (site, layer), writers in self._writers.items():
+            yield from ((site, layer, writer) for writer in writers)
+        for (site, layer), readers in self._readers.items():
+            yield from ((site, layer, reader) for reader, _ in readers)
+
+    def touches(self, site: str, layer: int) -> bool:
+        return (site, layer) in self._writers or (site, layer) in self._readers
+
+    def places_read(self, layer: int) -> np.ndarray:
+        """Every place that is read somewhere in `layer`, in order."""
+        lists = [r.places for (_, at), rs in self._readers.items() if at == layer for r, _ in rs]
+        return np.unique(np.concatenate(lists))
+
+    def visit(self, site: str, layer: int, x: Tensor) -> Tensor:
+        """Apply a site's writes to `x`, then its reads. `x` itself is never changed."""
+        writers = self._writers.get((site, layer), ())
+        flat = x.flatten(0, -2).clone() if writers else x.flatten(0, -2)
+        for writer in writers:
+            flat = writer.apply(flat, self.first)
+        for reader, nth in self._readers.get((site, layer), ()):
+            reader.take(flat, self.first, layer, nth)
+        return flat.view(x.shape) if writers else x
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Hook the sites in use."""
+        spots = {(site, layer) for site, layer, _ in self._all() if site != "logits"}
+        for layer in [layer for site, layer in spots if site == "resid_mid"]:
+            spots |= {("resid_pre", layer), ("attn_out", layer)}
+        with ExitStack() as stack:
+            for site, layer in spots:
+                if site != "resid_mid":
+                    point = self.anatomy.points[site][layer]
+                    stack.enter_context(point.watch(partial(self._hook, site, layer)))
+            yield
+
+    def _hook(self, site: str, layer: int, x: Tensor) -> Tensor:
+        scale = self.anatomy.branch_scale if site in ("attn_out", "mlp_out") else 1.0
+        added = x if scale == 1 else x * scale
+        new = self.visit(site, layer, added)
+        if site == "resid_pre":
+            self._residual = new
+        elif site == "attn_out" and self.touches("resid_mid", layer):
+            # resid_mid is a local variable of the block: it is reached through what attention adds.
+            middle = self._residual.reshape(new.shape).to(new.device) + new
+            new = new + (self.visit("resid_mid", layer, middle) - middle)
+        return new if scale == 1 else x + (new - added) / scale
+
+    def check_served(self) -> None:
+        """Refuse a result in which a hook fired too seldom or too often, and count afresh."""
+        for site, layer, targets in self._all():
+            if targets.served.pop(layer, 0) != len(targets.pairs):
+                raise MechkitError(
+                    f"The hook at {site}, layer {layer} did not fire once for each token, so the "
+                    "result would be wrong. Choose another site, or load the model uncompiled."
+                )

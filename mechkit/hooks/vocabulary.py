@@ -1,0 +1,99 @@
+"""From final hidden states to next-token scores, through the model's own tail."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mechkit._messages import MechkitError
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.request import Distribution, Divergence, Logits, LogProbs, Read, Top
+from mechkit.hooks.wiring import swapped
+
+Unembed = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def unembed(
+    anatomy: Anatomy, site: str, hidden: Float[Tensor, "row width"], tokens: Tensor | None = None
+) -> Float[Tensor, "row vocab"]:
+    """The logits of `tokens` (or of all) for states that leave the last layer's `site`.
+
+    Families cap, scale or project their logits in their own ways, so the model itself is run,
+    with every block doing nothing and `hidden` handed in where they end.
+    """
+    head = anatomy.unembedding
+    if head is None:
+        raise MechkitError("This model does not predict tokens. Use it for capture and probes.")
+    with ExitStack() as stack:
+        for block in anatomy.blocks:
+            stack.enter_context(swapped(block, anatomy.hand_back))
+        stack.enter_context(anatomy.points[site][-1].watch(lambda x: hidden[:, None].to(x)))
+        if tokens is not None and type(head) is nn.Linear and not head.weight.is_meta:
+            chosen = tokens.to(head.weight.device)
+            weight = head.weight[chosen].float()
+            bias = None if head.bias is None else head.bias[chosen].float()
+            stack.enter_context(
+                swapped(head, lambda x: nn.functional.linear(x.to(weight), weight, bias))
+            )
+            tokens = None
+        logits = anatomy.forward(torch.zeros(len(hidden), 1, dtype=torch.long)).logits[:, 0]
+    return (logits if tokens is None else logits[:, tokens.to(logits.device)]).float()
+
+
+def read_vocabulary(
+    reads: Sequence[tuple[Read, list[int]]], final: Tensor, logits_of: Unembed, step: int
+) -> list[Tensor]:
+    """Answer reads whose positions are the given rows of `final`, unembedding `step` at a time."""
+    paired = [(read, rows) for read, rows in reads if isinstance(read, Logits | LogProbs)]
+    rows = np.array([row for _, own in paired for row in own], dtype=np.int64)
+    tokens = np.array([token for read, _ in paired for token in read.tokens], dtype=np.int64)
+    logged = np.array([isinstance(read, LogProbs) for read, own in paired for _ in own], dtype=bool)
+    subset = None
+    if all(isinstance(read, Logits) for read, _ in reads):
+        distinct, tokens = np.unique(tokens, return_inverse=True)
+        subset, step = torch.from_numpy(distinct), max(step, 1024)
+    k = max((read.k for read, _ in reads if isinstance(read, Top)), default=0)
+    whole: dict[int, list[tuple[int, int, Read]]] = defaultdict(list)
+    for index, (read, own) in enumerate(reads):
+        if isinstance(read, Distribution | Divergence):
+            for nth, row in enumerate(own):
+                whole[row].append((index, nth, read))
+
+    picked = final.new_zeros(len(rows))
+    tops, pieces = [], {}
+    for first in range(0, len(final), step):
+        logits = logits_of(final[first : first + step], subset).to(final.device)
+        total = logits.logsumexp(-1, keepdim=True)
+        here = np.flatnonzero((rows >= first) & (rows < first + step))
+        at = torch.from_numpy(np.stack([here, rows[here] - first, tokens[here], logged[here]]))
+        slot, row, token, log = at.to(final.device)
+        picked[slot] = logits[row, token] - torch.where(log.bool(), total[row, 0], 0.0)
+        if k:
+            values, ids = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
+            tops.append(torch.stack([values - total, ids.float()], dim=1))
+        for i in range(len(logits)):
+            for index, nth, read in whole.get(first + i, ()):
+                pieces[index, nth] = _reduce(read, nth, logits[i] - total[i])
+
+    answers = iter(picked.cpu().split([len(own) for _, own in paired]))
+    top = torch.cat(tops).cpu() if tops else picked
+
+    def answer(index: int, read: Read, own: list[int]) -> Tensor:
+        if isinstance(read, Logits | LogProbs):
+            return next(answers)
+        if isinstance(read, Top):
+            return top[own, :, : read.k]
+        return torch.stack([pieces[index, nth] for nth in range(len(own))]).cpu()
+
+    return [answer(index, read, own) for index, (read, own) in enumerate(reads)]
+
+
+def _reduce(read: Read, nth: int, log_probs: Float[Tensor, "vocab"]) -> Tensor:
+    if not isinstance(read, Divergence):
+        return log_probs
+    reference = read.reference[nth].to(log_probs.device)
+    return torch.where(reference.isneginf(), 0.0, reference.exp() * (reference - log_probs)).sum()

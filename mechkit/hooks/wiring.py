@@ -1,0 +1,81 @@
+"""Temporary changes to a torch module. Each lasts for one `with`, whatever happens inside it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+
+class Stop(BaseException):
+    """Ends a forward pass once all is read. No `except Exception` in a model can swallow it."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a tensor passes: a module's first input, or its first output."""
+
+    module: nn.Module
+    side: Literal["input", "output"] = "output"
+
+    def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        """Send the tensor through `change`, after any hooks that are there already."""
+
+        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if args:
+                return (change(args[0]), *args[1:]), kwargs
+            return args, {**kwargs, "hidden_states": change(kwargs["hidden_states"])}
+
+        def after(_: nn.Module, __: Any, output: Any) -> Any:
+            return map_first(change, output)
+
+        if self.side == "input":
+            return self.module.register_forward_pre_hook(before, with_kwargs=True)
+        return self.module.register_forward_hook(after)
+
+
+def map_first(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Change a module's output, which is a tensor in some families and a tuple in others."""
+    return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+
+
+def stop(_: Tensor) -> Tensor:
+    raise Stop
+
+
+@contextmanager
+def swapped(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replace a module's `forward`. nnsight and accelerate set their own, which is put back."""
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = own
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Switch dropout off, and afterwards give each module the mode that it had."""
+    training = [module for module in network.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def has_user_hooks(network: nn.Module) -> bool:
+    """Whether someone else hooks the model. Their hooks may rely on one prompt to a row."""
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith(("transformers.", "nnsight."))
+        for module in network.modules()
+        for hooks in (module._forward_hooks, module._forward_pre_hooks)
+        for hook in hooks.values()
+    )

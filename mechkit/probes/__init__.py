@@ -1,0 +1,7 @@
+"""What can be read from activations, tested on groups that the probe never saw."""
+
+from mechkit.probes._probe import probe
+from mechkit.probes.sweep import Sweep
+from mechkit.probes.target import NotTestable
+
+__all__ = ["NotTestable", "Sweep", "probe"]

@@ -1,0 +1,110 @@
+"""What can be predicted without the model: from length, words, and columns that the user names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError
+from mechkit.cache import Activations
+from mechkit.data import labels, numbers
+from mechkit.probes.crossval import cross_validate
+from mechkit.probes.design import Design
+from mechkit.probes.learner import Learner
+from mechkit.probes.sources import Baselines, column_of
+from mechkit.probes.target import MOST_NUMBERED_CLASSES, is_numeric
+from mechkit.stats import sign_flip
+
+MOST_FEATURES = 2000
+CUE_AGREEMENT = 0.9
+CUE_GROUPS = 5
+
+
+def baseline_features(
+    acts: Activations, kept: np.ndarray, baselines: Baselines, *, surface: bool
+) -> dict[str, np.ndarray]:
+    """`[row, feature]` for each baseline, on the `kept` rows."""
+    texts = [acts.texts[row] for row in kept]
+    features = {}
+    if surface and any(texts):
+        sizes = [
+            (len(acts.tokens[r]), len(t), len(t.split())) for r, t in zip(kept, texts, strict=True)
+        ]
+        features = {"length": np.array(sizes), "bag of words": bag_of_words(texts)[0]}
+    if not isinstance(baselines, Mapping):
+        baselines = {
+            name: name for name in ([baselines] if isinstance(baselines, str) else baselines)
+        }
+    for name, column in baselines.items():
+        key = f"{name} (given)" if name in features else name
+        if np.ndim(column) == 2:
+            matrix = np.asarray(column, dtype=np.float32)
+            if len(matrix) != len(acts) or not np.isfinite(matrix[kept]).all():
+                raise MechkitError(
+                    f'Baseline "{name}" needs finite numbers for all {len(acts)} rows.'
+                )
+            features[key] = matrix[kept]
+        else:
+            features[key] = _column_features(column_of(acts, column, name).iloc[kept])
+    return features
+
+
+def compare(
+    features: Mapping[str, np.ndarray], probe: np.ndarray, design: Design, learner: Learner
+) -> pd.DataFrame:
+    """Each baseline's score on the probe's folds, and the p that `probe`'s row scores beat it."""
+    ridge = Learner.of(permutations=0, seed=learner.seed, device=learner.device)
+    observed = replace(design, labelings=design.labelings[:1])
+    rows = []
+    for name, x in features.items():
+        fitted = cross_validate(x.astype(np.float32), observed, ridge)
+        scores = design.row_scores(fitted.predictions)
+        lead = np.round(probe - scores, 12)
+        p = sign_flip(lead, design.groups, alternative="greater", seed=learner.seed)
+        rows.append([name, *design.estimate(scores, learner.seed).values(), lead.mean(), p])
+    return pd.DataFrame(rows, columns=["baseline", "score", "low", "high", "advantage", "p"])
+
+
+def cue_words(texts: Sequence[str], design: Design) -> pd.DataFrame:
+    """Words that give a class away inside a level, and occur on both sides of a `holdout` split."""
+    cues = []
+    if design.families is not None and design.target.classes and any(texts):
+        present, words = bag_of_words(texts)
+        crossing = np.any([present[t].any(0) & present[h].any(0) for t, h in design.outer], axis=0)
+        for level in np.unique(design.levels):
+            inside = design.levels == level
+            classes, values = np.unique(design.labelings[0, inside], return_inverse=True)
+            # By rate in each class, so that a word of every row is no cue to the commonest class.
+            rates = np.stack([present[inside][values == c].mean(0) for c in range(len(classes))])
+            telling = rates.max(0) > CUE_AGREEMENT * rates.sum(0)
+            for word in np.flatnonzero(crossing & telling & (len(classes) > 1)):
+                rows, best = inside & present[:, word], rates[:, word].argmax()
+                if len(np.unique(design.groups[rows])) >= CUE_GROUPS:
+                    name, families = (
+                        design.target.classes[classes[best]],
+                        set(design.families[rows]),
+                    )
+                    cues.append([words[word], name, rates[best, word], len(families)])
+    table = pd.DataFrame(cues, columns=["word", "label", "coverage", "families"])
+    return table.sort_values("coverage", ascending=False, kind="stable", ignore_index=True)
+
+
+def bag_of_words(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each text has each of the commonest words and marks, and what those are."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    # Chinese and Japanese put no spaces between words, so each character counts as one.
+    pattern = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[^\w ]|^ "
+    counter = CountVectorizer(token_pattern=pattern, binary=True, max_features=MOST_FEATURES)
+    return counter.fit_transform(texts).astype(bool).toarray(), counter.get_feature_names_out()
+
+
+def _column_features(table: pd.DataFrame) -> np.ndarray:
+    """Numbers as they are, and anything with few or named values as one indicator for each."""
+    name = table.columns[0]
+    levels, codes, counts = np.unique(labels(table, name), return_inverse=True, return_counts=True)
+    indicators = codes[:, None] == np.argsort(-counts, kind="stable")[:MOST_FEATURES]
+    if len(levels) <= MOST_NUMBERED_CLASSES or not is_numeric(levels):
+        return indicators
+    return numbers(table, name)[:, None]

@@ -1,0 +1,175 @@
+"""Fit every split of one cell under every relabeling, and score the rows that were held out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechkit._messages import MechkitError
+from mechkit.probes.closed_form import closed_form
+from mechkit.probes.descent import MEMORY
+from mechkit.probes.design import Design
+from mechkit.probes.iterative import HIDDEN, iterative
+from mechkit.probes.learner import Learner
+from mechkit.probes.metrics import score_of, tally
+from mechkit.probes.readout import Readout
+from mechkit.probes.splits import Split
+
+FLOATS_AT_ONCE = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A cell's probes for some runs, each with the penalty that its own inner folds chose."""
+
+    runs: slice
+    readouts: list[Readout]  # [run] for each split
+    inner: np.ndarray  # [fold, run]: the inner score at the chosen penalty
+    penalties: np.ndarray  # [fold, run]
+    unconverged: int
+
+
+def to_device(activations: np.ndarray, learner: Learner) -> Tensor:
+    """One cell as a tensor where the probes are fitted."""
+    device = learner.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    # Under a weak penalty, rounding in single precision would outweigh it.
+    fine = learner.kind == "ridge" and learner.penalties[-1] < 0.01
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise MechkitError(f'Probes cannot be fitted on "{device}". Use cpu or cuda.') from error
+    x = torch.tensor(np.ascontiguousarray(activations), device=device)
+    # Rows that differ only by their batch's rounding, such as a first token that all prompts
+    # share, are equal. Standardizing would blow that noise up into a signal of prompt length.
+    if (x.amax(0) - x.amin(0)).max() <= 1e-5 * x[0].abs().max():
+        x[1:] = x[0]
+    return x.double() if fine else x.float()
+
+
+def fit_splits(
+    x: Tensor, splits: Sequence[Split], design: Design, learner: Learner, rows: Any = slice(None)
+) -> Iterator[Fitted]:
+    """Fit as many runs at a time as memory allows. `x` holds the design's `rows`."""
+    masks = {t.tobytes(): t for s in splits for t in (s.train, *(train for train, _ in s.inner))}
+    trains = torch.tensor(np.stack([train[rows] for train in masks.values()]), device=x.device)
+    checks: dict[bytes, list[tuple[int, np.ndarray]]] = {key: [] for key in masks}
+    for split in splits:
+        for train, test in split.inner:
+            checks[train.tobytes()].append((split.fold, np.flatnonzero(test[rows])))
+    outer = [split.train.tobytes() for split in splits]
+    centers, outputs = design.centers[rows], len(design.target.outputs)
+
+    step = _runs_at_once(x, learner, outputs, fits=len(masks), kept=len(splits))
+    for start in range(0, len(design.labelings), step):
+        runs = slice(start, start + step)
+        truth = design.target.encode(design.labelings[runs, rows])
+        stacks, unconverged = _solve(x, truth, trains, learner)
+        tallies = np.zeros((2, splits[-1].fold + 1, len(learner.penalties), len(truth), outputs))
+        kept = {}
+        for key, stack in zip(masks, stacks, strict=True):
+            for fold, test in checks[key]:
+                tallies[:, fold] += tally(
+                    stack(x[test]).cpu().numpy(), truth[..., test], centers[test]
+                )
+            if key in outer:
+                kept[key] = stack
+        scores = np.nan_to_num(score_of(tallies), nan=-np.inf)
+        chosen, each = scores.argmax(1), np.arange(len(truth))
+        picks = [itemgetter((chosen[split.fold], each)) for split in splits]
+        readouts = [kept[key].map(pick) for key, pick in zip(outer, picks, strict=True)]
+        yield Fitted(
+            runs, readouts, scores.max(1), np.array(learner.penalties)[chosen], unconverged
+        )
+
+
+def score_splits(
+    fitted: Fitted, x: Tensor, splits: Sequence[Split], design: Design, rows: Any = slice(None)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Tallies `[2, fold, run, output]` on held-out rows; and the first run's `[output, row]`."""
+    truth = design.target.encode(design.labelings[fitted.runs, rows])
+    tallies = np.zeros((2, splits[-1].fold, *truth.shape[:2]))
+    predictions = np.full(truth.shape[1:], np.nan)
+    for split, readout in zip(splits, fitted.readouts, strict=True):
+        if len(test := np.flatnonzero(split.held[rows])):
+            values = readout(x[test]).cpu().numpy()
+            tallies[:, split.fold] += tally(values, truth[..., test], design.centers[rows][test])
+            predictions[:, test] = values[0]
+    return tallies, predictions
+
+
+@dataclass(frozen=True, eq=False)
+class CellScores:
+    """All that is kept of a cell once its activations are let go."""
+
+    scores: np.ndarray  # [run]; the first is observed, the rest are the null
+    predictions: np.ndarray  # [output, row], out of fold
+    inner: np.ndarray  # [fold]
+    penalty: float
+    probes: tuple[Readout, ...]  # for each level, fitted on all its rows
+    gaps: np.ndarray  # [level, output]: the natural length of each probe's direction
+    unconverged: int
+
+
+def cross_validate(activations: np.ndarray, design: Design, learner: Learner) -> CellScores:
+    """Score one cell `[row, width]`, with its null."""
+    x, splits = to_device(activations, learner), design.splits()
+    parts = []
+    for fitted in fit_splits(x, splits, design, learner):
+        tallies, values = score_splits(fitted, x, splits, design)
+        if not parts:
+            observed, predictions = fitted, values
+        parts.append((score_of(tallies.sum(1)), fitted.unconverged))
+    final = [
+        (s, r) for s, r in zip(splits, observed.readouts, strict=True) if s.fold == splits[-1].fold
+    ]
+    probes = [
+        replace(r.map(lambda t: t[0].cpu().numpy().copy()), center=r.center.cpu().numpy())
+        for _, r in final
+    ]
+    truth = design.target.encode(design.labelings[0])
+    gaps = [_gaps(r, x, truth, split.train) for split, r in final]
+    return CellScores(
+        scores=np.concatenate([scores for scores, _ in parts]),
+        predictions=predictions,
+        inner=observed.inner[:, 0],
+        penalty=observed.penalties[-1, 0],
+        probes=tuple(probes),
+        gaps=np.stack(gaps),
+        unconverged=sum(count for _, count in parts),
+    )
+
+
+def _gaps(readout: Readout, x: Tensor, truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """How far along its weights a class lies from the rest, or one deviation of a quantity."""
+    if readout.head is not None:
+        return np.full(len(truth), np.nan)
+    unit = torch.nn.functional.normalize(readout.weights[0], dim=-1, eps=1e-30)
+    along, labels = (unit @ (x - readout.center).T).cpu().numpy()[:, rows], truth[:, rows]
+    covariance = (along * (labels - labels.mean(1, keepdims=True))).mean(1)
+    spread = labels.var(1) if truth.dtype == bool else labels.std(1)
+    return covariance / np.where(spread > 0, spread, np.inf)
+
+
+def _solve(
+    x: Tensor, truth: np.ndarray, trains: Tensor, learner: Learner
+) -> tuple[Iterable[Readout], int]:
+    labels = torch.tensor(np.ascontiguousarray(truth), device=x.device)
+    if learner.kind in ("logistic", "mlp"):
+        with torch.inference_mode(False), torch.enable_grad():
+            hidden = learner.kind == "mlp"
+            return iterative(x, labels, trains, learner.penalties, hidden=hidden, seed=learner.seed)
+    return closed_form(x, labels, trains, learner.penalties if learner.kind == "ridge" else None), 0
+
+
+def _runs_at_once(x: Tensor, learner: Learner, outputs: int, *, fits: int, kept: int) -> int:
+    rows, width = x.shape
+    if learner.kind in ("logistic", "mlp"):
+        units = max(outputs, HIDDEN * (learner.kind == "mlp"))
+        floats = fits * units * (10 * rows + (2 * MEMORY + 10) * width)
+    else:
+        floats = outputs * (2 * rows + (kept + 3) * width)
+    return max(1, FLOATS_AT_ONCE * (8 if x.is_cuda else 1) // (floats * len(learner.penalties)))

@@ -1,0 +1,58 @@
+"""The kinds of probe, and the settings of a fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mechkit._messages import MechkitError, choose
+from mechkit.probes.target import Target
+
+# The penalties to choose among, and how many permutations are affordable by default.
+KINDS = {
+    "ridge": ((100.0, 10.0, 1.0, 0.1, 0.01), 200),
+    "logistic": ((1.0, 0.1, 0.01, 0.001), 39),
+    "mean_difference": ((0.0,), 200),
+    "mlp": ((0.03, 0.003), 39),
+}
+PENALTY_RANGE = (1e-8, 1e8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learner:
+    """How probes are fitted. Penalties run from the strongest, which therefore wins a tie."""
+
+    kind: str
+    penalties: tuple[float, ...]
+    permutations: int
+    seed: int
+    device: str | None
+
+    @classmethod
+    def of(
+        cls,
+        kind: str = "ridge",
+        *,
+        penalties: float | Sequence[float] | None = None,
+        permutations: int | None = None,
+        seed: int = 0,
+        device: str | None = None,
+    ) -> "Learner":
+        usual, affordable = KINDS[choose(kind, KINDS, "kind of probe")]
+        if penalties is not None:
+            given = [penalties] if isinstance(penalties, int | float) else penalties
+            usual = tuple(sorted(set(map(float, given)), reverse=True))
+            low, high = PENALTY_RANGE
+            if kind == "mean_difference":
+                raise MechkitError("A mean_difference probe has no penalty. Drop `penalties`.")
+            if not usual or not all(low <= penalty <= high for penalty in usual):
+                raise MechkitError(f"Give `penalties` between {low:g} and {high:g}, not {given}.")
+        count = affordable if permutations is None else permutations
+        if count < 0:
+            raise MechkitError(f"`permutations` is {count}. Give a count, or 0 to skip the test.")
+        return cls(kind=kind, penalties=usual, permutations=count, seed=seed, device=device)
+
+    def check(self, target: Target) -> None:
+        if not target.classes and self.kind in ("logistic", "mean_difference"):
+            raise MechkitError(
+                f'A {self.kind} probe needs classes, and "{target.name}" is read as a quantity. '
+                "Use ridge or mlp, or turn `continuous` off."
+            )

@@ -1,0 +1,83 @@
+"""The activations that a probe reads: which cells, and which columns of their rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from mechkit._messages import MechkitError, choose, notice
+from mechkit.cache import Activations, Cell
+from mechkit.data import find_column, is_ragged, parse_positions
+
+Column = str | ArrayLike  # a column's name, or a value for each row
+Baselines = str | Sequence[str] | Mapping[str, Column]
+Layers = str | int | Sequence[int]
+Positions = str | int | Sequence[str | int]
+
+ARRAY: Cell = ("array", 0, "last")  # where a bare array is said to be
+
+
+def as_activations(source: Activations | ArrayLike) -> Activations:
+    """Wrap a bare array `[row, width]`, whose place in a model is unknown."""
+    if isinstance(source, Activations):
+        return source
+    given: Any = source
+    try:
+        array = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given, "f")
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if array.ndim != 2 or not array.size:
+        raise MechkitError(
+            "A probe reads activations from mk.capture or mk.open, or an array of numbers "
+            f"[row, width]. This {type(source).__name__} is neither."
+        )
+    return Activations.from_arrays({ARRAY: array}, pd.DataFrame({"row": range(len(array))}))
+
+
+def choose_cells(
+    acts: Activations, site: str | Sequence[str] | None, layers: Layers, at: Positions | None
+) -> list[Cell]:
+    """The captured cells that hold one vector a row, narrowed to those asked for."""
+    cells = acts.cells
+    if site is not None:
+        names = site.split(",") if isinstance(site, str) else site
+        cells = _narrow(cells, 0, [name.strip() for name in names], "site")
+    if at is not None:
+        cells = _narrow(cells, 2, parse_positions(at), "position")
+    if not (isinstance(layers, str) and layers == "all"):
+        from mechkit.hooks.sites import parse_layers
+
+        depth = acts.model.get("n_layers", max(layer for _, layer, _ in cells) + 1)
+        cells = _narrow(cells, 1, parse_layers(layers, depth), "layer")
+    single = [cell for cell in cells if not is_ragged(cell[2])]
+    if not single:
+        raise MechkitError(
+            f'A probe is fitted on one vector a row, and "{cells[0][2]}" has one for each token. '
+            'Capture a position such as "last" or "mean". The probe can then read every token.'
+        )
+    if len(single) < len(cells):
+        notice("Positions with a vector for each token are left out: a row has only one label.")
+    return single
+
+
+def column_of(acts: Activations, column: Column, role: str) -> pd.DataFrame:
+    """`column` as a table of its own, headed by its name or else by its `role`."""
+    if isinstance(column, str):
+        return acts.rows[[find_column(acts.rows, column)]].reset_index(drop=True)
+    values = np.asarray(column.cpu() if hasattr(column, "cpu") else column)
+    if values.shape != (len(acts),):
+        raise MechkitError(
+            f"`{role}` has shape {values.shape}, and there are {len(acts):,} rows. "
+            "Give one value for each row, or a column's name."
+        )
+    return pd.DataFrame({role: values})
+
+
+def _narrow(cells: list[Cell], axis: int, wanted: Sequence[object], what: str) -> list[Cell]:
+    held = dict.fromkeys(str(cell[axis]) for cell in cells)
+    names = [choose(str(name), held, f"captured {what}") for name in wanted]
+    if not names:
+        raise MechkitError(f"No {what} was given. Name one, or leave the option out.")
+    return [cell for cell in cells if str(cell[axis]) in names]

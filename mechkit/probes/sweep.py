@@ -1,0 +1,223 @@
+"""The result of `mk.probe`."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, choose
+from mechkit.cache import Cell
+from mechkit.probes.permutations import LEVEL
+from mechkit.probes.readout import Readout
+from mechkit.probes.target import Target, find_level
+from mechkit.results import (
+    Axis,
+    Bars,
+    Chart,
+    Direction,
+    Heatmap,
+    Lines,
+    Reference,
+    Result,
+    Series,
+    text_table,
+)
+
+METRICS = {"auc": "AUC", "r2": "R²"}
+ROWS_SHOWN = 8
+MOST_LINES = 5
+
+
+@dataclass(frozen=True)
+class Best:
+    """The cell that scored highest, with a score that owes nothing to its being picked.
+
+    `score`, `low` and `high` are nested: each fold chose a cell without the rows it is scored on.
+    """
+
+    site: str
+    layer: int
+    position: str
+    metric: str
+    score: float
+    low: float
+    high: float
+    p: float
+    p_adjusted: float
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A cell's probe for each `within` level, fitted on all its rows."""
+
+    readouts: tuple[Readout, ...]
+    gaps: np.ndarray  # [level, output]: the natural length of each direction
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sweep(Result):
+    """A probe's held-out score in each cell (`table`), and what it must be judged against."""
+
+    kind: ClassVar[str] = "sweep"
+    best: Best
+    target: Target
+    predictions: pd.DataFrame  # out of fold, each from the cell that its fold chose
+    baselines: pd.DataFrame  # `p` is one-sided: that the probe does better
+    breakdown: pd.DataFrame  # the headline in each `within` level and `holdout` family
+    cue_words: pd.DataFrame
+    null: np.ndarray  # [permutation]: the best score of any cell
+    untestable: str | None  # why there is no test, which is not the same as a null result
+    unconverged: int
+    levels: tuple[str, ...]
+    probes: tuple[Kept, ...]  # one for each row of `table`
+
+    def direction(
+        self,
+        *,
+        site: str | None = None,
+        layer: int | None = None,
+        position: str | int | None = None,
+        level: object = None,
+        toward: object = None,
+    ) -> Direction:
+        """The probe's weights at the best cell, or the best that matches, as a direction.
+
+        It points to the positive class, or `toward` the one named, and is as long as the gap
+        between that class and the rest. For a quantity it spans one standard deviation.
+        With `within`, name the `level`.
+        """
+        cell, kept = self._find(site, layer, position)
+        index, classes = self._level(level), self.target.classes
+        if kept.readouts[index].head is not None:
+            raise MechkitError("An MLP probe has no one direction. Fit a ridge or logistic probe.")
+        if toward is None and len(classes) > 2:
+            raise MechkitError(f"Name the class to point `toward`: {', '.join(classes)}.")
+        if toward is not None and not classes:
+            raise MechkitError(
+                f"{self.target.name} is a quantity, with no class to point `toward`."
+            )
+        aim = 1 if toward is None else find_level(toward, classes, "class")
+        output, sign = (aim, 1) if len(classes) > 2 else (0, 2 * aim - 1)
+        weights = kept.readouts[index].weights[output].astype(np.float64)
+        length = sign * kept.gaps[index, output] / (np.linalg.norm(weights) or 1)
+        goal = f'{self.target.name} = "{classes[aim]}"' if classes else f"more {self.target.name}"
+        return Direction.of(
+            weights * length,
+            site=cell[0],
+            layer=cell[1],
+            position=cell[2],
+            model=self.manifest["model"],
+            method=f"{self.manifest['probe']} probe, toward {goal}",
+        )
+
+    def _find(
+        self, site: str | None, layer: int | None, position: str | int | None
+    ) -> tuple[Cell, Kept]:
+        table = self.table
+        if layer is not None and layer < 0:
+            layer += self.manifest["model"].get("n_layers", table["layer"].max() + 1)
+        for axis, name in {"site": site, "layer": layer, "position": position}.items():
+            if name is not None:
+                held = table[axis].astype(str)
+                table = table[held == choose(str(name), list(held.unique()), f"probed {axis}")]
+        row = table.loc[table["score"].idxmax()]
+        return (row["site"], int(row["layer"]), row["position"]), self.probes[row.name]
+
+    def _level(self, level: object) -> int:
+        if level is None and len(self.levels) > 1:
+            raise MechkitError(
+                f"Each `level` has its own probe. Name one: {', '.join(self.levels)}."
+            )
+        if level is not None and not self.levels:
+            raise MechkitError("This probe was not fitted `within` levels. Drop `level`.")
+        return 0 if level is None else find_level(level, self.levels, "level")
+
+    def to_json(self) -> str:
+        """As for any result, without the probes' weights."""
+        return Result.to_json(replace(self, probes=()))
+
+    def summary(self) -> str:
+        top = self.table.nlargest(ROWS_SHOWN, "score").sort_index()
+        shown = top[["site", "layer", "position", "score", "low", "high", "p_adjusted"]]
+        lines = [self._setting(), "", text_table(shown.rename(columns={"score": self.best.metric}))]
+        if len(top) < len(self.table):
+            lines.append(f"(the best {len(top)} of {len(self.table)} cells)")
+        lines += ["", self._headline(), *self._warnings()]
+        for table in (self.baselines, self.breakdown):
+            if len(table):
+                names = {"score": self.best.metric, "p": "p (probe better)"}
+                lines += ["", text_table(table.rename(columns=names), rows=12)]
+        if len(self.cue_words):
+            lines += ["", "Cue words that cross the split:", text_table(self.cue_words, rows=5)]
+        return "\n".join(lines)
+
+    def chart(self) -> Chart:
+        y = Axis(f"held-out {METRICS[self.best.metric]}")
+        chance = [Reference(self.target.chance, "chance")]
+        tracks = dict(list(self.table.groupby(["site", "position"], sort=False)))
+        panels: list[Any] = []
+        marks = "Bands and whiskers are 95% intervals over groups."
+        if len(tracks) > MOST_LINES or len(tracks) == len(self.table) > 1:
+            panels.append(self._heatmap(y.title))
+            marks = f"Dots mark corrected p ≤ {LEVEL}. Whiskers are 95% intervals over groups."
+        elif len(self.table) > 1:
+            lines = [_series(t, x=t["layer"], name=", ".join(key)) for key, t in tracks.items()]
+            bar = [] if self.untestable else [Reference(self._threshold(), f"p = {LEVEL}")]
+            panels.append(Lines(lines, x=Axis("layer"), y=y, references=chance + bar))
+        if len(self.baselines) or not panels:
+            rivals = pd.DataFrame([vars(self.best), *self.baselines.to_dict("records")])
+            x = Axis(ticks=["probe", *self.baselines["baseline"]])
+            panels.append(Bars([_series(rivals)], x=x, y=y, references=chance))
+        caption = " ".join([self._setting(), self._headline(), *self._warnings(), marks])
+        return Chart(panels, f"Probe for {self.target.name}", caption)
+
+    def _threshold(self) -> float:
+        """The score that a cell must exceed for its corrected p to reach the level."""
+        null = np.sort(np.nan_to_num(self.null, nan=1))
+        return float(null[-int(LEVEL * (len(null) + 1))])
+
+    def _heatmap(self, label: str) -> Heatmap:
+        table = self.table.assign(track=self.table["site"] + ", " + self.table["position"])
+        grid = table.pivot(index="track", columns="layer").reindex(table["track"].unique())
+        return Heatmap(
+            grid["score"].to_numpy(),
+            x=Axis("layer", ticks=list(grid["score"].columns)),
+            y=Axis(ticks=list(grid.index)),
+            label=label,
+            center=self.target.chance,
+            marks=grid["p_adjusted"].to_numpy() <= LEVEL,
+            low=grid["low"].to_numpy(),
+            high=grid["high"].to_numpy(),
+        )
+
+    def _setting(self) -> str:
+        settings, rows = self.manifest, self.predictions
+        model = f" in {settings['model']['name']}" if "name" in settings["model"] else ""
+        options = "".join(
+            f", {key} {settings[key]}" for key in ("within", "holdout") if settings[key]
+        )
+        return (
+            f"Probe ({settings['probe']}) for {self.target.describe()}{model}: "
+            f"{len(rows):,} rows in {rows['group'].nunique():,} groups{options}."
+        )
+
+    def _headline(self) -> str:
+        best = self.best
+        test = f"Cannot be tested. {self.untestable}"
+        if not self.untestable:
+            verdict = "Above" if best.p_adjusted <= LEVEL else "Not distinguishable from"
+            test = f"{verdict} chance: corrected p = {best.p_adjusted:.3g}, {len(self.null)} permutations."
+        return (
+            f"Best: {best.site}, layer {best.layer}, position {best.position}. Nested "
+            f"{METRICS[best.metric]} {best.score:.3f} [{best.low:.3f}, {best.high:.3f}].\n{test}"
+        )
+
+    def _warnings(self) -> list[str]:
+        unbeaten = ", ".join(self.baselines["baseline"][self.baselines["p"] > LEVEL])
+        lines = [f"It does not clearly beat: {unbeaten}."] if unbeaten else []
+        return lines + [f"{self.unconverged:,} fits did not converge."] * bool(self.unconverged)
+
+
+def _series(table: pd.DataFrame, **more: Any) -> Series:
+    return Series(y=table["score"], low=table["low"], high=table["high"], **more)

@@ -1,6 +1,7 @@
 """Captured activations, with the rows that they belong to."""
 
 import html
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
 from mechkit.results import new_manifest, text_table
+from mechkit.results.text import html_table, plain, visible
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -118,8 +120,8 @@ class Activations:
         self, site: str | None = None, layer: int | None = None, position: str | int | None = None
     ) -> Cell:
         """The one stored cell that these name. A negative layer counts from the model's end."""
-        if layer is not None and int(layer) < 0 and "n_layers" in self.model:
-            layer = int(layer) + self.model["n_layers"]
+        if layer is not None and int(layer) < 0 and "layers" in self.model:
+            layer = int(layer) + self.model["layers"]
         cells = self.cells
         asked = {"site": site, "layer": layer, "position": position}
         for axis, (what, name) in enumerate(asked.items()):
@@ -156,13 +158,18 @@ class Activations:
         """A few lines for a terminal."""
         return f"{self._headline()}\n{text_table(self._contents())}"
 
+    def to_json(self) -> str:
+        """What is held and how it was made, without the activations themselves."""
+        held = {"kind": self.kind, "path": self.path, "rows": len(self), "cells": self.cells}
+        return json.dumps(plain({**held, "manifest": self.manifest}))
+
     def _headline(self) -> str:
         model = self.model.get("name", "an unknown model")
         edits = len(self.manifest.get("edits", ()))
         under = f" under {edits} edit{'s' * (edits > 1)}" if edits else ""
         return (
             f"Activations of {model}{under}: {len(self):,} rows, in {self.path or 'memory'}\n"
-            f"columns: {', '.join(self.rows.columns)}"
+            f"columns: {', '.join(map(visible, self.rows.columns))}"
         )
 
     def _contents(self) -> pd.DataFrame:
@@ -191,7 +198,7 @@ class Activations:
         # The classes keep a notebook from typesetting what lies between two dollar signs.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline}</p>'
-            f"{self._contents().to_html(index=False, escape=True)}</div>"
+            f"{html_table(self._contents())}</div>"
         )
 
 

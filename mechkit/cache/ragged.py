@@ -1,8 +1,8 @@
 """Rows of unequal length, kept flat."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,14 +16,13 @@ class Ragged:
     offsets: NDArray[np.int64]
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int]]) -> "Ragged":
-        values = np.fromiter(chain.from_iterable(rows), np.int32)
-        return cls(values, offsets_of([len(row) for row in rows]))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Ragged"]) -> "Ragged":
-        values, lengths = zip(*((part.values, part.lengths) for part in parts), strict=True)
-        return cls(np.concatenate(values), offsets_of(np.concatenate(lengths)))
+    def of(cls, rows: Iterable[Sequence[int]]) -> "Ragged":
+        """Takes one row at a time, so the rows need never all exist as lists."""
+        values, offsets = array("i"), array("q", [0])
+        for row in rows:
+            values.extend(row)
+            offsets.append(len(values))
+        return cls(np.asarray(values, np.int32), np.asarray(offsets, np.int64))
 
     @property
     def lengths(self) -> NDArray[np.int64]:

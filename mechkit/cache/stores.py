@@ -87,9 +87,7 @@ class Destination:
 
     def resume(self, fingerprint: Mapping[str, str]) -> FileStore | None:
         """The file that this very request has begun, if there is one."""
-        if not self.overwrite:
-            if not self.path.exists():
-                return None
+        if self.path.exists() and not self.overwrite:
             stored, _ = _state(self.path)
             if changed := [part for part in fingerprint if stored.get(part) != fingerprint[part]]:
                 raise MechkitError(

@@ -1,0 +1,218 @@
+"""`mk.capture`: from a table of prompts to its activations."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+from mechkit._messages import MechkitError, notice, progress
+from mechkit.cache.activations import Activations
+from mechkit.cache.fingerprint import fingerprint
+from mechkit.cache.layout import Layout
+from mechkit.cache.plan import Prompts, bytes_before, row_ranges
+from mechkit.cache.ragged import Ragged
+from mechkit.cache.shards import Captured, Job, Survey, survey
+from mechkit.cache.stores import FileStore, MemoryStore, claim
+from mechkit.cache.workers import model_pool
+from mechkit.data import (
+    Framing,
+    Prompter,
+    TableLike,
+    as_text,
+    has_column,
+    is_mean,
+    parse_positions,
+    read_table,
+    stack_texts,
+)
+from mechkit.hooks import Edit, HookedModel, Replace, edit_positions
+from mechkit.hooks.sites import Layers
+from mechkit.parallel import Pool
+from mechkit.parallel.pool import ThisProcess
+from mechkit.results import new_manifest
+from mechkit.results.text import plain
+
+GENERATED = {"first_generated", "response", "response_mean"}
+RESPONSE_COLUMN = "generated"
+
+
+def capture(
+    model: Any,
+    table: TableLike,
+    *,
+    text: str | Sequence[str] = "prompt",
+    site: str | Sequence[str] = "resid_post",
+    layers: Layers = "all",
+    at: str | int | Sequence[str | int] = "last",
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    edits: Sequence[Edit] = (),
+    answers: str | Sequence[str] = ("answer", "wrong"),
+    max_new_tokens: int = 32,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **framing: Unpack[Framing],
+) -> Activations:
+    """Run each row's prompt, and keep its activations at every site, layer and position named.
+
+    Args:
+        text: A column, or a template over columns. Given several, a row yields one prompt each.
+        out: An `.h5` file; with none, the activations stay in memory. The same request resumes an
+            unfinished file and returns a finished one at once.
+        overwrite: Replace what `out` holds, which stays whole until the new capture is finished.
+        edits: In force while the activations are read, and while a response is generated.
+        answers: The columns whose first difference is the position `decision`.
+        max_new_tokens: The most that is generated, greedily, for a position in the response.
+        workers: Share the rows among this many local processes, one for each GPU.
+        scheduler: Share them among the workers of the Dask scheduler at this address.
+    """
+    positions = parse_positions(at)
+    rows, contents = stack_texts(read_table(table), text)
+    generates = bool(GENERATED & set(positions))
+    new_tokens = max_new_tokens if generates else 0
+    if generates and has_column(rows, RESPONSE_COLUMN):
+        raise MechkitError(
+            f'Responses go in a column "{RESPONSE_COLUMN}". Rename the table\'s own.'
+        )
+    if generates and max_new_tokens < 1:
+        raise MechkitError("A position in the response needs max_new_tokens of 1 or more.")
+
+    with (
+        claim(out, overwrite) as destination,
+        model_pool(model, workers=workers, scheduler=scheduler) as pool,
+    ):
+        # A model that is here speaks for itself: its chat template may have been changed.
+        here = ThisProcess(model) if isinstance(model, HookedModel) else pool
+        (found,) = here.map(survey, [(site, layers, edits)])
+        job = _job(found, positions, edits, len(rows))
+        needed = [*positions, *edit_positions(edits)]
+        if generates and "decision" in needed:
+            raise MechkitError('"decision" follows given answers, not a response. Capture twice.')
+        prompter = Prompter(found.tokenizer, **framing)
+        columns = answers.split(",") if isinstance(answers, str) else answers
+        columns = columns if "decision" in needed else ()
+        prompts = Prompts.encode(prompter, rows, contents, needed, columns)
+        prompts.check_fit(found.context, new_tokens)
+        stamp = fingerprint(job, prompts, rows, new_tokens=new_tokens, hooked=found.hooked)
+
+        store: FileStore | MemoryStore | None = destination.resume(stamp) if destination else None
+        if store is None:
+            manifest = new_manifest(
+                "capture",
+                model=found.model,
+                table=rows.attrs.get("source"),
+                text=text,
+                framing=prompter.describe(),
+                **_what_is_read(job),
+                answers=list(columns),
+                max_new_tokens=new_tokens,
+                edits=[edit.describe() for edit in edits],
+                fingerprint=stamp,
+            )
+            layout = Layout(
+                rows=rows,
+                texts=[as_text(content) for content in contents],
+                tokens=prompts.tokens,
+                responses=None,
+                offsets={"all": prompts.tokens.offsets} if "all" in positions else {},
+                cells=job.cells,
+                manifest=plain(manifest),
+            )
+            if generates:
+                responses = _generate(pool, job, prompts, new_tokens)
+                layout = _with_responses(layout, responses, found.tokenizer)
+            store = destination.create(layout) if destination else MemoryStore(layout)
+        _fill(store, pool, job, prompts)
+        return store.finish()
+
+
+def _job(found: Survey, positions: list[str], edits: Sequence[Edit], n_rows: int) -> Job:
+    for edit in edits:
+        if isinstance(edit, Replace) and edit.rows is not None and len(edit.rows) != n_rows:
+            raise MechkitError(
+                f"Replace has {len(edit.rows)} rows for {n_rows} prompts. Give one for each."
+            )
+    cells = {
+        # An average of half-precision numbers is not one itself.
+        (site, layer, at): (found.widths[site], "float32" if is_mean(at) else found.dtypes[site])
+        for site, layers in found.layers.items()
+        for layer in layers
+        for at in positions
+    }
+    return Job(found.model, edits, found.layers, positions, cells)
+
+
+def _what_is_read(job: Job) -> dict[str, Any]:
+    return {
+        "sites": {
+            site: {"layers": layers, "after_final_norm": site == "final_norm"}
+            for site, layers in job.layers.items()
+        },
+        "positions": {at: {"aggregation": "mean" if is_mean(at) else None} for at in job.positions},
+        "normalization": None,
+    }
+
+
+def _generate(pool: Pool, job: Job, prompts: Prompts, new_tokens: int) -> Ragged:
+    """All responses come first, since their lengths fix the size of the file."""
+    shards = map(prompts.shard, row_ranges(prompts.tokens))
+
+    def responses() -> Iterator[tuple[int, ...]]:
+        for some in pool.map(partial(job.respond, max_new_tokens=new_tokens), shards):
+            yield from some
+            advance(len(some))
+
+    with progress("Responding", len(prompts.tokens)) as advance:
+        return Ragged.of(responses())
+
+
+def _with_responses(layout: Layout, responses: Ragged, tokenizer: Any) -> Layout:
+    texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in responses]
+    ragged = {"response": responses.offsets} if "response" in layout.manifest["positions"] else {}
+    return replace(
+        layout,
+        rows=layout.rows.assign(**{RESPONSE_COLUMN: texts}),
+        responses=responses,
+        offsets={**layout.offsets, **ragged},
+    )
+
+
+def _fill(store: FileStore | MemoryStore, pool: Pool, job: Job, prompts: Prompts) -> None:
+    """Capture the shards that the store lacks. Each is written while the next is computed."""
+    layout = store.layout
+    ranges = row_ranges(prompts.tokens, bytes_before(layout))
+    todo = [rows for rows in ranges if not store.done[rows.start : rows.stop].all()]
+    left = sum(map(len, todo))
+    if 0 < left < len(layout.rows):
+        notice(f"Resuming: {left:,} of {len(layout.rows):,} rows are left.")
+    shards = (prompts.shard(rows, layout.responses) for rows in todo)
+    local = isinstance(pool, ThisProcess)
+    writing: Future[None] | None = None
+    with progress("Capturing", left) as advance, ThreadPoolExecutor(1) as writer:
+        task = partial(job.read, advance=advance if local else None)
+        for rows, captured in zip(todo, pool.map(task, shards), strict=True):
+            _verify(captured, rows, layout)
+            if writing:
+                writing.result()
+            writing = writer.submit(store.write, rows, captured.arrays)
+            if not local:
+                advance(len(rows))
+        if writing:
+            writing.result()
+
+
+def _verify(captured: Captured, rows: range, layout: Layout) -> None:
+    """A shard of the wrong size would be written over its neighbours."""
+    spans = {cell: layout.span(cell, rows) for cell in layout.cells}
+    expected = {
+        cell: ((span.stop - span.start, layout.cells[cell][0]), layout.dtype(cell))
+        for cell, span in spans.items()
+    }
+    got = {cell: (array.shape, array.dtype) for cell, array in captured.arrays.items()}
+    if captured.rows != rows or got != expected:
+        raise MechkitError(
+            f"Rows {rows.start + 1} to {rows.stop} came back in another shape than was asked for. "
+            "Check that every worker runs this version of mechkit."
+        )

@@ -1,0 +1,44 @@
+"""What makes two captures the same, part by part, so that a refusal can name the difference."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+from uuid import uuid4
+
+import pandas as pd
+
+from mechkit.cache.file import cell_json
+from mechkit.cache.plan import Prompts
+from mechkit.cache.shards import Job
+from mechkit.cache.workers import IDENTITY
+
+
+def fingerprint(
+    job: Job, prompts: Prompts, rows: pd.DataFrame, *, new_tokens: int, hooked: bool
+) -> dict[str, str]:
+    """The model's name and device are left out: a capture may move between machines."""
+    tokens = hashlib.sha256(prompts.tokens.values.astype("<i4", copy=False).data)
+    tokens.update(prompts.tokens.offsets.astype("<i8", copy=False).data)
+    marks = (
+        [rest.answers, {name: [span.start, span.stop] for name, span in rest.marks.items()}]
+        for rest in prompts.rest
+    )
+    return {
+        **{key: str(job.model.get(key)) for key in IDENTITY},
+        "tokens": tokens.hexdigest()[:16],
+        "sites, layers or positions": _digest(sorted(job.cells)),
+        "spans or answers": _digest(marks),
+        "edits": _digest(edit.describe() for edit in job.edits),
+        "max_new_tokens": str(new_tokens),
+        # The file serves its own copy of the table, which would hide a corrected label.
+        "table": _digest([name, *map(cell_json, rows[name].tolist())] for name in rows),
+        "hooks": uuid4().hex if hooked else "none",
+    }
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(json.dumps(part, sort_keys=True, default=str).encode())
+    return digest.hexdigest()[:16]

@@ -13,11 +13,14 @@ from typer import Option
 from mechkit._messages import MechkitError
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from mechkit.data import Framing
     from mechkit.hooks import HookedModel
-    from mechkit.results import Result
+    from mechkit.results import Direction, Result
 
 Seed = Annotated[int, Option(min=0, help="Seed of every random choice.")]
+Text = Annotated[str, Option(help="A column, a template over columns, or chat messages.")]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,26 @@ class FramingFlags:
 
 
 @dataclass(frozen=True)
+class ItemFlags:
+    """The columns of forced-choice items."""
+
+    text: Text = "prompt"
+    answer: Annotated[str, Option(help="The column of right answers.")] = "answer"
+    wrong: Annotated[str, Option(help="The column of wrong answers.")] = "wrong"
+    group: Annotated[str | None, Option(help="The column of source items.")] = None
+
+    def read(self, file: Path) -> "DataFrame":
+        """The table, with a misspelt column named before any model loads."""
+        from mechkit.data import cell_texts, read_table, row_texts
+
+        table = read_table(file)
+        row_texts(table, self.text)
+        for column in filter(None, (self.answer, self.wrong, self.group)):
+            cell_texts(table, column)
+        return table
+
+
+@dataclass(frozen=True)
 class OutputFlags:
     """Where a result goes."""
 
@@ -73,6 +96,18 @@ class OutputFlags:
         if self.out is not None:
             result.save(self.out)
         print(result.to_json() if self.json else result.summary())
+
+
+def open_direction(saved: Path) -> "Direction":
+    """A saved direction, or the one that a saved sweep found."""
+    import mechkit as mk
+
+    result = mk.open(saved)
+    found = getattr(result, "direction", result)
+    found = found() if callable(found) else found
+    if getattr(found, "kind", None) != "direction":
+        raise MechkitError(f"{saved} holds no direction. Give a saved direction or probe sweep.")
+    return found
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

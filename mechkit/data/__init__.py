@@ -1,12 +1,13 @@
 """Tables, prompts and positions. Nothing here touches a model."""
 
 from mechkit.data.positions import is_mean, is_ragged, parse_positions
-from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start
+from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start, text_or_file
 from mechkit.data.tables import (
     TableLike,
     find_column,
     group_ids,
     has_column,
+    label_key,
     labels,
     numbers,
     read_table,
@@ -27,6 +28,7 @@ __all__ = [
     "has_column",
     "is_mean",
     "is_ragged",
+    "label_key",
     "labels",
     "numbers",
     "parse_positions",
@@ -35,4 +37,5 @@ __all__ = [
     "select_rows",
     "shared_start",
     "stack_texts",
+    "text_or_file",
 ]

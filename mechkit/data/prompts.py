@@ -1,7 +1,6 @@
 """From a row's text to the exact tokens that the model sees, and the positions among them."""
 
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -42,6 +41,8 @@ class Prompt:
     @property
     def stem(self) -> tuple[int, ...]:
         """The prompt and the start that its answers share: all that precedes the decision."""
+        if len(self.answers) < 2:
+            return self.tokens
         return self.tokens + shared_start([answer[:-1] for answer in self.answers])
 
     def extended(self, response: Sequence[int]) -> "Prompt":
@@ -76,7 +77,10 @@ class Prompt:
 
 def shared_start(sequences: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """The longest run of tokens with which all of `sequences` begin."""
-    return tuple(os.path.commonprefix(list(sequences)))  # type: ignore[arg-type]
+    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
+    if first == last[: len(first)]:
+        return first
+    return first[: next(i for i, token in enumerate(first) if token != last[i])]
 
 
 class Prompter:
@@ -86,8 +90,8 @@ class Prompter:
         for keyword in framing:
             choose(keyword, Framing.__annotations__, "option")
         self.tokenizer = tokenizer
-        self.system = _text_or_file(framing.get("system"))
-        self.prefix = _text_or_file(framing.get("prefix")) or ""
+        self.system = text_or_file(framing.get("system"))
+        self.prefix = text_or_file(framing.get("prefix")) or ""
         self.chat = bool(framing.get("chat")) or self.system is not None
         self.bos: bool | None = framing.get("bos")
         self.answer_sep: str | None = framing.get("answer_sep")
@@ -290,7 +294,7 @@ def _occurrences(phrase: str, text: str, start: int) -> list[tuple[int, int]]:
     return [m.span() for m in list(whole) or re.compile(literal).finditer(text, start)]
 
 
-def _text_or_file(value: str | Path | None) -> str | None:
+def text_or_file(value: str | Path | None) -> str | None:
     """A path, or a string that can only be a file's name, is read; other text is itself."""
     if value is None or (isinstance(value, str) and not re.fullmatch(r"\S+\.(txt|md|xml)", value)):
         return value

@@ -4,8 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from transformers.utils import cached_file
 
 from mechkit._messages import MechkitError, choose
 from mechkit.hooks.anatomy import Anatomy
@@ -67,6 +65,8 @@ def load(
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """A tokenizer by hub name or folder."""
+    import transformers
+
     advice = "Pass one, as in mk.load(model, tokenizer=...)."
     if not name:
         raise MechkitError(f"This model does not say which tokenizer is its own. {advice}")
@@ -83,6 +83,8 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 def _download(name: str, device: Any, dtype: Any, revision: str | None) -> tuple[Any, str | None]:
     """The network, and the commit that it came from."""
+    import transformers
+
     device = _device(device)
     if isinstance(dtype, str):
         dtype = _DTYPES[choose(dtype.lower(), _DTYPES, "dtype")]
@@ -118,10 +120,14 @@ def _download(name: str, device: Any, dtype: Any, revision: str | None) -> tuple
         )
     if Path(name).is_dir():
         return network, None
-    return network, Path(cached_file(name, "config.json", revision=revision)).parent.name
+    return network, Path(
+        transformers.utils.cached_file(name, "config.json", revision=revision)
+    ).parent.name
 
 
 def _architecture(config: Any) -> Any:
+    import transformers
+
     kind = type(config)
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False

@@ -18,7 +18,7 @@ from mechkit.hooks import routes
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.generation import Cached, Decoding, decode, rerunning
 from mechkit.hooks.identity import digest, weights_checksum
-from mechkit.hooks.packed import Memory
+from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
 from mechkit.hooks.request import Activation, Request, Shift
 from mechkit.hooks.routes import Answers

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,38 +11,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.tree import Node, Remembered, Row, Tree
+from mechkit.hooks.memory import Shelf
+from mechkit.hooks.tree import Node, Row
 from mechkit.hooks.wiring import Point, swapped
-
-
-@dataclass(eq=False)
-class Shelf:
-    """The state of some tokens: `keys`, `values` and `residuals`, by layer."""
-
-    state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
-
-
-class Memory:
-    """Unedited tokens that later calls may reuse. Past its limit it starts afresh."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self.root = Remembered()
-        self._shelves: dict[Shelf, int] = {}
-
-    def add(self, tree: Tree, nodes: Iterable[Node], limit: int) -> None:
-        """Remember `nodes`, each of which comes after its parent."""
-        for node in nodes:
-            assert node.parent and node.parent.remembered
-            known = node.parent.remembered.children.setdefault(node.token, Remembered())
-            node.remembered = known
-            if known.depth < tree.depth:
-                known.shelf, known.index, known.depth = node.shelf, node.index, tree.depth
-                self._shelves[node.shelf] = len(node.shelf.state["keys", 0])
-        if sum(self._shelves.values()) > limit:
-            self.clear()
 
 
 class _Sources:

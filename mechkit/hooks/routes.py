@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.packed import Memory, PackedBatch
+from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job, batches_by_length
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.taps import Taps
@@ -62,6 +62,8 @@ def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answer
 def packed(
     anatomy: Anatomy, jobs: Sequence[Job], budget: Budget, memory: Memory, *, remember: bool = False
 ) -> list[Answers]:
+    from mechkit.hooks.packed import PackedBatch  # opening a result must not import transformers
+
     tree = Tree(jobs, memory.root, remember=remember)
     try:
         lengths = [len(job.tokens) for job in jobs]

@@ -9,7 +9,7 @@ from torch import Tensor
 from mechkit.hooks import routes
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.generation import Cached, rerunning
-from mechkit.hooks.packed import Memory
+from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job
 from mechkit.hooks.request import Activation, Logits, LogProbs, Read, Request, Shift, Write
 

@@ -1,0 +1,112 @@
+"""`mk.generate`: what a model writes, with or without edits."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import ClassVar, Unpack
+
+import numpy as np
+
+from mechkit._messages import MechkitError
+from mechkit.data import Framing, Prompt, Prompter, TableLike, read_table, row_texts
+from mechkit.hooks import Edit, HookedModel, bind, check_edits, edit_positions, load
+from mechkit.hooks.generation import Decoding
+from mechkit.hooks.request import Request
+from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Generations(Result):
+    """`table` is the prompts with `repeat`, `response`, and whether it `finished` by itself."""
+
+    kind: ClassVar[str] = "generations"
+    tokens: tuple[tuple[int, ...], ...]  # of each response, with its stop token
+
+    def summary(self) -> str:
+        shown = [c for c in (self.manifest.get("text"), "response") if c in self.table.columns]
+        return f"{self._caption()}\n{text_table(self.table[shown].head(10))}"
+
+    def chart(self) -> Chart:
+        words = self.table["response"].str.split().str.len().to_numpy(dtype=int)
+        panel = Bars([Series(y=np.bincount(words))], x=Axis("words"), y=Axis("responses"))
+        return Chart([panel], "Length of responses", self._caption())
+
+    def _caption(self) -> str:
+        cut = int((~self.table["finished"]).sum())
+        return (
+            f"{self.manifest['model']['name']}: {len(self.table):,} responses, "
+            f"{cut:,} of them cut off at max_new_tokens."
+        )
+
+
+def generate(
+    model: HookedModel | str,
+    prompts: TableLike,
+    *,
+    text: str = "prompt",
+    edits: Sequence[Edit] = (),
+    max_new_tokens: int = 32,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    repeats: int = 1,
+    seed: int = 0,
+    **framing: Unpack[Framing],
+) -> Generations:
+    """Continue each prompt, greedily or, at a `temperature` above 0, by seeded sampling.
+
+    An edit falls on the prompt alone unless it says `on="generated"` or `on="both"`.
+    """
+    decoding = Decoding(max_new_tokens, temperature, top_p, seed)
+    if repeats < 1 or (repeats > 1 and not temperature):
+        raise MechkitError("Give repeats of 1, or more with a temperature: greedy runs are equal.")
+    table = read_table(prompts)
+    contents = row_texts(table, text)
+    model = load(model)
+    check_edits(model, edits)
+    prompter = Prompter(model.tokenizer, **framing)
+    encoded = prompter.encode_rows(table, contents, at=edit_positions(edits))
+    responses = respond(model, encoded, edits, decoding, repeats=repeats)
+    stops = model.stop_tokens
+    rows = np.repeat(np.arange(len(table)), repeats)
+    columns = {
+        "repeat": np.tile(np.arange(repeats), len(table)),
+        "response": [
+            _text_after(model, encoded[row].tokens, [t for t in response if t not in stops])
+            for row, response in zip(rows, responses, strict=True)
+        ],
+        "finished": [response[-1] in stops for response in responses],
+    }
+    taken = {name: f"{name}_given" for name in table if str(name).lower() in columns}
+    manifest = new_manifest(
+        "generate",
+        model=model.describe(),
+        text=taken.get(text, text),
+        framing=prompter.describe(),
+        edits=[edit.describe() for edit in edits],
+        repeats=repeats,
+        **asdict(decoding),
+    )
+    table = table.rename(columns=taken).iloc[rows].reset_index(drop=True).assign(**columns)
+    return Generations(table=table, manifest=manifest, tokens=tuple(responses))
+
+
+def respond(
+    model: HookedModel,
+    prompts: Sequence[Prompt],
+    edits: Sequence[Edit],
+    decoding: Decoding,
+    *,
+    repeats: int = 1,
+) -> list[tuple[int, ...]]:
+    """The tokens of each prompt's responses, in order, each with its stop token."""
+    model.check_fits(prompts, decoding.max_new_tokens)
+    requests = [Request(p.tokens, bind(model, edits, p, row)) for row, p in enumerate(prompts)]
+    return model.generate([request for request in requests for _ in range(repeats)], decoding)
+
+
+def _text_after(model: HookedModel, prompt: Sequence[int], response: Sequence[int]) -> str:
+    """Decoded alone, a response would lose its leading space under some tokenizers."""
+    before, whole = (
+        model.tokenizer.decode(prompt[-4:]),
+        model.tokenizer.decode([*prompt[-4:], *response]),
+    )
+    return whole[len(before) :] if whole.startswith(before) else model.tokenizer.decode(response)

@@ -1,0 +1,208 @@
+"""`mk.score`: which answer a model prefers, and by how much."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import choose
+from mechkit.behavior.items import Items, prepare
+from mechkit.behavior.measure import RULES, Measured, measure
+from mechkit.data import Framing, TableLike, read_table
+from mechkit.hooks import Edit, HookedModel, check_edits, edit_positions, load
+from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest, text_table
+from mechkit.stats.bootstrap import bootstrap_interval, bootstrap_weights
+from mechkit.stats.groups import group_codes
+
+LITTLE_MASS = 0.01
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scores(Result):
+    """`table` is the items with `margin`, `correct`, `top1`, `mass`, and `s` if there are sides."""
+
+    kind: ClassVar[str] = "scores"
+    metrics: pd.DataFrame  # metric, score, low, high
+    by_pair: pd.DataFrame  # group, D, M, both_right; empty unless the sides are matched
+    groups: np.ndarray
+    sides: tuple[str, ...]
+    rule: str
+
+    @classmethod
+    def of(
+        cls, items: Items, measured: Measured, manifest: dict[str, Any], rule: str, seed: int = 0
+    ) -> "Scores":
+        """The scores of `items` under one set of edits, such as `measure(...)[0]`."""
+        margin = measured.margin(rule)
+        columns = {"margin": margin, "correct": margin > 0, "top1": measured.top1}
+        columns |= {"mass": measured.mass, **{f"margin_{r}": measured.margin(r) for r in RULES}}
+        if items.sides:
+            columns["s"] = items.sign * margin
+        if items.others:
+            best = measured.scores(rule).argmax(axis=-1)
+            chosen = zip(items.sign, best, strict=True)
+            columns["choice"] = np.array(
+                [(*items.sides[::way], *items.others)[i] for way, i in chosen]
+            )
+        taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
+        table = items.table.rename(columns=taken).assign(**columns)
+        by_pair = _by_pair(items, margin)
+        metrics = _metrics(items, table, by_pair, seed)
+        return cls(
+            table=table,
+            manifest=manifest,
+            metrics=metrics,
+            by_pair=by_pair,
+            groups=items.groups,
+            sides=items.sides,
+            rule=rule,
+        )
+
+    @property
+    def accuracy(self) -> float:
+        """The share of items whose margin is positive."""
+        return self._metric("accuracy")
+
+    @property
+    def top1(self) -> float:
+        """The share of items where the answer's token is the likeliest of the whole vocabulary."""
+        return self._metric("top1")
+
+    @property
+    def D(self) -> float:
+        """s on the first side minus s on the second: does it tell them apart? NaN without sides."""
+        return self._metric("D")
+
+    @property
+    def M(self) -> float:
+        """The mean of s on the two sides: how far it leans to the first side's answer."""
+        return self._metric("M")
+
+    def _metric(self, name: str) -> float:
+        return float(self.metrics.set_index("metric")["score"].get(name, np.nan))
+
+    def summary(self) -> str:
+        lines = [self._caption(), text_table(self.metrics)]
+        if self.sides and (self.table["s"] > 0).nunique() == 1 and len(self.table) > 1:
+            favourite = self.sides[0 if self.table["s"].iloc[0] > 0 else 1]
+            lines.append(f'The model gives the answer of the side "{favourite}" on every item.')
+        if self._metric("mass") < LITTLE_MASS:
+            lines.append("The answers hold almost no probability: the model would say neither.")
+        return "\n".join(lines)
+
+    def chart(self) -> Chart:
+        margin = self.table["margin"].to_numpy()
+        edges = np.histogram_bin_edges(np.append(margin, 0), bins=24)
+        step = edges[1] - edges[0]
+        edges = step * np.arange(np.floor(edges[0] / step), np.ceil(edges[-1] / step) + 1)
+        parts = {"": np.ones(len(margin), dtype=bool)}
+        if self.sides:
+            first = self.table["s"].to_numpy() == margin
+            parts = dict(zip(self.sides, (first, ~first), strict=True))
+        series = [
+            Series(x=edges[:-1] + step / 2, y=np.histogram(margin[own], edges)[0], name=name)
+            for name, own in parts.items()
+        ]
+        x = Axis("margin: answer minus wrong (nats)")
+        panel = Bars(series, x=x, y=Axis("items"), references=[Reference(0, axis="x")])
+        return Chart([panel], f"Accuracy {self.accuracy:.2f}", self._caption())
+
+    def _caption(self) -> str:
+        lean = f' A positive M leans to "{self.sides[0]}".' if self.sides else ""
+        return (
+            f"{self.manifest['model']['name']}: {len(self.table):,} items in "
+            f"{len(set(self.groups)):,} groups, by {self.rule} token log-probability.{lean}"
+        )
+
+
+def score(
+    model: HookedModel | str,
+    items: TableLike,
+    *,
+    text: str = "prompt",
+    answer: str = "answer",
+    wrong: str = "wrong",
+    group: str | None = None,
+    sides: Sequence[str] | None = None,
+    verbalizer: Mapping[str, str] | None = None,
+    rule: str = "mean",
+    edits: Sequence[Edit] = (),
+    seed: int = 0,
+    **framing: Unpack[Framing],
+) -> Scores:
+    """Score each item's right answer against its wrong one.
+
+    Args:
+        text, answer, wrong: Columns of `items`. `text` may be a template or chat messages.
+        group: The column of source items, by default `group` if there is one.
+        sides: The two values of the column `side`, in the order that fixes the sign of M.
+        verbalizer: A phrase for each side, in place of the answer columns. A further key is a
+            further outcome, reported in the column `choice`.
+        rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
+    """
+    choose(rule, RULES, "rule")
+    table = read_table(items)
+    model = load(model)
+    check_edits(model, edits)
+    prepared = prepare(
+        model,
+        table,
+        text=text,
+        answer=answer,
+        wrong=wrong,
+        group=group,
+        sides=sides,
+        verbalizer=verbalizer,
+        at=edit_positions(edits),
+        **framing,
+    )
+    manifest = new_manifest(
+        "score",
+        model=model.describe(),
+        **prepared.settings,
+        rule=rule,
+        edits=[edit.describe() for edit in edits],
+        seed=seed,
+    )
+    return Scores.of(prepared, measure(model, prepared, [edits])[0], manifest, rule, seed)
+
+
+def _by_pair(items: Items, margin: np.ndarray) -> pd.DataFrame:
+    rows = pd.DataFrame({"group": items.groups, "s": items.sign * margin, "right": margin > 0})
+    first, second = (
+        rows[items.sign == way].groupby(items.pairs[items.sign == way]) for way in (1, -1)
+    )
+    a, b = first["s"].mean(), second["s"].mean()
+    both = first["right"].all() & second["right"].all()
+    pairs = pd.DataFrame({"group": first["group"].first(), "D": a - b, "M": (a + b) / 2})
+    pairs = pairs.assign(both_right=both).dropna().astype({"group": int})
+    return pairs[pairs.index >= 0].reset_index(drop=True)
+
+
+def _metrics(items: Items, table: pd.DataFrame, by_pair: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Each metric on the items and on resamples of their groups, which are the same for all."""
+    names, codes = np.unique(items.groups), group_codes(items.groups)
+    weights = np.vstack([np.ones(len(names)), bootstrap_weights(names, seed=seed)])
+
+    def mean(values: Any, groups: np.ndarray = codes) -> np.ndarray:
+        sums = np.bincount(groups, np.asarray(values, dtype=float), len(names))
+        with np.errstate(invalid="ignore"):  # a resample may miss a side
+            return (weights @ sums) / (weights @ np.bincount(groups, minlength=len(names)))
+
+    draws = {"accuracy": mean(table["correct"])}
+    draws |= {name: mean(table[name]) for name in ("margin", "top1", "mass")}
+    if items.sides:
+        on = {side: items.sign == way for side, way in zip(items.sides, (1, -1), strict=True)}
+        first, second = (mean(table["s"][own], codes[own]) for own in on.values())
+        draws |= {"D": first - second, "M": (first + second) / 2}
+        for side, own in on.items():
+            draws[f"accuracy on {side}"] = mean(table["correct"][own], codes[own])
+    if len(by_pair):
+        owners = np.searchsorted(names, by_pair["group"])
+        draws |= {name: mean(by_pair[name], owners) for name in ("D", "M", "both_right")}
+    for outcome in items.others:
+        draws[f"chose {outcome}"] = mean(table["choice"] == outcome)
+    rows = [(name, own[0], *bootstrap_interval(own[1:], len(names))) for name, own in draws.items()]
+    return pd.DataFrame(rows, columns=["metric", "score", "low", "high"])

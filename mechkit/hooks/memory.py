@@ -1,0 +1,38 @@
+"""Keys, values and residuals of tokens that are computed once and needed again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from mechkit.hooks.tree import Node, Remembered, Tree
+
+
+@dataclass(eq=False)
+class Shelf:
+    """The state of some tokens: `keys`, `values` and `residuals`, by layer."""
+
+    state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+
+class Memory:
+    """Unedited tokens that later calls may reuse. Past its limit it starts afresh."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.root = Remembered()
+        self._shelves: dict[Shelf, int] = {}
+
+    def add(self, tree: Tree, nodes: Iterable[Node], limit: int) -> None:
+        """Remember `nodes`, each of which comes after its parent."""
+        for node in nodes:
+            assert node.parent and node.parent.remembered
+            known = node.parent.remembered.children.setdefault(node.token, Remembered())
+            node.remembered = known
+            if known.depth < tree.depth:
+                known.shelf, known.index, known.depth = node.shelf, node.index, tree.depth
+                self._shelves[node.shelf] = len(node.shelf.state["keys", 0])
+        if sum(self._shelves.values()) > limit:
+            self.clear()

@@ -1,5 +1,6 @@
 """`mechkit show`"""
 
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,14 @@ def show(
 ) -> None:
     """Print a saved result. No model is loaded."""
     from mechkit._open import open
+    from mechkit.results import Result
+    from mechkit.results.text import plain
 
     saved = open(result)
-    print(saved.to_json() if json else saved.summary())
+    if not json:
+        print(saved.summary())
+    elif isinstance(saved, Result):
+        print(saved.to_json())
+    else:
+        cache = {"kind": saved.kind, "rows": len(saved), "cells": saved.cells}
+        print(dumps(plain({**cache, "manifest": saved.manifest})))

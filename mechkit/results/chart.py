@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mechkit.results.text import visible_lines
+from mechkit.results.text import visible_lines, visible_token
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Axis:
     _: KW_ONLY
     ticks: Sequence[object] | None = None
     tokens: bool = False  # the ticks are a prompt's tokens: show whitespace and positions
+    positions: Sequence[object] | None = None  # of the tokens, where they are not 0, 1, ...
     limits: tuple[float, float] | None = None
     log: bool = False
 
@@ -47,11 +48,13 @@ class Heatmap:
     high: ArrayLike | None = None
     hover: ArrayLike | None = None  # more text to show on hover
     text: ArrayLike | None = None  # printed in the cells
+    tokens: bool = False  # `text` is tokens: show whitespace
 
     def printed(self) -> list[list[str]]:
         """The rows of `text` as they are shown; none without it."""
         rows = () if self.text is None else np.asarray(self.text, dtype=object)
-        return [list(map(visible_lines, row)) for row in rows]
+        show = visible_token if self.tokens else visible_lines
+        return [list(map(show, row)) for row in rows]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -111,3 +114,8 @@ class Chart:
     panels: Sequence[Panel]
     title: str = ""
     caption: str = ""
+
+    def __post_init__(self) -> None:
+        # A result with nothing to draw still has a caption to show, under empty axes.
+        drawn = [p for p in self.panels if not isinstance(p, Heatmap) or np.size(p.values)]
+        object.__setattr__(self, "panels", drawn or [Lines([])])

@@ -122,7 +122,7 @@ class Writer:
     def _object(self, value: Any, path: str) -> Any:
         cls = type(value)
         if dataclasses.is_dataclass(cls):
-            if hasattr(cls, "kind") and hasattr(value, "manifest"):
+            if hasattr(cls, "kind") and hasattr(value, "chart"):
                 return {"result": [cls.kind, self.fields(value, path)]}
             if self.owner is None:
                 return self.tree(saved_fields(value), path)

@@ -25,6 +25,9 @@ class Direction(Result):
     model: dict[str, Any]  # empty where the model is not known
     method: str
 
+    def __post_init__(self) -> None:
+        self.vector.flags.writeable = False
+
     @classmethod
     def of(
         cls,
@@ -38,12 +41,17 @@ class Direction(Result):
         **settings: Any,
     ) -> "Direction":
         """Place `vector` in a model. Further `settings` are recorded in the manifest."""
-        values = np.asarray(vector, dtype=np.float32).copy()
+        try:
+            values = np.asarray(vector, dtype=np.float32).copy()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MechkitError(
+                f"A direction is an array of numbers ({error}). "
+                "For a tensor, pass tensor.detach().float().cpu()."
+            ) from None
         if values.ndim != 1 or not values.size:
             raise MechkitError(f"A direction is one vector [width], not of shape {values.shape}.")
         if not np.isfinite(values).all():
             raise MechkitError("The direction holds NaN or infinity. Check what it was made from.")
-        values.flags.writeable = False
         place: dict[str, Any] = {
             "site": site,
             "layer": int(layer),

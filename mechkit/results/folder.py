@@ -50,7 +50,7 @@ def _holds_a_result(folder: Path) -> bool:
         pass
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        return manifest["files"] == list(FILES)
+        return manifest["saved"]["files"] == list(FILES)
     except (OSError, ValueError, LookupError, TypeError):
         return False
 

@@ -10,13 +10,13 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from mechkit.results import scales
-from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Plot, Series
+from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Plot, Series
 from mechkit.results.scales import INK, MISSING, ColourScale, floats
 from mechkit.results.sizes import INCH, Size
 from mechkit.results.text import visible_lines
 
 # Sizes in pixels.
-WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 900, 300, 13, 16, 6.5
+WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 960, 300, 13, 16, 6.5
 PIXELS_PER_POINT = 96 / INCH
 
 PAGE = """<!doctype html>
@@ -54,22 +54,21 @@ def page(chart: Chart, size: Size) -> str:
 def draw(chart: Chart) -> go.Figure:
     """The chart's panels in a grid, with its title and caption."""
     panels, colour_scales = chart.panels, scales.colour_scales(chart.panels)
-    bars = list(dict.fromkeys(colour_scales.values()))
     ticks = [scales.tick_texts(panel.x) for panel in panels]
-    need = TOKEN_PITCH * max(
-        (len(panel.x.ticks or ()) for panel in panels if panel.x.tokens), default=0
-    )
-    columns = 2 if len(panels) > 1 and need < 340 and len(bars) < 2 else 1
-    rows = max(math.ceil(len(panels) / columns), 1)
+    need = max(map(_wanted_width, panels))
+    columns = 2 if len(panels) > 1 and need < 340 else 1
+    rows = math.ceil(len(panels) / columns)
     width = min(max(WIDTH, need + 220), 8000)
     below = 60 + LETTER * max((len(tick) for texts in ticks for tick in texts), default=0)
-    tallest = max((len(panel.values) for panel in colour_scales), default=0)
-    inner = rows * np.clip(12 * tallest, PLOT_HEIGHT, 700) + (rows - 1) * (below + 30)
+    tallest = max(
+        (len(p.values) * (12 if p.text is None else 18) for p in colour_scales), default=0
+    )
+    inner = rows * np.clip(tallest, PLOT_HEIGHT, 700) + (rows - 1) * (below + 30)
     figure = make_subplots(
         rows,
         columns,
         subplot_titles=[escape(panel.title) or " " for panel in panels],
-        horizontal_spacing=0.12,
+        horizontal_spacing=0.22 if colour_scales else 0.12,
         vertical_spacing=(below + 30) / inner if rows > 1 else 0,
     )
     figure.update_annotations(font_size=13)
@@ -77,10 +76,7 @@ def draw(chart: Chart) -> go.Figure:
     for i, panel in enumerate(panels):
         place = {"row": i // columns + 1, "col": i % columns + 1}
         if isinstance(panel, Heatmap):
-            scale = colour_scales[panel]
-            name = f"coloraxis{bars.index(scale) + 1}".replace("axis1", "axis")
-            _heatmap(figure, place, panel, scale, name)
-            figure.layout[name] = _colour_axis(scale, figure.get_subplot(**place).yaxis.domain)
+            _heatmap(figure, place, panel, colour_scales[panel])
         else:
             _plot(figure, place, panel, colours)
             if (first := panels.index(leaders[panel])) != i:
@@ -99,8 +95,16 @@ def draw(chart: Chart) -> go.Figure:
         height=inner + top + bottom,
         margin={"t": top, "b": bottom},
         barmode="overlay",  # the bars come already set apart
-        legend={"x": 1.15 if bars else 1.02},
+        legend={"x": 1.15 if colour_scales else 1.02},
     )
+
+
+def _wanted_width(panel: Panel) -> float:
+    """The width at which every token, and the text of every cell, can be read."""
+    printed = panel.printed() if isinstance(panel, Heatmap) else []
+    if lines := [line for row in printed for text in row for line in text.split("\n")]:
+        return len(printed[0]) * LETTER * (max(map(len, lines)) + 2)
+    return TOKEN_PITCH * len(scales.tick_texts(panel.x)) if panel.x.tokens else 0
 
 
 def _axis(axis: Axis, count: int = 0) -> dict[str, Any]:
@@ -114,10 +118,12 @@ def _axis(axis: Axis, count: int = 0) -> dict[str, Any]:
     return layout
 
 
-def _colour_axis(scale: ColourScale, domain: tuple[float, float]) -> dict[str, Any]:
-    bar = {"title": {"text": escape(scale.label), "side": "right"}, "thickness": 14}
-    bar |= {"y": domain[0], "yanchor": "bottom", "len": domain[1] - domain[0], "ypad": 0}
-    return {"colorscale": scale.scheme, "cmin": scale.low, "cmax": scale.high, "colorbar": bar}
+def _colouring(scale: ColourScale, subplot: Any) -> dict[str, Any]:
+    """A map's colours, and its bar just to its right."""
+    right, (bottom, top) = subplot.xaxis.domain[1], subplot.yaxis.domain
+    bar = {"title": {"text": escape(scale.label), "side": "right"}, "thickness": 12}
+    bar |= {"x": right, "y": bottom, "yanchor": "bottom", "len": top - bottom, "ypad": 0}
+    return {"colorscale": scale.scheme, "zmin": scale.low, "zmax": scale.high, "colorbar": bar}
 
 
 def _hover(
@@ -135,16 +141,15 @@ def _hover(
     return texts
 
 
-def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale, bar: str) -> None:
+def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale) -> None:
     values = floats(panel.values)
     height, width = values.shape
     xs = [escape(f"{panel.x.title} {text}") for text in scales.tick_texts(panel.x, width)]
     ys = [escape(f"{panel.y.title} {text}") for text in scales.tick_texts(panel.y, height)]
     hover = _hover([f"{y}<br>{x}" for y in ys for x in xs], panel.label, values, panel)
     text = np.array(hover, dtype=object).reshape(values.shape)
-    # Lists, which a reader of the page's source or of `figure.data` can check by eye.
-    cells = go.Heatmap(z=values.tolist(), coloraxis=bar, hovertext=text, hoverinfo="text")
-    figure.add_trace(cells, **place)
+    colouring = _colouring(scale, figure.get_subplot(**place))
+    figure.add_heatmap(z=values, hovertext=text, hoverinfo="text", **colouring, **place)
     ink = np.where(scale.is_dark(values), "white", INK)
     overlay = {"hoverinfo": "skip", "showlegend": False}
     if panel.text is not None:

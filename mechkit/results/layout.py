@@ -197,7 +197,7 @@ class Grid:
             raise MechkitError(
                 f"The labels leave no room to draw. Add {more + 0.05:.1f}in of width."
             )
-        for most in range(int(height // (4 * LOWEST)) + 1, 0, -1):
+        for most in range(max(int(height // (4 * LOWEST)), 1), 0, -1):
             tiles = [tile for panel in panels for tile in _fold(panel, left, inner, most)]
             grid = cls([tiles[i : i + columns] for i in range(0, len(tiles), columns)], step)
             if grid.margins + grid.heights[:, 0].sum() <= height:

@@ -25,8 +25,11 @@ def fonts_for(chart: Chart, tell: Callable[[str], None]) -> list[str]:
     )
     names = {font.name for font in regular if not font.name.startswith("Last Resort")}  # all boxes
     families = [BASE_FONT]
-    for name in sorted(names, key=lambda name: ("Sans" not in name, name)):
-        if missing and (found := missing & _characters(name)):
+    preferred = sorted(
+        names if missing else (), key=lambda n: (not is_truetype(n), "Sans" not in n, n)
+    )
+    for name in preferred:
+        if found := missing & _characters(name):
             families.append(name)
             missing -= found
     if missing:
@@ -41,11 +44,13 @@ def fonts_for(chart: Chart, tell: Callable[[str], None]) -> list[str]:
 
 def is_truetype(family: str) -> bool:
     """Whether a font has TrueType outlines. One with PostScript outlines has `maxp` version 0.5."""
-    return _font(family).get_sfnt_table("maxp")["version"] == (1, 0)
+    return (_font(family).get_sfnt_table("maxp") or {}).get("version") == (1, 0)
 
 
 def _font(family: str) -> Any:
-    return font_manager.get_font(font_manager.findfont(font_manager.FontProperties([family])))
+    return font_manager.get_font(
+        font_manager.findfont(font_manager.FontProperties(family=[family]))
+    )
 
 
 def _characters(family: str) -> set[str]:
@@ -74,7 +79,7 @@ def width_of(text: str, size: float) -> float:
 
 @lru_cache(maxsize=4096)
 def _ems(line: str, families: tuple[str, ...]) -> float:
-    font = font_manager.FontProperties(list(families), size=1)
+    font = font_manager.FontProperties(family=list(families), size=1)
     return text_to_path.get_text_width_height_descent(line, font, ismath=False)[0]
 
 

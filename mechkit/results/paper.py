@@ -61,7 +61,7 @@ def print_chart(
             matplotlib.rcParams["pdf.fonttype"] = 3
             tell(
                 f"{others[0]} is not a TrueType font, so the PDF has Type 3 fonts, which some "
-                "publishers refuse. Export SVG, or see the guide to figures."
+                "publishers refuse. Export SVG, or install a TrueType font for that script."
             )
         buffer = io.BytesIO()
         figure = _Page(chart, size, tell).draw()

@@ -31,6 +31,7 @@ class Result:
     """
 
     kind: ClassVar[str]
+    headline: ClassVar[tuple[str, ...]] = ()  # properties that scripts want in `to_json`
     table: pd.DataFrame
     manifest: dict[str, Any]
 
@@ -52,7 +53,7 @@ class Result:
         """Write the result where `mk.open` can read it, in place of any result already there."""
         folder = Path(folder).expanduser()
         check_destination(folder)
-        manifest = plain({**self.manifest, "kind": self.kind, "files": FILES})
+        manifest = plain({**self.manifest, "saved": {"kind": self.kind, "files": FILES}})
         views = {
             "manifest.json": f"{json.dumps(manifest, indent=2)}\n".encode(),
             "table.csv": export.render([self], "csv", Size(), export.Wording()),
@@ -83,9 +84,10 @@ class Result:
         return export.write(results, Path(file).expanduser(), Size.of(width, height), wording)
 
     def to_json(self) -> str:
-        """The kind, the manifest, the table's rows and every other field that is not an array."""
+        """The kind, the manifest, the table's rows, the headline and every field but arrays."""
         fields = {k: v for k, v in saved_fields(self).items() if not isinstance(v, np.ndarray)}
-        return json.dumps(plain({"kind": self.kind, **fields}))
+        headline = {name: getattr(self, name) for name in self.headline}
+        return json.dumps(plain({"kind": self.kind, **headline, **fields}))
 
     def __init_subclass__(cls) -> None:
         # The dataclass decorator would otherwise give each subclass a repr of all its arrays.

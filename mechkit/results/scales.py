@@ -113,5 +113,7 @@ def tick_texts(axis: Axis, count: int = 0) -> list[str]:
     """The label of each position. A token's ends in its position, which tells repeats apart."""
     ticks = range(count) if axis.ticks is None else axis.ticks
     if axis.tokens:
-        return [f"{shorten(visible_token(token), 20)} {i}" for i, token in enumerate(ticks)]
+        positions = range(len(ticks)) if axis.positions is None else axis.positions
+        pairs = zip(ticks, positions, strict=True)
+        return [f"{shorten(visible_token(token), 20)} {visible(at)}" for token, at in pairs]
     return [shorten(visible(tick), 36) for tick in ticks]

@@ -17,6 +17,8 @@ KINDS = {
     "grades": "behavior.grade:Grades",
     "calibration": "behavior.calibration:Agreement",
     "sweep": "probes:Sweep",
+    "transfer": "probes:Transfer",
+    "readings": "probes:Readings",
     "outcome": "steering:Outcome",
     "profile": "geometry:Profile",
     "similarity": "geometry:Similarity",

@@ -123,7 +123,8 @@ class _Page:
                 frameon=False, borderpad=0, borderaxespad=0.2, labelspacing=0.3,
                 handlelength=1.8, handletextpad=0.5, columnspacing=1.2,
             )  # fmt: skip
-        y, first, leaders = self.top, {}, scales.shared_axes(self.panels)
+        first: dict[Plot, Axes] = {}
+        y, leaders = self.top, scales.shared_axes(self.panels)
         for row, height in zip(self.grid.rows, self.heights, strict=True):
             y += max(tile.above for tile in row)
             for column, tile in enumerate(row):

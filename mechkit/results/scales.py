@@ -41,7 +41,7 @@ def colour_scales(panels: Sequence[Panel]) -> dict[Heatmap, ColourScale]:
     for panel in panels:
         if isinstance(panel, Heatmap):
             alike.setdefault((panel.label, panel.scale, panel.center), []).append(panel)
-    scales = {}
+    scales: dict[Heatmap, ColourScale] = {}
     for (label, kind, center), maps in alike.items():
         values = np.concatenate([floats(m.limits or m.values).ravel() for m in maps])
         values = values[np.isfinite(values)]

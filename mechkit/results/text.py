@@ -44,9 +44,9 @@ def cell_text(value: Any) -> str:
     if value is None or value is pd.NA:
         return "-"
     if isinstance(value, float | np.floating):
-        if np.isnan(value):
+        if math.isnan(number := float(value)):
             return "-"
-        return f"{value:.2g}" if 0 < abs(value) < 0.001 else f"{value + 0.0:.3f}"
+        return f"{number:.2g}" if 0 < abs(number) < 0.001 else f"{number + 0.0:.3f}"
     return shorten(visible(value), 60)
 
 

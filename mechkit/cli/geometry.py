@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mechkit._messages import MechkitError, choose
-from mechkit.cli._options import OutputFlags
+from mechkit.cli._options import OutputFlags, open_direction
 from mechkit.cli.direction import ConditionFlags
 
 # How many conditions each measure takes.
@@ -50,7 +50,6 @@ def geometry(
     """Measure trajectories, distances, similarity, dimension or cosines."""
     import mechkit.geometry
     from mechkit.cache import open_cache
-    from mechkit.cli.steer import open_direction
 
     verb = getattr(mechkit.geometry, choose(measure, MEASURES, "measure"))
     given = {name: value for name, value in dataclasses.asdict(flags).items() if value is not None}

@@ -67,7 +67,7 @@ class Trajectory(Result):
             Lines(lines(self.along, "step"), x=Axis(self.along), y=Axis("step size")),
             Lines(lines(self.along, "drift"), x=Axis(self.along), y=Axis("drift from the start")),
         ]
-        caption = f"{self.caption} Coloured lines are means, which start at a dot; grey ones are some single paths."
+        caption = f"{self.caption} Colours are means, starting at a dot; grey are single paths."
         return Chart(panels, f"Trajectory over {self.along}s", caption)
 
 

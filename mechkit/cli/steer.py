@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mechkit.cli._options import (
+    FramingFlags,
+    ItemFlags,
+    ModelFlags,
+    OutputFlags,
+    Seed,
+    open_direction,
+)
+
+
+@dataclass(frozen=True)
+class SettingFlags:
+    """What to try. Where that is more than one setting, one is chosen on the tune rows."""
+
+    strength: Annotated[str | None, Option(help="Such as 2, or 1,2,4 to choose among.")] = None
+    layer: Annotated[str | None, Option(help="Such as 16, or 8:24:4 to choose among.")] = None
+    edit: Annotated[str, Option(help="add, clamp, project_out, mean_ablate, leace, or all.")] = (
+        "add"
+    )
+    relative: Annotated[bool, Option("--relative", help="Strength is a share of the norm.")] = False
+    at: Annotated[str | None, Option(help="Positions; by default the direction's.")] = None
+    on: Annotated[str, Option(help="prompt, generated or both.")] = "prompt"
+
+
+def steer(
+    table: Annotated[Path, Argument(help="Items: a prompt, its answer and a wrong one.")],
+    model: ModelFlags,
+    items: ItemFlags,
+    settings: SettingFlags,
+    framing: FramingFlags,
+    output: OutputFlags,
+    direction: Annotated[
+        list[Path] | None,
+        Option(help="A saved direction or sweep; may be repeated. Default: answer minus wrong."),
+    ] = None,
+    placebos: Annotated[int, Option(help="How many random directions to beat.")] = 39,
+    sides: Annotated[str | None, Option(help="The two sides in order, as FIRST,SECOND.")] = None,
+    rule: Annotated[str, Option(help="mean or sum of a phrase's log-probabilities.")] = "mean",
+    seed: Seed = 0,
+) -> None:
+    """Steer along a direction, and judge the corrections against placebos."""
+    import mechkit as mk
+
+    rows = items.read(table)
+    directions = [open_direction(saved) for saved in direction] if direction else None
+    options = {"placebos": placebos, "sides": sides, "rule": rule, "seed": seed}
+    options |= {**vars(items), **vars(settings), **framing.keywords()}
+    output.deliver(mk.steer(model.load(), rows, directions, **options))

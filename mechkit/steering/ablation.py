@@ -1,0 +1,64 @@
+"""Edits that take information out, fitted to activations: LEACE and mean ablation."""
+
+import numpy as np
+
+from mechkit._messages import MechkitError
+from mechkit.cache import Activations
+from mechkit.hooks import Erase, Replace
+from mechkit.results import Direction
+from mechkit.steering.directions import direction
+
+LEAST_SHRINKAGE = 1e-6
+
+
+def leace(
+    acts_a: Activations,
+    acts_b: Activations,
+    *,
+    layer: int | None = None,
+    site: str | None = None,
+    position: str | int | None = None,
+) -> Erase:
+    """The least change after which no linear probe tells these rows of a from these of b.
+
+    This is LEACE (Belrose et al. 2023) for two classes: it makes their means equal.
+    """
+    gap = direction(acts_a, acts_b, layer=layer, site=site, position=position)
+    cell = gap.site, gap.layer, gap.position
+    return erasure(gap, np.concatenate([acts_a.get(*cell), acts_b.get(*cell)]))
+
+
+def erasure(gap: Direction, vectors: np.ndarray) -> Erase:
+    """LEACE among `vectors[row, width]`, of a concept whose classes' means differ by `gap`."""
+    from sklearn.covariance import ledoit_wolf
+
+    if not np.ptp(vectors, axis=0).any():
+        raise MechkitError(
+            f"LEACE needs activations that vary, and those at layer {gap.layer} are all equal. "
+            "Add rows, or choose a position at which their prompts differ."
+        )
+    # Any `read` with read @ gap = 1 equalizes the means, so shrinkage costs no erasure. It keeps
+    # the edit small on new rows where there are too few to estimate a covariance.
+    covariance = ledoit_wolf(vectors.astype(float))[0]
+    covariance += LEAST_SHRINKAGE * covariance.diagonal().mean() * np.eye(len(covariance))
+    read = np.linalg.solve(covariance, gap.vector)
+    return Erase(gap, read / (read @ gap.vector), vectors.mean(axis=0, dtype=float))
+
+
+def mean_ablation(
+    acts: Activations,
+    *,
+    layer: int | None = None,
+    site: str | None = None,
+    position: str | int | None = None,
+) -> Replace:
+    """An edit that overwrites the whole activation with its mean over these rows."""
+    site, layer, position = cell = acts.cell(site, layer, position)
+    if not len(acts):
+        raise MechkitError("A mean needs rows, and these activations have none.")
+    mean = acts.get(*cell).mean(axis=0, dtype=float)
+    return Replace(
+        Direction.of(
+            mean, site=site, layer=layer, position=position, model=acts.model, method="mean"
+        )
+    )

@@ -1,0 +1,143 @@
+"""The settings that `steer` tries: each kind of edit, along each direction, at each strength."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+
+import numpy as np
+
+from mechkit._messages import MechkitError, choose, progress
+from mechkit.behavior import Items
+from mechkit.data import Prompt, shared_start
+from mechkit.hooks import Add, Clamp, Edit, HookedModel, ProjectOut
+from mechkit.hooks.request import Activation, Request
+from mechkit.results import Direction
+from mechkit.steering.ablation import erasure
+from mechkit.steering.outcome import Candidate
+
+WITH_STRENGTH = ("add", "clamp")
+KINDS = (*WITH_STRENGTH, "project_out", "mean_ablate", "leace")
+STRENGTHS = (0.5, 1.0, 2.0, 4.0)
+RELATIVE_STRENGTHS = (0.05, 0.1, 0.2, 0.4)
+TOKENS_A_ROW = 16  # of an edit on many tokens, how many go into its mean and covariance
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The kinds of edit and the strengths to try."""
+
+    kinds: tuple[str, ...]
+    strengths: tuple[float, ...]
+    relative: bool
+
+    @classmethod
+    def parse(
+        cls,
+        edit: str | Sequence[str],
+        strength: float | str | Sequence[float] | None,
+        relative: bool,
+    ) -> "Grid":
+        names = KINDS if edit == "all" else edit.split(",") if isinstance(edit, str) else edit
+        kinds = tuple(dict.fromkeys(choose(name.strip(), KINDS, "edit") for name in names))
+        if not kinds or ((strength is not None or relative) and not {*kinds} & {*WITH_STRENGTH}):
+            raise MechkitError("Only add and clamp have a strength. Name one, or leave it out.")
+        if strength is None:
+            return cls(kinds, RELATIVE_STRENGTHS if relative else STRENGTHS, relative)
+        parts = str(strength).split(",") if isinstance(strength, str | Real | float) else strength
+        try:
+            strengths = tuple(dict.fromkeys(map(float, parts)))
+        except (TypeError, ValueError):
+            strengths = ()
+        if not strengths or not np.isfinite(strengths).all():
+            raise MechkitError(f'The strength "{strength}" is not a number, or a list like 1,2,4.')
+        return cls(kinds, strengths, relative)
+
+    def __len__(self) -> int:
+        return sum(len(self.strengths) if kind in WITH_STRENGTH else 1 for kind in self.kinds)
+
+    def candidates(self, places: Sequence[Add], met: "Met") -> Iterator[Candidate]:
+        """Every setting at each of `places`, which say the direction and the tokens to edit."""
+        several = len({place.direction.layer for place in places}) < len(places)
+        for number, place in enumerate(places, 1):
+            direction = place.direction
+            where = f"{direction.site} {direction.layer}, " + (
+                ",".join([*place.positions, *["generated"] * (place.on != "prompt")])
+            )
+            for kind in self.kinds:
+                for strength in self.strengths if kind in WITH_STRENGTH else [0.0]:
+                    edit = replace(self._edit(kind, place, strength, met), at=place.at, on=place.on)
+                    amount = f" {strength:g}{' of the norm' * self.relative}"
+                    which = f" direction {number}" * several
+                    name = f"{kind}{which}{amount * (kind in WITH_STRENGTH)} at {where}"
+                    yield Candidate(name, (edit,))
+
+    def _edit(self, kind: str, place: Add, strength: float, met: "Met") -> Edit:
+        direction = place.direction
+        if kind == "add":
+            return Add(direction, strength, relative=self.relative)
+        if kind == "project_out":
+            return ProjectOut(direction)
+        vectors = met.vectors[place]
+        if kind == "leace":
+            return erasure(direction, vectors)
+        # Zero is an arbitrary place on a direction, so a clamp counts from the mean.
+        length = np.linalg.norm(vectors, axis=1).mean() if self.relative else direction.norm
+        return Clamp(direction, float((vectors @ direction.unit).mean() + strength * length))
+
+
+@dataclass(frozen=True)
+class Met:
+    """The activations that edits at `places` would meet. They are read once, and only if needed."""
+
+    model: HookedModel
+    prompts: Sequence[Prompt]
+    places: Sequence[Add]
+
+    @cached_property
+    def vectors(self) -> dict[Add, np.ndarray]:
+        def read(place: Add, prompt: Prompt) -> Activation:
+            names = place.positions or ["decision"]
+            at = sorted({position for name in names for position in prompt.positions(name)})
+            some = at[:: -len(at) // TOKENS_A_ROW][::-1]
+            return Activation(place.direction.site, (place.direction.layer,), tuple(some))
+
+        requests = [
+            Request(prompt.stem, reads=tuple(read(place, prompt) for place in self.places))
+            for prompt in self.prompts
+        ]
+        by_place = zip(self.places, *_run(self.model, requests), strict=True)
+        return {place: np.concatenate([row[0] for row in rows]) for place, *rows in by_place}
+
+
+def answer_directions(model: HookedModel, items: Items, layers: Sequence[int]) -> list[Direction]:
+    """At each layer, the mean residual on the right answers minus that on the wrong ones.
+
+    An answer is read from the token where the two part. The direction is placed at `decision`.
+    """
+    site = "resid_post"
+    requests = []
+    for prompt in items.prompts:
+        parted = len(prompt.tokens) + len(shared_start(prompt.answers[:2]))
+        for tokens in (prompt.tokens + answer for answer in prompt.answers[:2]):
+            own = tuple(range(min(parted, len(tokens) - 1), len(tokens)))
+            requests.append(Request(tokens, reads=(Activation(site, tuple(layers), own, True),)))
+    means = np.array([answers[0][:, 0] for answers in _run(model, requests)], dtype=float)
+    return [
+        Direction.of(
+            vector,
+            site=site,
+            layer=layer,
+            position="decision",
+            model=model.describe(),
+            method="answer minus wrong",
+        )
+        for layer, vector in zip(layers, (means[0::2] - means[1::2]).mean(axis=0), strict=True)
+    ]
+
+
+def _run(model: HookedModel, requests: list[Request]) -> Iterator[list[np.ndarray]]:
+    with progress("Fitting", len(requests)) as advance:
+        for answers in model.run(requests):
+            advance(1)
+            yield [answer.numpy() for answer in answers]

@@ -1,7 +1,6 @@
 """`mk.probe`: sweep a probe over cells, test it, and judge the best cell fairly."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import notice, progress
+from mechkit._messages import progress
 from mechkit.cache import Activations, Cell
 from mechkit.parallel import open_pool
 from mechkit.probes.design import Design, Question, plan
-from mechkit.probes.learner import Learner
+from mechkit.probes.learner import Learner, report_unconverged
 from mechkit.probes.metrics import balanced_accuracy
 from mechkit.probes.sources import (
     Baselines,
@@ -83,8 +82,8 @@ def probe(
         continuous=continuous,
         folds=folds,
     )
-    design = plan({"acts": acts}, question, learner)
-    rows = design.kept[0]
+    rows = question.rows(acts)
+    design = plan({"acts": acts}, [rows], question, learner)
     features = baseline_features(acts, rows, baselines, surface=surface)
     acts = acts.select(rows)
 
@@ -118,7 +117,7 @@ def probe(
         manifest=new_manifest(
             "probe",
             **question.describe(),
-            **{"probe" if key == "kind" else key: v for key, v in asdict(learner).items()},
+            **learner.describe(),
             model=acts.model,
             capture=acts.manifest,
         ),
@@ -134,12 +133,6 @@ def probe(
         levels=design.level_names if within is not None else (),
         probes=tuple(Kept(cell.probes, cell.gaps) for cell in scored),
     )
-
-
-def report_unconverged(count: int) -> int:
-    if count:
-        notice(f"{count:,} fits did not converge, so scores may be low. Try stronger `penalties`.")
-    return count
 
 
 def _score_cell(

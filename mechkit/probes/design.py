@@ -34,6 +34,12 @@ class Question:
     continuous: bool | None = None
     folds: int = 5
 
+    def rows(self, acts: Activations) -> np.ndarray:
+        """The numbers of the rows that `where` keeps."""
+        if not len(acts):
+            raise NotTestable("The activations have no rows. Select some.")
+        return np.flatnonzero(select_rows(acts.rows, self.where))
+
     def describe(self) -> dict[str, Any]:
         """For a manifest, which names columns and holds no row's values."""
         roles = {role: vars(self)[role] for role in ("label", "group", "within", "holdout")}
@@ -52,7 +58,7 @@ class Design:
     level_names: tuple[str, ...]
     families: np.ndarray | None  # names, of `holdout`
     centers: np.ndarray  # the mean label of the row's level in its source
-    kept: tuple[np.ndarray, ...]  # for each source, its rows that `where` keeps
+    kept: Sequence[np.ndarray]  # for each source, its rows that `where` keeps
     hands: list[np.ndarray]
     outer: list[tuple[np.ndarray, np.ndarray]]
 
@@ -87,37 +93,32 @@ class Design:
     def too_alike(self, rows: Any = slice(None)) -> bool:
         return too_alike(self.labelings[:, rows], binary=len(self.target.classes) == 2)
 
-    def untestable(self) -> str | None:
+    def untestable(self, rows: Any = slice(None)) -> str | None:
         """Why no p could reach the level, whatever the activations hold."""
         if (count := len(self.labelings) - 1) < (needed := round(1 / LEVEL) - 1):
             return f"{count} permutations cannot give a p of {LEVEL}. Ask for at least {needed}."
-        if not self.too_alike():
+        if not self.too_alike(rows):
             return None
         if self.families is not None:
             return (
                 "Too few distinct permutations keep each label in its family. Where the family "
                 "decides the label, the family is the unit: name it as `group`, not as `holdout`."
             )
-        return "Too few distinct permutations keep the groups whole. Add groups."
+        return "Too few distinct permutations keep the groups whole. Add groups of each class."
 
 
-def plan(sources: Mapping[str, Activations], question: Question, learner: Learner) -> Design:
-    """Read the question's columns, refuse what cannot be scored, and draw folds and labelings."""
+def plan(
+    sources: Mapping[str, Activations],
+    kept: Sequence[np.ndarray],
+    question: Question,
+    learner: Learner,
+) -> Design:
+    """Read the columns of the `kept` rows, refuse what cannot be scored, and draw the splits."""
     if question.folds < 3:
         raise MechkitError(f"`folds` is {question.folds}. Choosing inside folds takes at least 3.")
-    if not all(map(len, sources.values())):
-        raise NotTestable("The activations have no rows. Select some.")
-    kept = tuple(np.flatnonzero(select_rows(a.rows, question.where)) for a in sources.values())
     label = question.label
     if label is None:
-        names = [
-            name
-            for name in ("which", "label")
-            if all(has_column(a.rows, name) for a in sources.values())
-        ]
-        if not names:
-            raise MechkitError("Name the `label` to predict: a column, or a value for each row.")
-        label = names[0]
+        label = default_label([acts.rows for acts in sources.values()])
     asked = {
         "label": label,
         "group": question.group,
@@ -164,10 +165,18 @@ def plan(sources: Mapping[str, Activations], question: Question, learner: Learne
     blocks = [homes, design.folds] if target.classes else [homes]
     if pd.Series(values).groupby(blocks).nunique().max() < 2:
         raise NotTestable(
-            f"No probe would be scored on two values of {target.name}: the fold, the `within` level "
-            "or the `holdout` family decides it. Add rows where they differ, or drop that option."
+            f"No probe would be scored on two values of {target.name}: the fold, the `within` "
+            "level or the `holdout` family decides it. Add rows where they differ."
         )
     return design
+
+
+def default_label(tables: Sequence[pd.DataFrame]) -> str:
+    """Which text a row is, where several were given; or else a column called label."""
+    for name in ("which", "label"):
+        if all(has_column(table, name) for table in tables):
+            return name
+    raise MechkitError("Name the `label` to predict: a column, or a value for each row.")
 
 
 def _stack(
@@ -217,6 +226,6 @@ def _check_counts(target: Target, values: np.ndarray, groups: np.ndarray, folds:
     for index, name in enumerate(target.classes):
         if len(np.unique(groups[values == index])) < 2:
             raise NotTestable(
-                f'Only one group has {target.name} = "{name}", so no probe can both learn it and be '
-                "scored on it. Add groups of that class, or drop it with `where`."
+                f'Only one group has {target.name} = "{name}", so no probe can both learn it and '
+                "be scored on it. Add groups of that class, or drop it with `where`."
             )

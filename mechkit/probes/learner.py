@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mechkit._messages import MechkitError, choose
+from mechkit._messages import MechkitError, choose, notice
 from mechkit.probes.target import Target
 
 # The penalties to choose among, and how many permutations are affordable by default.
@@ -50,9 +51,19 @@ class Learner:
             raise MechkitError(f"`permutations` is {count}. Give a count, or 0 to skip the test.")
         return cls(kind=kind, penalties=usual, permutations=count, seed=seed, device=device)
 
+    def describe(self) -> dict[str, Any]:
+        """For a manifest, where `kind` already names the result."""
+        return {"probe" if name == "kind" else name: value for name, value in vars(self).items()}
+
     def check(self, target: Target) -> None:
         if not target.classes and self.kind in ("logistic", "mean_difference"):
             raise MechkitError(
                 f'A {self.kind} probe needs classes, and "{target.name}" is read as a quantity. '
                 "Use ridge or mlp, or turn `continuous` off."
             )
+
+
+def report_unconverged(count: int) -> int:
+    if count:
+        notice(f"{count:,} fits did not converge, so scores may be low. Try stronger `penalties`.")
+    return count

@@ -42,15 +42,19 @@ def choose_cells(
     """The captured cells that hold one vector a row, narrowed to those asked for."""
     cells = acts.cells
     if site is not None:
-        names = site.split(",") if isinstance(site, str) else site
-        cells = _narrow(cells, 0, [name.strip() for name in names], "site")
+        from mechkit.hooks.sites import parse_sites
+
+        asked = parse_sites(site)
+        cells = _narrow(cells, 0, [name for name, _ in asked], "site")
+        if pinned := [layer for _, layer in asked if layer is not None]:
+            _narrow(cells, 1, pinned, "layer")
+        cells = [cell for cell in cells if {cell[:2], (cell[0], None)} & set(asked)]
     if at is not None:
         cells = _narrow(cells, 2, parse_positions(at), "position")
     if not (isinstance(layers, str) and layers == "all"):
         from mechkit.hooks.sites import parse_layers
 
-        depth = acts.model.get("n_layers", max(layer for _, layer, _ in cells) + 1)
-        cells = _narrow(cells, 1, parse_layers(layers, depth), "layer")
+        cells = _narrow(cells, 1, parse_layers(layers, depth_of(acts)), "layer")
     single = [cell for cell in cells if not is_ragged(cell[2])]
     if not single:
         raise MechkitError(
@@ -60,6 +64,18 @@ def choose_cells(
     if len(single) < len(cells):
         notice("Positions with a vector for each token are left out: a row has only one label.")
     return single
+
+
+def depth_of(acts: Activations) -> int:
+    """How many layers the model has, or at least has been seen to have."""
+    return acts.model.get("layers") or max(layer for _, layer, _ in acts.cells) + 1
+
+
+def differ(model: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two models are known to have different weights, and not just another dtype."""
+    same = {key: model.get(key) == other.get(key) for key in ("name", "revision", "dtype")}
+    recast = same["name"] and same["revision"] and not same["dtype"]
+    return not recast and len({model.get("weights"), other.get("weights")} - {None}) > 1
 
 
 def column_of(acts: Activations, column: Column, role: str) -> pd.DataFrame:

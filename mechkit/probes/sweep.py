@@ -1,16 +1,21 @@
 """The result of `mk.probe`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from mechkit._messages import MechkitError, choose
-from mechkit.cache import Cell
+from mechkit.cache import Activations, Cell
+from mechkit.data import Framing, TableLike, parse_positions
 from mechkit.probes.permutations import LEVEL
+from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
-from mechkit.probes.target import Target, find_level
+from mechkit.probes.sources import as_activations
+from mechkit.probes.target import METRICS, Target, find_level
 from mechkit.results import (
     Axis,
     Bars,
@@ -24,7 +29,6 @@ from mechkit.results import (
     text_table,
 )
 
-METRICS = {"auc": "AUC", "r2": "R²"}
 ROWS_SHOWN = 8
 MOST_LINES = 5
 
@@ -111,12 +115,48 @@ class Sweep(Result):
             method=f"{self.manifest['probe']} probe, toward {goal}",
         )
 
+    def predict(
+        self,
+        source: Activations | ArrayLike | TableLike,
+        *,
+        model: Any = None,
+        text: str | Sequence[str] = "prompt",
+        at: str | int | None = None,
+        site: str | None = None,
+        layer: int | None = None,
+        position: str | int | None = None,
+        level: object = None,
+        **framing: Unpack[Framing],
+    ) -> Readings:
+        """Score new activations or, given the `model`, new text, with the best cell's probe.
+
+        `site`, `layer`, `position` and `level` pick another probe, as for `direction`. It reads
+        where it was fitted unless `at` says otherwise: "all" scores every token. Text is framed
+        as the training prompts were, but for the keywords given here.
+        """
+        cell, kept = self._find(site, layer, position)
+        readout = kept.readouts[self._level(level)]
+        place = (cell[0], cell[1], cell[2] if at is None else parse_positions(at)[0])
+        if model is None:
+            return read(as_activations(source), place, readout, self.target, self.manifest)
+        from mechkit.cache import capture
+        from mechkit.hooks import load
+
+        model = load(model)
+        check_model(model.describe(), self.manifest)
+        trained = self.manifest["capture"].get("framing", {})
+        framed: Any = {k: v for k, v in trained.items() if k in Framing.__annotations__} | framing
+        acts = capture(
+            model, source, text=text, site=place[0], layers=place[1], at=place[2], **framed
+        )
+        return read(acts, place, readout, self.target, self.manifest, model.tokenizer)
+
     def _find(
         self, site: str | None, layer: int | None, position: str | int | None
     ) -> tuple[Cell, Kept]:
         table = self.table
         if layer is not None and layer < 0:
-            layer += self.manifest["model"].get("n_layers", table["layer"].max() + 1)
+            layer += self.manifest["model"].get("layers", table["layer"].max() + 1)
         for axis, name in {"site": site, "layer": layer, "position": position}.items():
             if name is not None:
                 held = table[axis].astype(str)
@@ -206,8 +246,11 @@ class Sweep(Result):
         best = self.best
         test = f"Cannot be tested. {self.untestable}"
         if not self.untestable:
-            verdict = "Above" if best.p_adjusted <= LEVEL else "Not distinguishable from"
-            test = f"{verdict} chance: corrected p = {best.p_adjusted:.3g}, {len(self.null)} permutations."
+            verdict = "beats" if best.p_adjusted <= LEVEL else "does not beat"
+            test = (
+                f"It {verdict} permuted labels: p = {best.p_adjusted:.3g}, corrected for the sweep "
+                f"({len(self.null)} permutations)."
+            )
         return (
             f"Best: {best.site}, layer {best.layer}, position {best.position}. Nested "
             f"{METRICS[best.metric]} {best.score:.3f} [{best.low:.3f}, {best.high:.3f}].\n{test}"

@@ -8,6 +8,7 @@ import pandas as pd
 from mechkit._messages import MechkitError, notice, suggest
 from mechkit.data.tables import PLAIN_NUMBER, label_key, labels, numbers
 
+METRICS = {"auc": "AUC", "r2": "R²"}
 MOST_NUMBERED_CLASSES = 10
 MOST_CLASSES = 100
 

@@ -1,0 +1,43 @@
+"""`mechkit predict`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mechkit._messages import MechkitError
+from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags
+from mechkit.cli._probing import Texts, is_cache
+
+
+def predict(
+    result: Annotated[Path, Argument(help="The folder that `mechkit probe` saved.")],
+    source: Annotated[Path, Argument(help="A table of new prompts, or a cache FILE.h5.")],
+    model: ModelFlags,
+    framing: FramingFlags,
+    output: OutputFlags,
+    text: Texts = None,
+    at: Annotated[str | None, Option(help="Where to read; all is every token.")] = None,
+    site: Annotated[str | None, Option(help="Use the probe of this site.")] = None,
+    layer: Annotated[int | None, Option(help="Use the probe of this layer.")] = None,
+    position: Annotated[str | None, Option(help="Use the probe of this position.")] = None,
+    level: Annotated[str | None, Option(help="Use the probe of this --within level.")] = None,
+) -> None:
+    """Score new text with a saved probe."""
+    from mechkit import _open
+    from mechkit.cache import open_cache
+    from mechkit.data import read_table
+    from mechkit.probes import Sweep
+
+    if not isinstance(sweep := _open.open(result), Sweep):
+        raise MechkitError(f"{result} holds no probe. Give a folder that `mechkit probe` saved.")
+    place: Any = {"at": at, "site": site, "layer": layer, "position": position, "level": level}
+    if is_cache(source, text, framing):
+        output.deliver(sweep.predict(open_cache(source), **place))
+        return
+    unset = FramingFlags().keywords()
+    given = dict(item for item in framing.keywords().items() if item not in unset.items())
+    table = read_table(source)
+    output.deliver(
+        sweep.predict(table, model=model.load(), text=text or "prompt", **place, **given)
+    )

@@ -1,0 +1,135 @@
+"""`mk.transfer`: does a probe fitted in one place still read the label in another?"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from mechkit._messages import progress
+from mechkit.cache import Activations
+from mechkit.probes.design import Columns, Design, Question, plan
+from mechkit.probes.domains import Domain, find_domains, shared_cells
+from mechkit.probes.learner import Learner, report_unconverged
+from mechkit.probes.matrix import Transfer
+from mechkit.probes.sources import Layers, Positions, as_activations, choose_cells
+from mechkit.probes.target import NotTestable, find_level
+from mechkit.results import new_manifest
+from mechkit.stats import rank_p
+
+
+def transfer(
+    acts: Activations | ArrayLike | Mapping[str, Activations | ArrayLike],
+    label: Columns | None = None,
+    *,
+    across: str | None = None,
+    train: str | Sequence[str] | None = None,
+    align: bool = False,
+    group: Columns | None = None,
+    kind: str = "ridge",
+    site: str | Sequence[str] | None = None,
+    layers: Layers = "all",
+    at: Positions | None = None,
+    within: Columns | None = None,
+    where: str | Sequence[str] = (),
+    positive: object = None,
+    continuous: bool | None = None,
+    penalties: float | Sequence[float] | None = None,
+    folds: int = 5,
+    permutations: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+) -> Transfer:
+    """Fit a probe on each source, and score it on the held-out groups of every source.
+
+    Give activations by name (conditions, data sets, models), or give one and split it `across`
+    "layer", "position" or a column. `train` names the sources to fit on, by default all. Each
+    picks its cell and penalty on its own training rows. `align` carries probes between models
+    that saw the same prompts. `label`, `group` and `within` may be mappings with the sources'
+    names. The rest is as for `probe`.
+    """
+    from mechkit.probes.crossing import cross
+
+    given = acts if isinstance(acts, Mapping) else {"acts": acts}
+    sources = {str(name): as_activations(source) for name, source in given.items()}
+    learner = Learner.of(
+        kind, penalties=penalties, permutations=permutations, seed=seed, device=device
+    )
+    question = Question(
+        label=label,
+        group=group,
+        within=within,
+        where=where,
+        positive=positive,
+        continuous=continuous,
+        folds=folds,
+    )
+    cells = {name: choose_cells(source, site, layers, at) for name, source in sources.items()}
+    domains = find_domains(sources, cells, across, question)
+    names = tuple(domain.name for domain in domains)
+    asked = [train] if isinstance(train, str | int) else train or names
+    homes = [domains[find_level(name, names, "source")] for name in dict.fromkeys(asked)]
+    tried = [shared_cells(home, domains, align=align) for home in homes]
+
+    # Layers and positions share one set of rows; anything else has its own part of the stack.
+    stacked = domains[:1] if domains[0].axis else domains
+    design = plan({d.name: d.acts for d in stacked}, [d.rows for d in stacked], question, learner)
+    index = {domain: stacked.index(domain) if domain in stacked else 0 for domain in domains}
+    _check_levels(design, index)
+
+    with progress("Transferring cells", sum(map(len, tried))) as advance:
+        crossings = [
+            cross(home, held, index, design, learner, align=align, advance=advance)
+            for home, held in zip(homes, tried, strict=True)
+        ]
+
+    rows = {domain: design.rows(source) for domain, source in index.items()}
+    alike = {domain: design.too_alike(rows[domain]) for domain in domains}
+    entries, runs = [], []
+    for home, crossing in zip(homes, crossings, strict=True):
+        for away, scores, values in zip(
+            domains, crossing.scores, crossing.predictions, strict=True
+        ):
+            by_row = design.row_scores(values[:, : len(away.rows)], rows[away])
+            if not np.ptp(design.labelings[0, rows[home]]):
+                by_row[:] = np.nan  # with one class to learn from, chance would be no finding
+            estimate = design.estimate(by_row, seed, rows[away]).values()
+            entries.append([home.name, away.name, *crossing.cell, design.target.metric, *estimate])
+            blocked = alike[home] or alike[away] or len(scores) == 1
+            runs.append(np.where(blocked, np.nan, scores))
+    columns = ["train", "test", "site", "layer", "position", "metric", "score", "low", "high"]
+    observed, null = np.array(runs).T[0], np.array(runs).T[1:]
+    table = pd.DataFrame(entries, columns=columns).assign(
+        p=rank_p(observed, null),
+        p_adjusted=rank_p(observed, null[:, ~np.isnan(observed)].max(1, initial=-np.inf)),
+    )
+    reasons = (design.untestable(rows[domain]) for domain in domains)
+    untestable = next(
+        (f'"{d.name}": {why}' for d, why in zip(domains, reasons, strict=True) if why), None
+    )
+    return Transfer(
+        table=table,
+        manifest=new_manifest(
+            "transfer",
+            across=across,
+            align=align,
+            **question.describe(),
+            **learner.describe(),
+            models={name: source.model for name, source in sources.items()},
+            captures={name: source.manifest for name, source in sources.items()},
+        ),
+        target=design.target,
+        predictions=np.stack([crossing.predictions for crossing in crossings]),
+        n_groups=int(design.groups.max() + 1),
+        untestable=untestable,
+        unconverged=report_unconverged(sum(crossing.unconverged for crossing in crossings)),
+    )
+
+
+def _check_levels(design: Design, index: Mapping[Domain, int]) -> None:
+    for domain, source in index.items():
+        if missing := set(design.levels) - set(design.levels[design.rows(source)]):
+            raise NotTestable(
+                f'"{domain.name}" has no row of the level "{design.level_names[min(missing)]}", '
+                "and each level needs its own probe. Drop that level with `where`."
+            )

@@ -1,0 +1,84 @@
+"""The result of `mk.transfer`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit.probes.permutations import LEVEL
+from mechkit.probes.target import METRICS, Target
+from mechkit.results import Axis, Chart, Heatmap, Result, text_table
+
+MOST_PRINTED = 8
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Transfer(Result):
+    """How a probe fitted on `train` scores on the held-out groups of `test`, for each pair.
+
+    `p` is NaN for a pair that cannot be tested. `p_adjusted` is corrected for the whole matrix.
+    """
+
+    kind: ClassVar[str] = "transfer"
+    target: Target
+    predictions: np.ndarray  # [train, test, output, row], out of fold; NaN past a source's rows
+    n_groups: int
+    untestable: str | None
+    unconverged: int
+
+    @property
+    def values(self) -> np.ndarray:
+        """The scores as `[train, test]`."""
+        return self._grid("score").to_numpy()
+
+    def summary(self) -> str:
+        if len(self.table["test"].unique()) > MOST_PRINTED:
+            away = self.table[self.table["train"] != self.table["test"]].groupby(
+                "train", sort=False
+            )
+            shown = (
+                away["score"].agg(["min", "median", "max"]).add_suffix(" elsewhere").reset_index()
+            )
+        else:
+            shown = self.table[["train", "test", "layer", "score", "low", "high", "p_adjusted"]]
+        table = text_table(shown.rename(columns={"score": self.target.metric}))
+        return "\n".join([self._setting(), "", table, *self._warnings()])
+
+    def chart(self) -> Chart:
+        scores, noun = self._grid("score"), self.manifest["across"] or ""
+        printed = np.char.mod("%.2f", self.values) if scores.shape[1] <= MOST_PRINTED else None
+        heatmap = Heatmap(
+            self.values,
+            x=Axis(f"scored on {noun}".strip(), ticks=list(scores.columns)),
+            y=Axis(f"fitted on {noun}".strip(), ticks=list(scores.index)),
+            label=f"held-out {METRICS[self.target.metric]}",
+            center=self.target.chance,
+            # R² has no floor, and one bad transfer would wash out every other colour.
+            limits=(0, 1) if self.target.classes else (-1, 1),
+            marks=self._grid("p_adjusted").to_numpy() <= LEVEL,
+            low=self._grid("low").to_numpy(),
+            high=self._grid("high").to_numpy(),
+            text=printed,
+        )
+        caption = [self._setting(), f"Dots mark corrected p ≤ {LEVEL}.", *self._warnings()]
+        return Chart([heatmap], f"Transfer of a probe for {self.target.name}", " ".join(caption))
+
+    def _grid(self, column: str) -> pd.DataFrame:
+        grid = self.table.pivot(index="train", columns="test", values=column)
+        return grid.reindex(index=self.table["train"].unique(), columns=self.table["test"].unique())
+
+    def _setting(self) -> str:
+        settings = self.manifest
+        models = dict.fromkeys(
+            model["name"] for model in settings["models"].values() if "name" in model
+        )
+        return (
+            f"Probe ({settings['probe']}) for {self.target.describe()}"
+            f"{' in ' * bool(models)}{' and '.join(models)}{', aligned' * settings['align']}: "
+            f"{self.n_groups:,} groups, each scored by a probe that never saw it."
+        )
+
+    def _warnings(self) -> list[str]:
+        lines = [f"Not every pair can be tested. {self.untestable}"] if self.untestable else []
+        return lines + [f"{self.unconverged:,} fits did not converge."] * bool(self.unconverged)

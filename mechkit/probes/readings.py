@@ -1,0 +1,99 @@
+"""What a fitted probe says of new rows, or of each of their tokens."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, notice
+from mechkit.cache import Activations, Cell
+from mechkit.data import is_ragged
+from mechkit.probes.readout import Readout
+from mechkit.probes.sources import ARRAY, differ
+from mechkit.probes.target import Target
+from mechkit.results import Axis, Chart, Heatmap, Result, Scatter, Series, new_manifest, text_table
+
+ROWS_DRAWN = 6
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Readings(Result):
+    """A probe's `value` for each row or token. Of two classes, above 0 means the positive one."""
+
+    kind: ClassVar[str] = "readings"
+    target: Target
+
+    def summary(self) -> str:
+        hidden = ["text"] if "token" in self.table else []
+        return f"{self._setting()}\n\n{text_table(self.table.drop(columns=hidden), rows=30)}"
+
+    def chart(self) -> Chart:
+        values = [column for column in self.table if column.startswith("value")]
+        outputs, title = self.target.outputs, f"Probe for {self.target.name}"
+        if "token" not in self.table:
+            hover = self.table["text"]
+            points = [
+                Series(y=self.table[v], name=o, hover=hover)
+                for v, o in zip(values, outputs, strict=True)
+            ]
+            return Chart([Scatter(points, x=Axis("row"), y=Axis("value"))], title, self._setting())
+        rows = list(self.table.groupby("row"))
+        maps = [
+            Heatmap(
+                tokens[values].to_numpy().T,
+                x=Axis(ticks=list(tokens["token"]), tokens=True),
+                y=Axis(ticks=outputs),
+                title=f"row {row}",
+                scale="diverging" if self.target.classes else "sequential",
+            )
+            for row, tokens in rows[:ROWS_DRAWN]
+        ]
+        rest = f" The first {ROWS_DRAWN} of {len(rows):,} rows." if len(rows) > ROWS_DRAWN else ""
+        return Chart(maps, title, self._setting() + rest)
+
+    def _setting(self) -> str:
+        site, layer, at = self.manifest["cell"]
+        return f"Probe for {self.target.describe()}, reading {site}, layer {layer}, position {at}."
+
+
+def check_model(model: dict[str, Any], fitted: dict[str, Any]) -> None:
+    if differ(model, fitted["model"]):
+        raise MechkitError(
+            f"This probe was fitted on other weights ({fitted['model'].get('name')}), and means "
+            f"nothing in {model.get('name')}. Fit it again there, or use mk.transfer with `align`."
+        )
+
+
+def read(
+    acts: Activations,
+    cell: Cell,
+    readout: Readout,
+    target: Target,
+    fitted: dict[str, Any],
+    tokenizer: Any = None,
+) -> Readings:
+    """Apply `readout`, whose sweep has the manifest `fitted`, to one cell of `acts`."""
+    check_model(acts.model, fitted)
+    held = ARRAY if acts.cells == [ARRAY] else cell
+    x, offsets = acts.get(*held), acts.offsets(held[2])
+    if x.shape[1] != len(readout.center):
+        raise MechkitError(
+            f"The probe reads width {len(readout.center)}, and these activations have "
+            f"{x.shape[1]}. Capture them from the model and the site that it was fitted on."
+        )
+    rows = np.repeat(np.arange(len(acts)), np.diff(offsets))
+    table = pd.DataFrame({"row": rows, "text": [acts.texts[row] for row in rows]})
+    if is_ragged(held[2]):
+        notice("The probe was fitted at one position. At other tokens its values are untested.")
+        sequences = acts.tokens if held[2] == "all" else acts.responses or ()
+        ids = [token for sequence in sequences for token in sequence]
+        names = {i: tokenizer.decode([i]) if tokenizer else f"#{i}" for i in set(ids)}
+        table["position"] = np.arange(len(rows)) - offsets[rows]
+        table["token"] = [names[i] for i in ids] if ids else ""
+    manifest = new_manifest(
+        "predict", cell=cell, model=acts.model, capture=acts.manifest, probe=fitted
+    )
+    return Readings(
+        table=table.assign(**target.columns(readout(x))), manifest=manifest, target=target
+    )

@@ -18,7 +18,7 @@ from mechkit.results.lettering import LABEL, SMALL, height_of, width_of
 from mechkit.results.scales import INK, MISSING, ColourScale, floats
 
 DASHES = ("--", ":", "-.")
-SMALLEST_PRINT = 5.0
+SMALLEST_PRINT, PIXEL = 5.0, 72 / 300  # in points
 # Past this, vector cells make a file that viewers take a minute to draw.
 MOST_VECTOR_CELLS = 100_000
 
@@ -47,6 +47,8 @@ def heatmap(
         tell(
             f"A map of more than {MOST_VECTOR_CELLS:,} cells is drawn as an image; text stays text."
         )
+    if min(cell_width, cell_height) < PIXEL:
+        tell("Cells are thinner than a printed pixel, so some may not show. Check the table.")
     if np.isnan(values).any():
         ax.add_patch(Rectangle((start - 0.5, -0.5), stop - start, rows, fc=MISSING, lw=0, zorder=0))
     ax.pcolormesh(
@@ -99,7 +101,8 @@ def plot(ax: Axes, tile: Tile, panel: Plot, colours: dict[Series, str], dashes: 
             x = x + offsets[i]
             ax.bar(x, y, width, **style)
         elif isinstance(panel, Lines):
-            ax.plot(x, y, marker="o", markersize=2 if len(y) <= 60 else 0.8, **style)
+            dot = 0.8 if len(y) > 60 or (series.muted and len(y) > 1) else 2
+            ax.plot(x, y, marker="o", markersize=dot, lw=0.5 if series.muted else 1, **style)
         else:
             ax.scatter(x, y, s=9 if len(y) <= 200 else 3, lw=0, alpha=0.8, **style)
         if series.low is not None and series.high is not None:
@@ -135,7 +138,7 @@ def _dashed(reference: Reference, dashes: dict[str, str]) -> dict[str, Any]:
     """A line with no name, such as zero, needs no place in the legend and stays faint."""
     if reference.name:
         return {"color": INK, "lw": 0.7, "ls": dashes[reference.name], "zorder": 2.5}
-    return {"color": scales.MUTED, "lw": 0.5, "zorder": 1}
+    return {"color": INK, "alpha": 0.5, "lw": 0.5, "zorder": 2.5}
 
 
 def legend_entries(plots: list[Plot], colours: dict[Series, str], dashes: dict) -> dict[str, Any]:

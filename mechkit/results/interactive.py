@@ -175,9 +175,11 @@ def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale)
 
 
 def _plot(figure: go.Figure, place: dict, panel: Plot, colours: dict[Series, str]) -> None:
+    listed = {"", *(trace.legendgroup for trace in figure.data)}
     for series in sorted(panel.series, key=lambda series: not series.muted):
-        named = any(trace.showlegend and trace.name == escape(series.name) for trace in figure.data)
-        for trace in _traces(panel, series, colours[series], bool(series.name) and not named):
+        new = escape(series.name) not in listed
+        listed.add(escape(series.name))
+        for trace in _traces(panel, series, colours[series], new):
             figure.add_trace(trace.update(legendgroup=escape(series.name)), **place)
     figure.update_xaxes(_axis(panel.x), **({"tickangle": -90} if panel.x.tokens else {}), **place)
     figure.update_yaxes(_axis(panel.y), **place)

@@ -13,7 +13,7 @@ from mechkit.results.text import shorten, visible, visible_token
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 SCHEMES = {"diverging": "RdBu", "sequential": "Blues"}
 ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
-MUTED, MISSING, INK = "#a6a6a6", "#c4c4c4", "#222222"
+UNNAMED, MUTED, MISSING, INK = "#71869b", "#a6a6a6", "#c4c4c4", "#222222"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def series_colours(panels: Sequence[Panel]) -> dict[Series, str]:
     names = dict.fromkeys(s.name for p in plots for s in p.series if s.name and not s.muted)
     named = dict(zip(names, _palette(len(names)), strict=False))
     # An unnamed series must not pass for one that the legend names.
-    unnamed = INK if named else PALETTE[0]
+    unnamed = UNNAMED if named else PALETTE[0]
     return {s: MUTED if s.muted else named.get(s.name, unnamed) for p in plots for s in p.series}
 
 
@@ -103,10 +103,12 @@ def points(series: Series) -> tuple[np.ndarray, np.ndarray]:
 
 def bar_places(bars: Bars) -> tuple[float, np.ndarray]:
     """The width of a bar, and how far each series stands from the middle of its group."""
-    count = max(len(bars.series), 1)
-    gaps = np.diff(np.unique([x for series in bars.series for x in points(series)[0]]))
-    width = 0.8 * (gaps.min() if gaps.size else 1) / count
-    return width, (np.arange(count) - (count - 1) / 2) * width
+    xs = [x for series in bars.series for x in points(series)[0]]
+    gaps, count = np.diff(np.unique(xs)), len(bars.series)
+    room = 0.8 * (gaps.min() if gaps.size else 1)
+    if len(set(xs)) == len(xs):  # no two bars stand at one place
+        return room, np.zeros(count)
+    return room / count, (np.arange(count) - (count - 1) / 2) * room / count
 
 
 def tick_texts(axis: Axis, count: int = 0) -> list[str]:

@@ -132,6 +132,13 @@ def test_where_labels_must_go_the_strongest_column_keeps_its_own(tmp_path, caplo
     assert caplog.text.count("Not all of the 200 columns") == 1
 
 
+def test_a_map_too_fine_to_print_says_so(tmp_path, caplog):
+    pdf = figure_of(Heatmap(np.eye(30, 4000))).export(tmp_path / "a.pdf")
+    assert b"/Subtype /Image" in pdf.read_bytes()
+    assert "drawn as an image" in caplog.text
+    assert "thinner than a printed pixel" in caplog.text
+
+
 def test_zero_is_neutral_signs_are_opposite_and_a_missing_cell_is_neither(tmp_path):
     values = np.array([[0, 2, -0.0, np.nan, np.inf, -np.inf]])
     cells, _ = cell_colours(figure_of(Heatmap(values)).export(tmp_path / "a.svg"))

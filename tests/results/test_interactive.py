@@ -35,6 +35,11 @@ def test_each_interval_stands_on_its_own_bar_even_if_it_misses_the_estimate():
     np.testing.assert_array_equal(whiskers.y, [3.5, 5, np.nan, 3, 6, np.nan])
 
 
+def test_bars_move_aside_only_for_one_another():
+    first, second = figure_of(Bars([Series(y=[1]), Series(x=[1, 2], y=[3, 4])])).plot().data
+    assert [*first.x, *second.x] == [0, 1, 2]
+
+
 def test_the_page_works_offline_and_shows_hostile_text_as_text(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):

@@ -13,6 +13,7 @@ from mechkit.behavior.grade import CHECKS, Grades
 from mechkit.data import TableLike, find_column, has_column, read_table
 from mechkit.data.tables import label_key
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
+from mechkit.results.files import replace_file
 from mechkit.results.text import csv_bytes
 
 TRUTH = {"yes": "yes", "y": "yes", "1": "yes", "no": "no", "n": "no", "0": "no"}
@@ -24,7 +25,7 @@ class Agreement(Result):
     """For each score: rows `labelled`, of those the scorer `abstained` on, and over the other `n`
     the `agreement` (with a Wilson interval) and Cohen's `kappa`. `rows` has every comparison."""
 
-    kind: ClassVar[str] = "agreement"
+    kind: ClassVar[str] = "calibration"
     rows: pd.DataFrame
 
     def chart(self) -> Chart:
@@ -52,8 +53,7 @@ def write_sheet(grades: Grades, file: str | Path, *, size: int = 20, seed: int =
     cases = _cases(grades)
     sample = cases.sample(min(size, len(cases)), random_state=seed)
     sheet = sample[["asked", "cleaned"]].reset_index().assign(**dict.fromkeys(_scores(grades), ""))
-    with Path(file).open("xb") as out:
-        out.write(csv_bytes(sheet))
+    replace_file(Path(file), csv_bytes(sheet))
 
 
 def check_sheet(file: str | Path) -> None:

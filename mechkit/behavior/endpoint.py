@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
-from mechkit._messages import MechkitError, progress
+from mechkit._messages import MechkitError, notice, progress
+from mechkit.behavior.generations import Generations
 from mechkit.data import Content, TableLike, has_column, read_table, row_texts
-from mechkit.data.prompts import _text_or_file
+from mechkit.data.prompts import text_or_file
 from mechkit.results import new_manifest
-
-if TYPE_CHECKING:
-    from mechkit.behavior.generate import Generations
+from mechkit.results.files import replace_file
 
 CACHE_FORMAT = 1
 
@@ -36,6 +34,7 @@ class Endpoint:
     _: KW_ONLY
     key_env: str | None = None
     cache: str | Path | None = None
+    extra_body: Mapping[str, Any] | None = None  # fields of a request that only this server knows
     workers: int = 4
     timeout: float = 600.0
 
@@ -72,30 +71,38 @@ class Endpoint:
         repeats: int = 1,
         seed: int = 0,
         template_args: Mapping[str, Any] | None = None,
-    ) -> "Generations":
+    ) -> Generations:
         """Ask each row's text as a user turn. The table has the shape that `mk.generate` gives."""
-        from mechkit.behavior.generate import Generations
-
         if min(max_new_tokens, repeats) < 1:
             raise MechkitError("max_new_tokens and repeats must each be at least 1.")
-        table, system = read_table(prompts), _text_or_file(system)
+        table, system = read_table(prompts), text_or_file(system)
         if taken := [
             name for name in ("repeat", "response", "finished") if has_column(table, name)
         ]:
             raise MechkitError(f'Generating adds a column "{taken[0]}". Rename the table\'s own.')
-        settings = {"max_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
-        extra = (
-            {"extra_body": {"chat_template_kwargs": dict(template_args)}} if template_args else {}
-        )
+        settings: dict[str, Any] = {
+            "max_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_p": top_p,
+        }
+        extra = {"chat_template_kwargs": dict(template_args)} if template_args else {}
+        settings["extra_body"] = {**extra, **(self.extra_body or {})}
         # One request a repeat, since some servers ignore `n`.
         conversations = [
             _messages(c, system) for c in row_texts(table, text) for _ in range(repeats)
         ]
         requests = [
-            {"model": self.model, "messages": messages, "seed": _seed(seed, i), **settings, **extra}
+            {"model": self.model, "messages": messages, "seed": _seed(seed, i), **settings}
             for i, messages in enumerate(conversations)
         ]
         answers = self._answers(requests)
+        said = {(i // repeats, answer["response"]) for i, answer in enumerate(answers)}
+        if temperature and repeats > 1 and len(said) == len(table):
+            notice(
+                "No two repeats differ, so the server may be ignoring the temperature. "
+                """`transformers serve` samples with extra_body={"generation_config": """
+                """'{"do_sample": true}'}."""
+            )
         rows = table.loc[table.index.repeat(repeats)].reset_index(drop=True)
         rows = rows.assign(
             repeat=list(range(repeats)) * len(table),
@@ -108,6 +115,7 @@ class Endpoint:
                 "name": self.model,
                 "revision": ", ".join(sorted({answer["revision"] for answer in answers})),
                 "base_url": self.base_url,
+                "extra_body": dict(self.extra_body or {}),
             },
             text=text,
             framing={"system": system, "chat": True, "template_args": dict(template_args or {})},
@@ -142,7 +150,7 @@ class Endpoint:
             # A server may quote the key that it refuses.
             cause = (str(error).replace(key, "[key]") if self.key_env else str(error))[:500]
             raise MechkitError(
-                f"{self.base_url} failed on request {len(answers) + 1} of {len(requests)}: {cause} "
+                f"{self.base_url} failed on request {len(answers) + 1} of {len(requests)}: {cause.rstrip('.')}. "
                 f'Check that it is running, serves "{self.model}" and takes your key.'
             ) from None
         finally:
@@ -156,11 +164,7 @@ class Endpoint:
         digest = hashlib.sha256(json.dumps([self.base_url, request]).encode()).hexdigest()
         file = Path(self.cache, f"v{CACHE_FORMAT}-{digest}.json")
         if not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            answer = self._ask(client, request)
-            with NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
-                json.dump(answer, partial)
-            Path(partial.name).replace(file)
+            replace_file(file, json.dumps(self._ask(client, request)).encode())
         try:
             return json.loads(file.read_bytes())
         except ValueError:

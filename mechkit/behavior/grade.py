@@ -26,7 +26,7 @@ from mechkit.data import (
     row_texts,
 )
 from mechkit.data.formats import cell_text
-from mechkit.data.prompts import _text_or_file
+from mechkit.data.prompts import text_or_file
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 from mechkit.stats import mean_interval
 
@@ -109,7 +109,7 @@ def grade(
     group = group or ("group" if has_column(table, "group") else None)
     groups = group_ids(table, group, asked)
     items = _items(table, response)
-    framework = _text_or_file(framework)
+    framework = text_or_file(framework)
 
     rows = table.to_dict("records")
     read = pd.DataFrame(

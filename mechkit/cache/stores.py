@@ -119,11 +119,11 @@ class Destination:
             )
         try:
             with _writing(self.path):
-                with draft.open("wb") as raw:
-                    raw.write(description.getbuffer())
+                draft.write_bytes(description.getbuffer())
+                with draft.open("r+b") as raw:
                     _reserve(raw.fileno(), size)
-                with draft.open("r+b") as raw, h5py.File(raw, "r+") as file:
-                    cache_file.allocate_cells(file, layout)
+                    with h5py.File(raw, "r+") as file:
+                        cache_file.allocate_cells(file, layout)
                 _put_in_place(draft, path)
         finally:
             draft.unlink(missing_ok=True)

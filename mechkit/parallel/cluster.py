@@ -69,9 +69,15 @@ def cluster_pool(
                 "`dask scheduler` printed, such as tcp://HOST:8786."
             ) from None
         stack.callback(client.close)
-        if not client.nthreads():
-            notice("The scheduler has no workers yet; waiting for the first.")
         pool = ClusterPool(client, setup)
+        # All set up at once, even if the first map has one shard. A failure shows in that map.
+        warm_up = partial(_serve, pool.name, setup, lambda state, shard: None, None)
+        warming = [
+            client.submit(warm_up, pure=False, workers=[worker], allow_other_workers=True)
+            for worker in client.nthreads()
+        ]
+        if not warming:
+            notice("The scheduler has no workers yet; waiting for the first.")
         yield pool
         with suppress(OSError):  # the work is done, whatever has become of the cluster
             client.run(_forget, pool.name, on_error="ignore")

@@ -51,6 +51,8 @@ def open_pool(
         raise MechkitError("Give workers or a scheduler, not both: a cluster has its own workers.")
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise MechkitError(f"workers is {workers}. Choose from 1 to {MAX_WORKERS}.")
+    if scheduler is not None and not scheduler.strip():  # as an unset shell variable gives
+        raise MechkitError("The scheduler's address is empty. Give one such as tcp://HOST:8786.")
     if find_spec("distributed") is None:
         raise MechkitError("Workers need Dask. Install mechkit with its [cluster] extra.")
     from mechkit.parallel.cluster import cluster_pool

@@ -1,0 +1,71 @@
+import itertools
+import os
+import socket
+import time
+
+import psutil
+import pytest
+
+from mechkit import MechkitError
+from mechkit.parallel import cluster, open_pool
+
+
+def test_without_workers_tasks_run_here_lazily_after_one_setup():
+    setups = itertools.count(10)
+    with open_pool(lambda: next(setups)) as pool:
+        answers = pool.map(lambda state, shard: state + shard, itertools.count())
+        assert list(itertools.islice(answers, 3)) == [10, 11, 12]
+
+
+def test_local_workers_set_up_once_answer_in_order_and_stay_on_loopback():
+    def task(state, shard):
+        if shard == "bad":
+            raise MechkitError("a worker's complaint")
+        time.sleep(0.05)  # long enough that neither worker can take every shard
+        return shard, state
+
+    environment, drawn = dict(os.environ), itertools.count()
+    before = set(psutil.Process().children(recursive=True))
+    with open_pool(lambda: (os.getpid(), os.urandom(8)), workers=2) as pool:
+        answers = list(itertools.islice(pool.map(task, drawn), 20))
+        with pytest.raises(MechkitError, match="a worker's complaint"):
+            list(pool.map(task, [1, "bad"]))
+        started = set(psutil.Process().children(recursive=True)) - before
+        sockets = [c for p in (psutil.Process(), *started) for c in p.net_connections()]
+    shards, states = zip(*answers, strict=True)
+    pids = {pid for pid, _ in states}
+    assert shards == tuple(range(20)) and next(drawn) <= 25
+    assert len(set(states)) == len(pids) == 2 and os.getpid() not in pids
+    assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert dict(os.environ) == environment and not any(map(psutil.pid_exists, pids))
+
+
+def test_each_worker_gets_one_of_the_granted_gpus_and_a_share_of_the_cores(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    environments = cluster.worker_environments(2, gpus=3, cores=9)
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in environments] == ["4", "6"]
+    assert {env["OMP_NUM_THREADS"] for env in environments} == {"4"}
+    with pytest.raises(MechkitError, match="4 workers for 3 GPUs"):
+        cluster.worker_environments(4, gpus=3, cores=9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workers": 0}, "from 1 to"),
+        ({"scheduler": ""}, "is empty"),
+        ({"workers": 2, "scheduler": "127.0.0.1:1"}, "not both"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(options, message):
+    with pytest.raises(MechkitError, match=message), open_pool(dict, **options):
+        pass
+
+
+def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.2)
+    with socket.socket() as held:  # bound but not listening, so no one else has the port
+        held.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{held.getsockname()[1]}"
+        with pytest.raises(MechkitError, match=address), open_pool(dict, scheduler=address):
+            pass

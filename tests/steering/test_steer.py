@@ -229,3 +229,18 @@ def test_the_commands_go_from_a_cache_to_a_confusion_table(cli, model_folder, tm
     expected = mk.steer(model_folder, table, mk.open(saved), strength=-2)
     assert Confusion(**printed["confusion"]) == expected.confusion
     assert "two conditions" in cli("direction", cache, "--layer", 1).err
+
+
+@pytest.mark.real
+def test_the_antonym_vector_corrects_51_of_85_failures(smol):
+    items = pd.read_csv(files("mechkit.ladder") / "studies/starter/items.csv")
+    train, fresh = items[:100], items[304:]
+    target, control = " hot: cold\n big: small\n", " hot: table\n big: river\n"
+    both = [mk.capture(smol, train, layers=16, prefix=prefix) for prefix in (target, control)]
+    outcome = mk.steer(smol, fresh, mk.direction(*both), strength=2, prefix=target)
+    assert outcome.confusion == Confusion(corrected=51, disrupted=2, uncorrected=34, preserved=93)
+    metrics = outcome.metrics.set_index("metric").round(2)
+    assert metrics.loc["top1", ["before", "after"]].tolist() == [0.29, 0.52]
+    assert metrics.loc["accuracy", "before"] == 0.53
+    assert outcome.evidence.supported
+    assert outcome.dose.set_index("dose").loc[-1, "net"] < 0

@@ -19,6 +19,7 @@ MAIN_MEASURE = {
     "letters": "cosine",
     "digits": "cosine",
 }
+ABOUT = ["model", "rule", "run", "text", "baseline", "no_letters"]
 COPY = "source, copied"
 
 
@@ -75,7 +76,7 @@ def score_outputs(
         for text, words in (("cleaned", row.cleaned), ("raw", row.response))
         if rules[row.rule].scorer
     ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows, columns=None if rows else ABOUT)
 
 
 def _baselines(outputs: pd.DataFrame, rules: Mapping[str, Rule], seed: int) -> pd.DataFrame:

@@ -7,14 +7,20 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
+FEWEST_FOR_APPROXIMATION = 30
+
 
 def compare(first: ArrayLike, second: ArrayLike) -> dict[str, float]:
     """Mann-Whitney with Cliff's delta, and Kolmogorov-Smirnov. Missing values are left out."""
     a, b = (pd.Series(sample, dtype=float).dropna() for sample in (first, second))
     row = {"n_first": len(a), "n_second": len(b)}
-    if a.empty or b.empty:
+    if min(len(a), len(b)) < 2:
         return row | dict.fromkeys(["u", "delta", "p", "ks", "ks_p"], np.nan)
-    ranks, shape = stats.mannwhitneyu(a, b), stats.ks_2samp(a, b)
+    # Most scores are tied at 0, and then the normal approximation makes one stray output among six
+    # significant: p = 0.005, where the truth is 0.1.
+    few = min(len(a), len(b)) < FEWEST_FOR_APPROXIMATION
+    method = stats.PermutationMethod(rng=0) if few else "auto"
+    ranks, shape = stats.mannwhitneyu(a, b, method=method), stats.ks_2samp(a, b)
     return row | {
         "median_first": a.median(),
         "median_second": b.median(),

@@ -215,3 +215,8 @@ def test_each_forced_choice_answer_follows_the_notes_and_its_foil_does_not():
         assert item.prompt == f"Translate: {item.wrong}"
         ending = {"qw.": "jx.", "jx.": "kz.", "kz.": "qw."}[item.wrong[-3:]]
         assert item.answer == item.wrong[:-3] + ending
+
+
+def test_one_stray_output_among_six_is_not_significant():
+    # It falls among the six with probability 6 / 56, and the test is two-sided.
+    assert compare([0] * 5 + [1], [0] * 50)["p"] == approx(2 * 6 / 56, abs=0.02)

@@ -1,0 +1,95 @@
+"""Inside the model: being shown the inventory against being told to use it.
+
+The two prompts of a pair hold the same words, and only swap the names of the two languages. Half
+the wordings name the wanted language first. So neither length, nor a bag of words, nor the order
+of the names tells `told` from `shown`, and a probe is scored on wordings that it has not seen.
+"""
+
+from math import ceil
+
+import numpy as np
+import pandas as pd
+
+import mechkit as mk
+from mechkit.behavior import prepare
+from mechkit.data import read_table
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import LogProbs, Request
+from mechkit.ladder.study_file import read_study
+from mechkit.patching import PatchMap
+from mechkit.probes import Sweep
+from mechkit.stats import holm, mean_interval, sign_flip
+
+from .rules import HERE
+
+STUDY = read_study(HERE / "study.yaml")
+NOTES = STUDY.conditions["told"].system_file
+MOST_LAYERS_PATCHED = 10
+
+
+def pairs() -> pd.DataFrame:
+    """The story items, each with an instruction of its own in its `told` and `shown` forms."""
+    stories = read_table(STUDY.items).query("family == 'story'").reset_index(drop=True)
+    wordings = (HERE / "forced_choice/instructions.txt").read_text(encoding="utf-8").splitlines()
+    told = [wording.format(use="Velm", avoid="English") for wording in wordings]
+    shown = [wording.format(use="English", avoid="Velm") for wording in wordings]
+    table = stories.rename(columns={"prompt": "task"})
+    table = table.assign(instruction=told, shown_instruction=shown)
+    return table.assign(
+        told=table["instruction"] + " " + table["task"],
+        shown=table["shown_instruction"] + " " + table["task"],
+    )
+
+
+def probe_told(model: HookedModel, *, seed: int) -> Sweep:
+    """Can `told` be read off the prompt's last token?"""
+    acts = mk.capture(model, pairs(), text=["told", "shown"], system=NOTES)
+    return mk.probe(acts, "which", positive="told", seed=seed)
+
+
+def patch_told(model: HookedModel, *, seed: int) -> PatchMap:
+    """Where does the residual stream of `told`, put into `shown`, move the choice of language?"""
+    layers = list(range(0, model.n_layers, ceil(model.n_layers / MOST_LAYERS_PATCHED)))
+    where = {"by": "span", "spans": ["instruction", "task"], "layers": layers}
+    prompts = {"clean": "told", "corrupt": "shown", "system": NOTES}
+    return mk.patch(model, pairs(), metric="margin", seed=seed, **where, **prompts)
+
+
+def token_likelihoods(model: HookedModel) -> pd.DataFrame:
+    """The log-probability of each token of each item's two answers, under three conditions."""
+    rows, requests = [], []
+    for condition in ("unseen", "shown", "told"):
+        own = STUDY.conditions[condition]
+        items = prepare(model, STUDY.items, chat=True, system=own.system_file, prefix=own.prefix)
+        for item, (family, prompt) in enumerate(
+            zip(items.table["family"], items.prompts, strict=True)
+        ):
+            last, shared = len(prompt.tokens) - 1, len(prompt.stem) - len(prompt.tokens)
+            for which, answer in zip(("answer", "wrong"), prompt.answers, strict=True):
+                read = LogProbs(tuple(range(last, last + len(answer))), answer)
+                requests.append(Request(prompt.tokens + answer[:-1], reads=(read,)))
+                rows += [
+                    (condition, family, item, which, step, model.tokenizer.decode([token]))
+                    for step, token in enumerate(answer, -shared)  # step 0 is the decision
+                ]
+    table = pd.DataFrame(rows, columns=["condition", "family", "item", "which", "step", "token"])
+    return table.assign(
+        log_prob=[value for (read,) in model.run(requests) for value in read.tolist()]
+    )
+
+
+def gains(tokens: pd.DataFrame, *, seed: int) -> pd.DataFrame:
+    """What showing the rules, and then telling, add to the log odds of the rule's answer."""
+    sums = tokens.pivot_table("log_prob", ["family", "item"], ["which", "condition"], "sum")
+    odds = sums["answer"] - sums["wrong"]
+    rows = []
+    for family, own in odds.groupby("family"):
+        for after, before in (("shown", "unseen"), ("told", "shown")):
+            gain, items = (own[after] - own[before]).to_numpy(), np.arange(len(own))
+            low, high = mean_interval(gain, items, seed=seed)
+            rows.append(
+                {"family": family, "contrast": f"{after} - {before}", "gain": gain.mean()}
+                | {"low": float(low), "high": float(high), "p": sign_flip(gain, items, seed=seed)}
+            )
+    table = pd.DataFrame(rows)
+    return table.assign(p_adjusted=holm(table["p"]))

@@ -1,0 +1,78 @@
+"""Where outputs come from: a local model, an endpoint, or a table of saved ones.
+
+Each gives the columns model, rule, run, wording, prompt, response and finished.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import mechkit as mk
+from mechkit._messages import MechkitError, choose, notice
+from mechkit.behavior.endpoint import Endpoint
+from mechkit.data import cell_texts, find_column, has_column, label_key, labels, read_table
+from mechkit.hooks import HookedModel
+
+from .rules import Rule
+
+TEMPERATURE = 0.7
+
+
+def sample(
+    model: HookedModel | Endpoint,
+    runs: pd.DataFrame,
+    *,
+    thinking: str | None,
+    max_new_tokens: int,
+    seed: int,
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """One response to each of `runs`, and the manifest. `thinking` is "on", "off" or left alone."""
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": TEMPERATURE}
+    if thinking:
+        settings["template_args"] = {"enable_thinking": thinking == "on"}
+    if isinstance(model, Endpoint):
+        made = model.generate(runs, seed=seed, **settings)
+    else:
+        template = str(model.tokenizer.chat_template or "")
+        if thinking and "enable_thinking" not in template:
+            raise MechkitError(
+                f"The chat template of {model.name} has no switch for thinking, so on and off "
+                "would be the same. Leave out --thinking."
+            )
+        # As in the paper, a base model gets the bare text.
+        made = mk.generate(model, runs, chat=bool(template), seed=seed, **settings)
+    if thinking == "on" and not made.table["response"].str.contains("think>").any():
+        notice("Thinking was asked for, but no response shows any. The switch may be ignored.")
+    name = made.manifest["model"]["name"] + (f" (thinking {thinking})" if thinking else "")
+    return made.table.drop(columns="repeat").assign(model=name), made.manifest
+
+
+def read_outputs(file: Path, rules: Mapping[str, Rule]) -> pd.DataFrame:
+    """Saved outputs. They need `rule` and `response`; `model` defaults to the file's name."""
+    table = read_table(file)
+    outputs = pd.DataFrame(
+        {
+            "model": labels(table, "model") if has_column(table, "model") else file.stem,
+            "rule": [choose(name.casefold(), rules, "rule") for name in labels(table, "rule")],
+            "response": cell_texts(table, "response", empty=True),
+        }
+    )
+    outputs["run"] = outputs.groupby(["model", "rule"]).cumcount()
+    if has_column(table, "wording"):
+        outputs["wording"] = table[find_column(table, "wording")]
+    if has_column(table, "prompt"):
+        outputs["prompt"] = cell_texts(table, "prompt")
+    else:
+        notice(f'{file} has no column "prompt", so only echoes of our wordings can be cleaned.')
+        outputs["prompt"] = ["\n".join(rules[name].wordings) for name in outputs["rule"]]
+    said = (
+        table[find_column(table, "finished")]
+        if has_column(table, "finished")
+        else [""] * len(table)
+    )
+    truth = {"1": True, "0": False, "": None}
+    if odd := [cell for cell in said if label_key(cell) not in truth]:
+        raise MechkitError(f'In {file}, "finished" is "{odd[0]}". Write true, false or nothing.')
+    return outputs.assign(finished=[truth[label_key(cell)] for cell in said])

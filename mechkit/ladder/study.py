@@ -216,6 +216,11 @@ class Study(Section):
         return [name for name, condition in self.conditions.items() if condition.role == role]
 
     @property
+    def columns(self) -> dict[str, Any]:
+        """The keywords that say which column of the items is which."""
+        return {key: getattr(self, key) for key in ("text", "answer", "wrong", "group")}
+
+    @property
     def target(self) -> str:
         return self.named("target")[0]
 

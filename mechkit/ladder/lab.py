@@ -1,0 +1,147 @@
+"""One model at work on one study: the scores and activations that several rungs share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mechkit.behavior import Items, Scores, measure
+from mechkit.cache import Activations, capture
+from mechkit.cache.capturing import GENERATED
+from mechkit.data import cell_texts, labels
+from mechkit.hooks import HookedModel
+from mechkit.hooks.sites import parse_sites
+from mechkit.ladder.material import Material
+from mechkit.ladder.plan import Plan, contents_of
+from mechkit.ladder.rungs.behavior import Margins
+from mechkit.ladder.rungs.representation import Successes
+from mechkit.ladder.steps import Steps
+from mechkit.ladder.study import Study
+from mechkit.results import Result, new_manifest
+
+EDIT_SITE = "resid_post"
+
+R = TypeVar("R", bound=Result)
+
+
+@dataclass(frozen=True, eq=False)
+class Lab:
+    """Everything is computed when first asked for. `prefix` begins the name of each step."""
+
+    model: HookedModel
+    plan: Plan
+    steps: Steps
+    prefix: str = ""
+    _scores: dict[tuple[str, int], Scores] = field(default_factory=dict)
+    _captures: dict[str, Activations] = field(default_factory=dict)
+
+    @property
+    def material(self) -> Material:
+        return self.plan.material
+
+    @property
+    def study(self) -> Study:
+        return self.plan.material.study
+
+    def step(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
+        """Run a step, unless its result for this model, seed and `inputs` is saved."""
+        inputs = [self.model.describe(), self.study.seed, inputs]
+        return self.steps.get(self.prefix + name, inputs, compute)
+
+    def score(self, name: str, items: Items) -> Scores:
+        """Score any items, as the step `name`."""
+        rule, seed = self.study.rules[0], self.study.seed
+
+        def compute() -> Scores:
+            settings = {**items.settings, "rule": rule, "edits": [], "seed": seed}
+            manifest = new_manifest("score", model=self.model.describe(), **settings)
+            return Scores.of(items, measure(self.model, items)[0], manifest, rule, seed)
+
+        return self.step(name, [contents_of(items), rule], compute)
+
+    def scores(self, condition: str, verbalizer: int = 0) -> Scores:
+        if (condition, verbalizer) not in self._scores:
+            name = f"scores.{condition}" + f".{verbalizer + 1}" * bool(self.study.verbalizers)
+            items = self.plan.items[condition][verbalizer]
+            self._scores[condition, verbalizer] = self.score(name, items)
+        return self._scores[condition, verbalizer]
+
+    def margins(self) -> Margins:
+        """What rungs 1 and 2 are decided on."""
+        study, items, names = self.study, self.plan.target, self.material.verbalizers
+        tables = {c: [self.scores(c, v).table for v in range(len(names))] for c in study.conditions}
+        columns = [f"margin_{rule}" for rule in study.rules]
+        return Margins(
+            values={c: np.array([t[columns].T for t in own]) for c, own in tables.items()},
+            mass={c: np.array([t["mass"].mean() for t in own]) for c, own in tables.items()},
+            verbalizers=names,
+            rules=study.rules,
+            groups=items.groups,
+            sign=items.sign,
+            pairs=items.pairs,
+            shared_answers=items.shared_answers,
+            seed=study.seed,
+        )
+
+    def successes(self, condition: str) -> Successes:
+        """What rungs 3 to 5 predict and correct."""
+        items = self.plan.target
+        right = np.array(cell_texts(self.material.answered(), self.study.answer))
+        surface = {name: labels(items.table, name) for name in self.study.families}
+        if not items.shared_answers:
+            # No probe can be fitted for each of these, so it has to do better than they do.
+            if items.sides:
+                surface["side"] = labels(items.table, "side")
+            if 2 * len(set(right)) <= len(set(items.groups)):
+                surface["the right answer"] = right
+        return Successes(
+            correct=self.scores(condition).table["correct"].to_numpy(),
+            groups=items.groups,
+            sides=right if items.shared_answers else None,
+            surface=surface,
+        )
+
+    def activations(self, condition: str) -> Activations:
+        """Every cell that a probe, a reference or an intervention reads under a condition."""
+        if condition not in self._captures:
+            wanted = {*self.plan.positions[condition], "last", self.study.intervention.at}
+            # One position follows the given answers and the others a response: two sequences.
+            apart = wanted & GENERATED if "decision" in wanted else set()
+            acts = self._capture(f"activations.{condition}.h5", condition, sorted(wanted - apart))
+            if apart:
+                more = self._capture(f"responses.{condition}.h5", condition, sorted(apart))
+                acts = _joined(acts, more)
+            self._captures[condition] = acts
+        return self._captures[condition]
+
+    def inputs(self, condition: str) -> list[Any]:
+        """What a step that reads a condition's activations and successes depends on."""
+        return [contents_of(self.plan.items[condition][0]), self.study.rules[0], self._response]
+
+    @property
+    def _response(self) -> int:
+        averaged = "response_mean" in self.plan.positions[self.study.target]
+        return self.study.audit.max_new_tokens if averaged else 1
+
+    def _capture(self, name: str, condition: str, positions: Sequence[str]) -> Activations:
+        study, plan = self.study, self.plan
+        sites = [site for site, _ in parse_sites(study.probe.site)]
+        return capture(
+            self.model,
+            self.material.answered(),
+            text=study.text,
+            site=list(dict.fromkeys([*sites, EDIT_SITE])),
+            layers=sorted({0, self.model.n_layers - 1, *plan.probe_layers, *plan.edit_layers}),
+            at=positions,
+            answers=(study.answer, study.wrong),
+            max_new_tokens=self._response,
+            out=self.steps.folder / f"{self.prefix}{name}",
+            overwrite=True,
+            **self.material.framings[condition],
+        )
+
+
+def _joined(first: Activations, second: Activations) -> Activations:
+    owners = {cell: acts for acts in (first, second) for cell in acts.cells}
+    return replace(first, cells=list(owners), path=None, _read=lambda c: owners[c].get(*c))

@@ -1,0 +1,208 @@
+"""A study and the files that it names, read and checked against one another. No model is needed."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, suggest
+from mechkit.behavior.grade import grade
+from mechkit.behavior.scorers import Scorer, parse_scorer
+from mechkit.data import (
+    Framing,
+    cell_texts,
+    find_column,
+    has_column,
+    is_ragged,
+    label_key,
+    labels,
+    parse_positions,
+    read_table,
+    row_texts,
+    text_or_file,
+)
+from mechkit.hooks.sites import parse_sites
+from mechkit.ladder.study import BATTERIES, Study
+
+BUILT_IN = Path(__file__).parent / "batteries"
+MAX_ITEMS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Material:
+    """`table` holds the items that have a right answer; `unclear`, those of the third outcome."""
+
+    path: Path
+    study: Study
+    table: pd.DataFrame
+    unclear: pd.DataFrame
+    sides: tuple[str, ...] | None
+    framings: dict[str, Framing]
+    scorers: dict[str, Scorer]
+    batteries: dict[str, pd.DataFrame]
+    neutral: list[str]
+    files: dict[str, str]  # the SHA-256 of each file that was read
+
+    @property
+    def verbalizers(self) -> list[str]:
+        """A name for each verbalizer, or one empty name where the items bring their answers."""
+        both = (" / ".join(v[side] for side in self.sides or ()) for v in self.study.verbalizers)
+        return list(both) or [""]
+
+    def answered(self) -> pd.DataFrame:
+        """The items with their answer columns, filled from the first verbalizer if there is one."""
+        study = self.study
+        if not study.verbalizers:
+            return self.table
+        first, second = (study.verbalizers[0][side] for side in self.sides or ())
+        key = label_key((self.sides or ("",))[0])
+        on_first = np.array([label_key(side) == key for side in labels(self.table, "side")])
+        return self.table.assign(
+            **{
+                study.answer: np.where(on_first, first, second),
+                study.wrong: np.where(on_first, second, first),
+            }
+        )
+
+
+@contextmanager
+def blame(path: Path, key: str) -> Iterator[None]:
+    """Report a mistake as that of one key of the study file."""
+    try:
+        yield
+    except MechkitError as error:
+        raise MechkitError(f"{path}: {key}: {error}") from None
+
+
+def gather(path: Path, study: Study) -> Material:
+    """Read everything that the study names."""
+    with blame(path, "items"):
+        table = read_table(study.items)
+        if len(table) > MAX_ITEMS:
+            raise MechkitError(f"A study takes at most {MAX_ITEMS:,} items, not {len(table):,}.")
+    _check_columns(path, study, table)
+    sides, unclear = _sides(path, study, table)
+    batteries = {name: BUILT_IN / f"{name}.csv" for name in BATTERIES} | study.specificity.batteries
+    neutral = study.specificity.neutral_file or BUILT_IN / "neutral.txt"
+    prompts = [f for c in study.conditions.values() for f in (c.prefix_file, c.system_file) if f]
+    material = Material(
+        path=path,
+        study=study,
+        table=table[~unclear].reset_index(drop=True),
+        unclear=table[unclear].reset_index(drop=True),
+        sides=sides,
+        framings={name: _framing(path, study, name) for name in study.conditions},
+        scorers={name: _scorer(path, name, spec) for name, spec in study.scorers.items()},
+        batteries={name: _battery(path, name, file) for name, file in batteries.items()},
+        neutral=_lines(path, neutral),
+        files={
+            str(file): hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in (path, study.items, *prompts, *batteries.values(), neutral)
+        },
+    )
+    _try_scorers(material)
+    return material
+
+
+def _check_columns(path: Path, study: Study, table: pd.DataFrame) -> None:
+    with blame(path, "text"):
+        row_texts(table, study.text)
+    for key in () if study.verbalizers else ("answer", "wrong"):
+        with blame(path, key):
+            cell_texts(table, getattr(study, key))
+    named = {
+        "group": [study.group] if study.group else [],
+        "families": study.families,
+        "probe.transfer": study.probe.transfer,
+    }
+    for key, columns in named.items():
+        with blame(path, key):
+            for column in columns:
+                if len(set(labels(table, column))) < 2:
+                    raise MechkitError(f'The column "{column}" holds one value. It needs two.')
+    with blame(path, "probe.site"):
+        parse_sites(study.probe.site)
+    with blame(path, "probe.at"):
+        for name in parse_positions(study.probe.at):
+            if is_ragged(name):
+                raise MechkitError(f'"{name}" is many vectors for each item. A probe needs one.')
+            if name.startswith("span:"):
+                find_column(table, name.removeprefix("span:"))
+
+
+def _sides(
+    path: Path, study: Study, table: pd.DataFrame
+) -> tuple[tuple[str, ...] | None, np.ndarray]:
+    """The two sides, if the study names them, and which rows are of the third outcome."""
+    sides: tuple[str, ...] | None = study.sides
+    if study.verbalizers and not sides:
+        sides = tuple(name for name in study.verbalizers[0] if name != study.third_outcome)
+    if not sides:
+        return None, np.zeros(len(table), dtype=bool)
+    with blame(path, "sides" if study.sides else "verbalizers"):
+        column = labels(table, "side")
+        keys = np.array([label_key(side) for side in column])
+        known = [*sides, *filter(None, [study.third_outcome])]
+        for side in sorted(set(column)):
+            if label_key(side) not in map(label_key, known):
+                raise MechkitError(f'The items have the side "{side}". {suggest(side, known)}')
+        for side in sides:
+            if label_key(side) not in keys:
+                raise MechkitError(f'No item has the side "{side}". Add some.')
+    return sides, ~np.isin(keys, [label_key(side) for side in sides])
+
+
+def _framing(path: Path, study: Study, name: str) -> Framing:
+    condition = study.conditions[name]
+    with blame(path, f"conditions.{name}"):
+        return Framing(
+            system=text_or_file(condition.system_file or condition.system),
+            prefix=text_or_file(condition.prefix_file or condition.prefix),
+            chat=condition.chat,
+            template_args=condition.template_args,
+            bos=study.bos,
+            answer_sep=study.answer_sep,
+        )
+
+
+def _scorer(path: Path, name: str, spec: str) -> Scorer:
+    with blame(path, f"scorers.{name}"):
+        return parse_scorer(spec, folder=path.parent)
+
+
+def _try_scorers(material: Material) -> None:
+    """Grade a right answer, so that a missing column or a taken name shows before the work."""
+    study = material.study
+    row = material.answered().head(1)
+    row = row.assign(response=cell_texts(row, study.answer))
+    tried: list[tuple[str, str, Any]] = [("scorers", *own) for own in material.scorers.items()]
+    tried += [("judge.criteria", n, "regex:.") for n in (study.judge.criteria if study.judge else ())]
+    taken = {"said"}
+    for key, name, scorer in tried:
+        with blame(material.path, f"{key}.{name}"):
+            if name in taken:
+                raise MechkitError(f'The name "{name}" is taken. Choose another.')
+            grade(row, {name: scorer}, text=study.text)
+        taken.add(name)
+
+
+def _battery(path: Path, name: str, file: Path) -> pd.DataFrame:
+    with blame(path, f"specificity.batteries.{name}"):
+        table = read_table(file)
+        row_texts(table, "prompt")
+        answers = {column: cell_texts(table, column) for column in ("answer", "wrong")}
+        group = {"group": labels(table, "group")} if has_column(table, "group") else {}
+        return pd.DataFrame({"prompt": table[find_column(table, "prompt")], **answers, **group})
+
+
+def _lines(path: Path, file: Path) -> list[str]:
+    with blame(path, "specificity.neutral_file"):
+        lines = [line for line in (text_or_file(file) or "").splitlines() if line.strip()]
+        if not lines:
+            raise MechkitError(f"{file} is empty. Write a sentence on each line.")
+        return lines

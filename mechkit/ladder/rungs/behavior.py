@@ -1,0 +1,151 @@
+"""Rungs 1 and 2: does the prompt change the answers, and does that survive its controls?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior.scores import LITTLE_MASS
+from mechkit.ladder.verdict import LEVEL, Rung, too_few_groups
+from mechkit.stats import holm, mean_interval, sign_flip
+
+LENGTH_TOLERANCE = 0.10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Margins:
+    """Every item's margin under every condition. The first rule is the study's own."""
+
+    values: Mapping[str, np.ndarray]  # by condition: [verbalizer, rule, row]
+    mass: Mapping[str, np.ndarray]  # by condition: [verbalizer]
+    verbalizers: Sequence[str]  # one empty name where the items bring their own answers
+    rules: Sequence[str]
+    groups: np.ndarray
+    sign: np.ndarray  # +1 on the first side and -1 on the second; all +1 without sides
+    pairs: np.ndarray  # matched rows share a number; all equal where the sides are not matched
+    shared_answers: bool
+    seed: int = 0
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """For the primary metric and then M, the weights that make it a mean of row margins."""
+        if (self.sign > 0).all():
+            return {"mean margin": np.ones(len(self.sign))}
+        alike = pd.Series(self.sign).groupby([self.pairs, self.sign]).transform("size").to_numpy()
+        share = len(self.sign) / (len(set(self.pairs)) * alike)
+        return {"D": share, "M": self.sign * share / 2}
+
+    def compare(
+        self, a: str, b: str, metric: str, cell: tuple[int, int], alternative: Any
+    ) -> dict[str, Any]:
+        """A metric of condition `a` minus that of `b`, under one verbalizer and rule."""
+        gaps = self.weights[metric] * (self.values[a][cell] - self.values[b][cell])
+        low, high = mean_interval(gaps, self.groups, seed=self.seed)
+        p = sign_flip(gaps, self.groups, alternative=alternative, seed=self.seed)
+        named = {"verbalizer": self.verbalizers[cell[0]]} if any(self.verbalizers) else {}
+        estimate = {"difference": gaps.mean(), "low": low, "high": high}
+        return {**named, "rule": self.rules[cell[1]], "metric": metric, **estimate, "p": p}
+
+
+def effect(margins: Margins, target: str, reference: str) -> Rung:
+    """Rung 1: the target and the reference differ in the primary metric or in M."""
+    table = pd.DataFrame(
+        margins.compare(target, reference, metric, (verbalizer, 0), "two-sided")
+        for verbalizer, metric in product(range(len(margins.verbalizers)), margins.weights)
+    )
+    table["p_adjusted"] = holm(table["p"])
+    tables = {f'"{target}" minus "{reference}"': table}
+    flags = "".join(f" {flag}" for flag in _flags(margins, target))
+    if too_few_groups(count := len(set(margins.groups)), tests=2 * len(table)):
+        reason = f"With {count} groups no difference could reach p = {LEVEL}. Add groups."
+        return Rung(1, "not_testable", reason + flags, tables)
+
+    def words(row: Any) -> str:
+        return f"{row.metric} by {row.difference:+.3g}{_under(row)} (p = {row.p_adjusted:.2g})"
+
+    ranked = table.sort_values("p_adjusted", kind="stable")
+    passed = ranked[ranked["p_adjusted"] <= LEVEL]
+    if passed.empty:
+        nearest = words(next(ranked.itertuples()))
+        reason = f'"{target}" does not clearly differ from "{reference}". Nearest: {nearest}.'
+        return Rung(1, "not_supported", reason + flags, tables)
+    moved = " and ".join(map(words, passed.drop_duplicates("metric").itertuples()))
+    reason = f'Against "{reference}", "{target}" moves {moved}.'
+    if set(passed["metric"]) == {"M"}:
+        reason += " Only the lean moves, not how well the sides are told apart."
+    return Rung(1, "supported", reason + flags, tables)
+
+
+def controls(
+    margins: Margins,
+    target: str,
+    paraphrases: Sequence[str],
+    rivals: Sequence[str],
+    lengths: Mapping[str, int],
+) -> Rung:
+    """Rung 2: the target and every paraphrase beat every control, however answers are scored."""
+    primary = next(iter(margins.weights))
+    cells = list(product(range(len(margins.verbalizers)), range(len(margins.rules))))
+    table = pd.DataFrame(
+        {"condition": own, "control": rival} | margins.compare(own, rival, primary, cell, "greater")
+        for own, rival, cell in product([target, *paraphrases], rivals, cells)
+    )
+    tables = {f"{primary} against each control, one-sided": table} if len(table) else {}
+    if gaps := design_gaps(target, paraphrases, rivals, lengths, len(set(margins.groups))):
+        return Rung(2, "not_testable", " ".join(gaps), tables)
+    worst = next(table.nlargest(1, "p").itertuples())
+    case = (
+        f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{_under(worst)} '
+        f"by the {worst.rule} rule (p = {worst.p:.2g})"
+    )
+    if failed := int((table["p"] > LEVEL).sum()):
+        reason = f"{failed} of {len(table)} comparisons of {primary} with a control fail: {case}."
+        return Rung(2, "not_supported", reason, tables)
+    reason = f"All {len(table)} comparisons of {primary} with a control pass. The weakest: {case}."
+    return Rung(2, "supported", reason, tables)
+
+
+def design_gaps(
+    target: str,
+    paraphrases: Sequence[str],
+    rivals: Sequence[str],
+    lengths: Mapping[str, int],
+    groups: int,
+) -> list[str]:
+    """What keeps rung 2 from being tested. `lengths` is each condition's own, in tokens."""
+    gaps = []
+    if not paraphrases:
+        gaps.append("There is no paraphrase. Add a condition with that role.")
+    own = lengths[target]
+    if not any(abs(lengths[rival] - own) <= LENGTH_TOLERANCE * own for rival in rivals):
+        others = "".join(f', "{rival}" has {lengths[rival]}' for rival in rivals)
+        gaps.append(
+            f"No control is within {LENGTH_TOLERANCE:.0%} of the target's length "
+            f'("{target}" has {own} tokens{others}). Add one that is.'
+        )
+    if too_few_groups(groups):
+        gaps.append(f"With {groups} groups no comparison could reach p = {LEVEL}. Add groups.")
+    return gaps
+
+
+def _under(row: Any) -> str:
+    return f' under "{row.verbalizer}"' if hasattr(row, "verbalizer") else ""
+
+
+def _flags(margins: Margins, target: str) -> list[str]:
+    leans = margins.sign * margins.values[target][:, 0] > 0
+    found = {
+        "the model gives one answer to every item": margins.shared_answers
+        & (leans == leans[:, :1]).all(axis=1),
+        f"the answers hold under {LITTLE_MASS:.0%} of the probability": margins.mass[target]
+        < LITTLE_MASS,
+    }
+    count = len(margins.verbalizers)
+    return [
+        f'Under "{target}" {what}{f" ({hit.sum()} of {count} verbalizers)" * (count > 1)}.'
+        for what, hit in found.items()
+        if hit.any()
+    ]

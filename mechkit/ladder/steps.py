@@ -1,0 +1,106 @@
+"""A study's folder: each step is a saved result, kept for as long as its inputs stay the same."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from mechkit._messages import MechkitError, notice
+from mechkit.hooks.identity import digest
+from mechkit.results import Result, check_destination
+from mechkit.results.files import replace_file, writing
+from mechkit.results.folder import RESULT, read_result
+from mechkit.results.manifest import FORMAT
+from mechkit.results.text import plain
+
+LOOKS = "looks.json"
+
+R = TypeVar("R", bound=Result)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """`used` lists the steps of this run; `redone`, those that were not found ready."""
+
+    folder: Path
+    used: dict[str, str] = field(default_factory=dict)
+    redone: list[str] = field(default_factory=list)
+
+    def get(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
+        """The result saved under `name` if it was made from these inputs, else a new one."""
+        key, folder = digest(plain([version("mechkit"), inputs])), self.folder / name
+        result = self._saved(folder, key)
+        if result is None:
+            check_destination(folder)
+            result = compute()
+            result = replace(result, manifest={**result.manifest, "step": key})
+            result.save(folder)
+            self.redone.append(name)
+        self.used[name] = key
+        return result
+
+    def _saved(self, folder: Path, key: str) -> Any:
+        if not (folder / RESULT).is_file():
+            return None
+        try:
+            result = read_result(folder / RESULT, _kinds(Result).__getitem__)
+        except MechkitError as error:
+            notice(f"A step is redone, since it cannot be read. {error}")
+            return None
+        return result if result.manifest.get("step") == key else None
+
+    def looks(self) -> list[dict[str, Any]]:
+        """Each different intervention that has been judged on a test split in this folder."""
+        file = self.folder / LOOKS
+        if not file.exists():
+            return []
+        try:
+            record = json.loads(file.read_bytes())
+            if record["format"] > FORMAT:
+                raise MechkitError(f"{file} was written by a newer mechkit. Upgrade mechkit.")
+            return [{"step": look["step"], "time": look["time"]} for look in record["looks"]]
+        except (ValueError, LookupError, TypeError):
+            raise MechkitError(
+                f"{file}, the record of looks at the test split, is damaged or not mechkit's. "
+                "Restore it, or choose another folder."
+            ) from None
+
+    def look(self, result: Result) -> int:
+        """Record that `result` was judged on test, and count. Seeing it again is no new look."""
+        looks, key = self.looks(), result.manifest["step"]
+        if key not in [look["step"] for look in looks]:
+            looks.append({"step": key, "time": result.manifest["created"]})
+            record = json.dumps({"format": FORMAT, "looks": looks}, indent=2)
+            replace_file(self.folder / LOOKS, f"{record}\n".encode())
+        return len(looks)
+
+
+@contextmanager
+def open_steps(folder: Path) -> Iterator[Steps]:
+    """Hold `folder` for one run."""
+    check_destination(folder)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".running").acquire(timeout=0)
+        except Timeout:
+            raise MechkitError(
+                f"Another study is running in {folder}. Wait for it, or choose another folder."
+            ) from None
+    with lock:
+        steps = Steps(folder)
+        steps.looks()  # a damaged record is refused before the work, not after it
+        yield steps
+
+
+def _kinds(base: type[Result]) -> dict[str, type]:
+    """Every kind of result that is imported, as each that a step makes must be."""
+    found: dict[str, type] = {base.kind: base} if "kind" in vars(base) else {}
+    for cls in base.__subclasses__():
+        found = _kinds(cls) | found
+    return found

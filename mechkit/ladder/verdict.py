@@ -1,0 +1,84 @@
+"""How a rung ends, and what the rungs together allow one to say."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import pandas as pd
+
+from mechkit.results import Chart
+
+LEVEL = 0.05
+NAMES = ("effect", "controls", "correlation", "generalization", "intervention", "specificity")
+
+Verdict = Literal["supported", "not_supported", "not_testable", "not_run"]
+
+CLAIMS = (
+    'Nothing can be claimed about "{target}"',
+    '"{target}" changes the model\'s answers',
+    '"{target}" improves the answers beyond its controls, and so does each paraphrase',
+    '"{target}" beats its controls, and activations predict where it succeeds',
+    '"{target}" beats its controls, and activations predict where it succeeds, on unseen '
+    "families or paraphrases too",
+    '"{target}" beats its controls, activations predict where it succeeds, and an edit of them '
+    "corrects failures",
+    '"{target}" beats its controls, activations predict where it succeeds, and an edit of them '
+    "corrects failures without harming the side tasks",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Rung:
+    """A verdict with its reason. `tables`, `notes` and `charts` are shown beside it."""
+
+    number: int
+    verdict: Verdict
+    reason: str
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    charts: tuple[Chart, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return NAMES[self.number - 1]
+
+    def beside(
+        self,
+        tables: dict[str, pd.DataFrame] | None = None,
+        notes: Iterable[str] = (),
+        charts: Iterable[Chart] = (),
+    ) -> "Rung":
+        """The same verdict, with more to look at."""
+        return replace(
+            self,
+            tables=self.tables | {k: table for k, table in (tables or {}).items() if len(table)},
+            notes=(*self.notes, *notes),
+            charts=(*self.charts, *charts),
+        )
+
+
+def all_of(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of tests that must all pass, one failure decides, even where another cannot be made."""
+    found = set(verdicts)
+    worst_first: tuple[Verdict, ...] = ("not_supported", "not_testable", "supported")
+    return next(verdict for verdict in worst_first if verdict in found)
+
+
+def too_few_groups(count: int, *, tests: int = 1) -> bool:
+    """Whether even groups that all agree could not pass a sign-flip test shared `tests` ways."""
+    return tests * 0.5**count > LEVEL
+
+
+def height(rungs: Sequence[Rung]) -> int:
+    """The highest rung with every rung below it supported."""
+    return next((i for i, rung in enumerate(rungs) if rung.verdict != "supported"), len(rungs))
+
+
+def claim(rungs: Sequence[Rung], target: str, model: str) -> str:
+    """What the study shows, and why it goes no further."""
+    top = height(rungs)
+    said = f"{CLAIMS[top].format(target=target)}, on these prompts and {model}."
+    if top == len(rungs):
+        return f"{said} All {top} rungs are supported."
+    stop = rungs[top]
+    return f"{said} Rung {stop.number}, {stop.name}, is {stop.verdict.replace('_', ' ')}."

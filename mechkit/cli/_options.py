@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,12 +34,17 @@ class ModelFlags:
     backend: Annotated[str | None, Option(help="transformers, transformer_lens or nnsight.")] = None
     fast: Annotated[bool, Option(help="Take the shortcuts that pass their self-check.")] = True
 
-    def load(self) -> "HookedModel":
+    def load(self, sites: str | Iterable[str] = "resid_post") -> "HookedModel":
+        """The model, on the back end that `sites` need unless one is named."""
         if self.model is None:
             raise MechkitError("Name a model with --model, such as openai-community/gpt2.")
         from mechkit.hooks import load
+        from mechkit.hooks.sites import ATTENTION_SITES, parse_sites
 
-        return load(**dataclasses.asdict(self))
+        options = dataclasses.asdict(self)
+        if any(site in ATTENTION_SITES for site, _ in parse_sites(sites)):
+            options["backend"] = self.backend or "transformer_lens"
+        return load(**options)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def capture(
     from mechkit import cache
 
     activations = cache.capture(
-        partial(model.load),  # loaded where it runs, and once the table has been checked
+        partial(model.load, site),  # loaded where it runs, and once the table has been checked
         table,
         text=text or "prompt",
         site=site,

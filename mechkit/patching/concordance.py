@@ -1,0 +1,115 @@
+"""One map is one result: how far it holds under other corruptions and metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError
+from mechkit.data import TableLike
+from mechkit.hooks import HookedModel, load
+from mechkit.patching.patch_map import LEVEL, PatchMap
+from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric
+from mechkit.patching.verbs import patch
+from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Agreement(Result):
+    """`table` has each cell's effect in every map, its `weakest`, and whether it `survives`."""
+
+    kind: ClassVar[str] = "agreement"
+    maps: dict[str, PatchMap]  # by "corruption, metric"
+    ranks: np.ndarray  # [map, map]: Spearman's correlation of the effects' sizes
+
+    @property
+    def survivors(self) -> pd.DataFrame:
+        """The cells that hold in every map, strongest first."""
+        held = self.table[self.table["survives"]]
+        return held.sort_values("weakest", key=abs, ascending=False).drop(columns="survives")
+
+    def summary(self) -> str:
+        others = self.ranks[np.triu_indices(len(self.maps), 1)]
+        return (
+            f"Rank agreement between {len(self.maps)} maps: {others.min():.2f} to {others.max():.2f}. "
+            f"{self._caption()}\n{text_table(self.survivors.drop(columns='site'), rows=12)}"
+        )
+
+    def chart(self) -> Chart:
+        (panel,) = next(iter(self.maps.values())).chart().panels
+        assert isinstance(panel, Heatmap)
+        shown = {
+            c: self.table[c].to_numpy().reshape(panel.values.shape) for c in ("weakest", "survives")
+        }
+        weakest = replace(
+            panel,
+            values=shown["weakest"],
+            marks=shown["survives"],
+            low=None,
+            high=None,
+            title=f"{panel.title}: weakest effect in any map",
+        )
+        names = Axis(ticks=list(self.maps))
+        text = np.char.mod("%.2f", self.ranks)
+        ranks = Heatmap(
+            self.ranks,
+            x=names,
+            y=names,
+            title="Rank agreement",
+            label="Spearman",
+            limits=(-1, 1),
+            text=text,
+        )
+        return Chart([weakest, ranks], caption=self._caption())
+
+    def _caption(self) -> str:
+        settings = self.manifest
+        return (
+            f"{settings['model']['name']}, n = {settings['pairs']} pairs, mode {settings['mode']}. "
+            f"{self.table['survives'].sum()} cells survive: in every map they have one sign, "
+            f"corrected p ≤ {LEVEL} and an effect of {settings['threshold']:g} or more."
+        )
+
+
+def agreement(
+    model: HookedModel | str,
+    pairs: TableLike,
+    *,
+    corruption: str | Sequence[str] = ("pair", "resample", "mean"),
+    metric: Metric | Sequence[Metric] = ("logit_diff", "probability", "kl"),
+    threshold: float = 0.02,
+    **options: Any,
+) -> Agreement:
+    """Make one map under each corruption and metric, and compare them.
+
+    A corruption is one of `mk.patch`'s, or the name of another column of corrupted prompts. The
+    other options are `mk.patch`'s. If any corruption is an ablation, all maps are noising maps.
+    """
+    names = corruption.split(",") if isinstance(corruption, str) else corruption
+    names = list(dict.fromkeys(name.strip() for name in names))
+    if set(names) & set(ABLATIONS):
+        options["mode"] = options.get("mode") or "noise"
+    model = load(model)
+    maps = {}
+    for name in names:
+        own = {"corruption": name} if name in CORRUPTIONS else {"corrupt": name}
+        made = patch(model, pairs, metric=metric, **{**options, **own, "control": 0})
+        maps |= {f"{name}, {each}": made.with_metric(each) for each in made.metrics}
+    if len(maps) < 2:
+        raise MechkitError("Agreement needs two maps. Name more corruptions or metrics.")
+    effects = pd.DataFrame({name: own.table["effect"] for name, own in maps.items()})
+    # KL grows whichever way a patch pushes, so it has a size but no sign to agree with.
+    signed = effects[[name for name, own in maps.items() if own.metric != "kl"] or list(maps)]
+    one_sign = np.sign(signed).nunique(axis=1) == 1
+    weakest = effects.abs().min(axis=1, skipna=False) * np.sign(signed.iloc[:, 0]) * one_sign + 0.0
+    significant = np.all([own.table["p_adjusted"] <= LEVEL for own in maps.values()], axis=0)
+    table = made.table[["site", *made.grid.axes]].assign(
+        survives=significant & (weakest.abs() >= threshold), weakest=weakest
+    )
+    # Cells that no map can move, such as a shared start, would agree for nothing.
+    ranks = effects[(effects != 0).any(axis=1)].abs().corr(method="spearman").to_numpy()
+    kept = {name: made.manifest[name] for name in ("model", "pairs", "mode", "seed")}
+    manifest = new_manifest("agreement", **kept, corruption=names, threshold=threshold)
+    return Agreement(table=table.join(effects), manifest=manifest, maps=maps, ranks=ranks)

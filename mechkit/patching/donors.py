@@ -1,0 +1,104 @@
+"""Donor values that no run of the pair gives: means, noise, and rows of a cache."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechkit._messages import MechkitError
+from mechkit.cache import Activations, open_cache
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import Activation, Request, Shift, Write
+from mechkit.patching.pairs import Pair
+
+
+class Bank:
+    """Activations captured at="all", by the same model and with no edits."""
+
+    def __init__(self, model: HookedModel, source: Activations | str | Path) -> None:
+        self.activations = source if isinstance(source, Activations) else open_cache(source)
+        if self.activations.model.get("weights") != model.describe()["weights"]:
+            raise MechkitError(f"The donors were not captured from {model.name} as it is loaded.")
+        if self.activations.manifest.get("edits"):
+            raise MechkitError("The donors were captured under edits. Capture them without.")
+        self._offsets = self.activations.offsets("all")
+        self._rows = {tuple(tokens): row for row, tokens in enumerate(self.activations.tokens)}
+
+    def of(self, tokens: tuple[int, ...], site: str, layer: int) -> Tensor:
+        """One prompt's activations, [position, width]."""
+        if tokens not in self._rows:
+            raise MechkitError(
+                "A donor prompt is not in the cache. Capture the donors' column with the same "
+                "system, prefix and bos as here."
+            )
+        return torch.from_numpy(
+            self.activations.select([self._rows[tokens]]).get(site, layer, "all")
+        )
+
+    def each(self, site: str, layer: int) -> Iterator[Tensor]:
+        """Every prompt's activations, [position, width]."""
+        flat = torch.from_numpy(self.activations.get(site, layer, "all"))
+        return iter(flat.split(np.diff(self._offsets).tolist()))
+
+
+class Mean:
+    """The mean over prompts at each distance from their end.
+
+    The first token has a mean of its own: its norm is many times that of the others.
+    """
+
+    def __init__(self) -> None:
+        self._sums: Tensor | None = None
+        self._counts = torch.zeros(0, 1)
+
+    def add(self, prompt: Tensor) -> None:
+        sums = prompt.new_zeros(0, prompt.shape[1]) if self._sums is None else self._sums
+        grow = (0, 0, 0, max(0, len(prompt) - len(sums)))
+        self._sums, self._counts = (torch.nn.functional.pad(x, grow) for x in (sums, self._counts))
+        self._sums[: len(prompt)] += prompt.flip(0).roll(1, 0)
+        self._counts[: len(prompt)] += 1
+
+    def at(self, length: int) -> Tensor:
+        """The means for a prompt of `length` tokens, [position, width]."""
+        assert self._sums is not None
+        if length > len(self._sums):
+            raise MechkitError("A prompt is longer than any of the donors. Add longer donors.")
+        return (self._sums / self._counts)[:length].roll(-1, 0).flip(0)
+
+
+def means(
+    model: HookedModel, pairs: Sequence[Pair], bank: Bank | None, site: str, layers: Sequence[int]
+) -> dict[tuple[str, int], Mean]:
+    """Means over the bank's prompts, or over the clean ones."""
+    found = {(site, layer): Mean() for layer in layers}
+    if bank:
+        for (_, layer), mean in found.items():
+            for prompt in bank.each(site, layer):
+                mean.add(prompt)
+        return found
+    stems = (pair.clean.stem for pair in pairs)
+    reads = (
+        Request(s, (), (Activation(site, tuple(layers), tuple(range(len(s)))),)) for s in stems
+    )
+    for (by_layer,) in model.run(reads):
+        for mean, prompt in zip(found.values(), by_layer, strict=True):
+            mean.add(prompt)
+    return found
+
+
+def noise(
+    model: HookedModel, pairs: Sequence[Pair], span: str, scale: float, seed: int
+) -> list[Write]:
+    """For each pair, Gaussian noise on a span's embeddings, `scale` times their own spread."""
+    spans = [tuple(pair.positions(span)) for pair in pairs]
+    reads = [(Activation("resid_pre", (0,), positions),) for positions in spans]
+    requests = (Request(pair.clean.stem, (), own) for pair, own in zip(pairs, reads, strict=True))
+    spread = torch.cat([embedded[0] for (embedded,) in model.run(requests)]).std()
+    random = torch.Generator().manual_seed(seed)
+    drawn = (torch.randn(len(positions), model.width, generator=random) for positions in spans)
+    return [
+        Write("resid_pre", 0, positions, Shift(scale * spread * values))
+        for positions, values in zip(spans, drawn, strict=True)
+    ]

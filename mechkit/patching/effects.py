@@ -1,0 +1,80 @@
+"""From each pair's raw values to effects, with intervals and p-values by group."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mechkit.patching.patcher import Raw
+from mechkit.stats import bootstrap_weights, mean_interval, sign_flip_map
+from mechkit.stats.bootstrap import bootstrap_interval
+from mechkit.stats.groups import group_sums
+
+CELLS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """One metric's effects, where 1 means that a patch carries all of clean minus corrupt."""
+
+    moved: np.ndarray  # [pair, patch], in the metric's units; NaN where a pair has no such token
+    gaps: np.ndarray  # [pair]: clean minus corrupt
+    groups: np.ndarray
+    raw_because: str  # why effects are left in the metric's units; empty if they are not
+
+    @classmethod
+    def of(cls, raw: Raw, metric: str, groups: np.ndarray, *, mode: str, seed: int) -> "Effects":
+        patched, clean, corrupt = (np.float64(part[metric]) for part in vars(raw).values())
+        moved = patched - corrupt[:, None] if mode == "denoise" else clean[:, None] - patched
+        gaps = clean - corrupt
+        low, high = mean_interval(gaps, groups, seed=seed)
+        reason = ""
+        if low <= 0 <= high or abs(gaps.mean()) <= 1e-4 * np.mean(abs(clean) + abs(corrupt)):
+            interval = "" if np.isnan(low) else f", interval {low:.3g} to {high:.3g}"
+            reason = (
+                f"Clean and corrupt cannot be told apart (a gap of {gaps.mean():.3g}{interval}), "
+                "so effects are raw changes in the metric."
+            )
+        return cls(moved, gaps, groups, reason)
+
+    def _parts(self, moved: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The numerator and the denominator that each pair adds to each effect."""
+        units = np.ones(len(moved)) if self.raw_because else self.gaps
+        return np.nan_to_num(moved), ~np.isnan(moved) * units[:, None]
+
+    @property
+    def values(self) -> np.ndarray:
+        """[patch], with the metric averaged over pairs first."""
+        above, below = self._parts(self.moved)
+        return _ratio(above.sum(0), below.sum(0))
+
+    @property
+    def by_pair(self) -> np.ndarray:
+        """[pair, patch], on the common scale, so that they average to `values`."""
+        _, below = self._parts(self.moved)
+        return _ratio(self.moved * (~np.isnan(self.moved)).sum(0), below.sum(0))
+
+    def inference(self, seed: int) -> dict[str, np.ndarray]:
+        """The columns effect, low, high, p, p_adjusted and pairs."""
+        count, values = len(set(self.groups)), self.values
+        weights = bootstrap_weights(np.arange(count), seed=seed)
+        low, high = (np.where((count > 1) & (values == 0), 0, np.nan) for _ in range(2))
+        varied = np.flatnonzero(np.nan_to_num(self.moved).any(0))
+        for first in range(0, len(varied), CELLS_AT_ONCE):
+            some = varied[first : first + CELLS_AT_ONCE]
+            above, below = (
+                group_sums(part, self.groups) for part in self._parts(self.moved[:, some])
+            )
+            low[some], high[some] = bootstrap_interval(
+                _ratio(weights @ above, weights @ below), count
+            )
+        p, adjusted = (np.where(np.isnan(values), np.nan, 1.0) for _ in range(2))
+        if len(varied):
+            moved = np.nan_to_num(self.moved[:, varied])
+            p[varied], adjusted[varied] = sign_flip_map(moved, self.groups, seed=seed)
+        pairs = (~np.isnan(self.moved)).sum(0)
+        columns = {"effect": values, "low": low, "high": high, "p": p, "p_adjusted": adjusted}
+        return {**columns, "pairs": pairs}
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return above / np.where(below == 0, np.nan, below) + 0.0  # adding zero turns -0 into 0

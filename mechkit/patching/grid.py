@@ -1,0 +1,142 @@
+"""The axes of a map, and the cells that each of its entries patches."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from numbers import Integral
+from typing import Any
+
+from mechkit._messages import MechkitError, choose
+from mechkit.hooks import HookedModel
+from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers
+from mechkit.patching.pairs import Pair
+from mechkit.patching.trial import Cell
+
+BY = ("position", "head", "span", "head,position", "head,span", "layer")
+MAX_CELLS = 100_000
+
+Where = int | str | Sequence[int | str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """`axes` holds the layers, then any heads, then any positions or spans."""
+
+    site: str
+    axes: dict[str, list[Any]]
+    window: int
+    n_layers: int
+    over: list[Any]  # the positions that a map with no such axis patches together
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    def entries(self) -> list[tuple[Any, ...]]:
+        """The labels of each entry, in the order of a flattened map."""
+        return list(product(*self.axes.values()))
+
+    def index(self, entry: Sequence[Any]) -> int:
+        """Where an entry, given by its labels, lies in a flattened map."""
+        if len(entry) != len(self.axes):
+            raise MechkitError(f"A cell of this map is ({', '.join(self.axes)}), not {entry}.")
+        flat = 0
+        for (name, labels), label in zip(self.axes.items(), entry, strict=True):
+            names = [str(own) for own in labels]
+            flat = flat * len(labels) + names.index(choose(str(label), names, f"mapped {name}"))
+        return flat
+
+    def cells(self, entry: Sequence[Any]) -> list[Cell]:
+        """What one entry patches: its window of layers, centred and cut off at the ends."""
+        named = dict(zip(self.axes, entry, strict=True))
+        first = named["layer"] - self.window // 2
+        layers = range(max(0, first), min(self.n_layers, first + self.window))
+        places = [named["position"]] if "position" in named else self.over
+        return [Cell(self.site, n, place, named.get("head")) for n in layers for place in places]
+
+
+def make_grid(
+    model: HookedModel,
+    pairs: Sequence[Pair],
+    *,
+    site: str,
+    by: str,
+    layers: Layers,
+    heads: Layers,
+    at: Where,
+    window: int,
+) -> Grid:
+    spots = model.cells(site, layers)
+    if len(sites := {name for name, _ in spots}) > 1:
+        raise MechkitError("A map has one site. Make one for each, and export them with beside=.")
+    if window < 1 or (window > 1 and "final_norm" in sites):
+        raise MechkitError("A window is 1 or more layers, and final_norm has only one.")
+    site = sites.pop()
+    axes: dict[str, list[Any]] = {"layer": [layer for _, layer in spots]}
+    if "head" in by:
+        axes["head"] = parse_heads(model, site, heads)
+    places = _spans(pairs, at) if "span" in by else _positions(pairs, at)
+    if "span" in by or "position" in by:
+        axes["position"] = places
+    if (count := prod(map(len, axes.values()))) > MAX_CELLS:
+        raise MechkitError(
+            f"This map has {count:,} cells, and the limit is {MAX_CELLS:,}. Ask for a part of it "
+            'with layers, heads or at, or use by="span".'
+        )
+    return Grid(site, axes, window, model.n_layers, [None] if at is None else places)
+
+
+def parse_heads(model: HookedModel, site: str, heads: Layers) -> list[int]:
+    if site not in HEAD_SITES:
+        raise MechkitError(f'"{site}" has no heads. Use site="head".')
+    try:
+        return parse_layers(heads, len(model.head_columns(site)))
+    except MechkitError as error:
+        raise MechkitError(str(error).replace("layer", "head")) from None
+
+
+def checked_cell(model: HookedModel, pairs: Sequence[Pair], cell: Cell) -> Cell:
+    """A user's cell, with every part of it checked and in its canonical form."""
+    ((site, layer),) = model.cells(cell.site, cell.layer)
+    head = None if cell.head is None else parse_heads(model, site, cell.head)[0]
+    position = None if cell.position is None else _positions(pairs, [cell.position])[0]
+    return Cell(site, layer, position, head)
+
+
+def _names(pairs: Sequence[Pair]) -> list[str]:
+    return [*(name.removeprefix("span:") for name in pairs[0].clean.marks), "last", "other"]
+
+
+def _parts(at: Where) -> Iterable[str]:
+    parts = str(at).split(",") if isinstance(at, str | int | Integral) else at or ()
+    return (str(part).strip().removeprefix("span:") for part in parts)
+
+
+def _spans(pairs: Sequence[Pair], at: Where) -> list[Any]:
+    names = _names(pairs)
+    if not pairs[0].clean.marks:
+        raise MechkitError('by="span" needs spans: name the column that holds the text of each.')
+    return names if at is None else [choose(part, names, "span") for part in _parts(at)]
+
+
+def _positions(pairs: Sequence[Pair], at: Where) -> list[Any]:
+    """Indices count from the start if all prompts are equally long, and otherwise from the end."""
+    lengths = {len(pair.clean.stem) for pair in pairs}
+    longest = max(lengths)
+    every = range(longest) if len(lengths) == 1 else range(-longest, 0)
+    places: list[Any] = []
+    for part in ["all"] if at is None else _parts(at):
+        if part == "all" or set(part) <= set("0123456789-: "):
+            try:
+                chosen = parse_layers(part, longest)
+            except MechkitError as error:
+                message = str(error).replace("this model's", "the prompts'")
+                raise MechkitError(message.replace("layer", "position")) from None
+            from_start = part.isdigit()
+            places += [index if from_start else every[index] for index in chosen]
+        else:
+            places.append(choose(part, _names(pairs), "position or span"))
+    if not places:
+        raise MechkitError("at names no position. Leave it out to patch them all.")
+    return list(dict.fromkeys(places))

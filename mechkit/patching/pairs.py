@@ -1,0 +1,184 @@
+"""From a table to pairs of a clean and a corrupted prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, notice
+from mechkit.data import (
+    Prompt,
+    Prompter,
+    as_text,
+    cell_texts,
+    find_column,
+    group_ids,
+    has_column,
+    row_texts,
+)
+from mechkit.hooks import HookedModel
+from mechkit.patching.alignment import align
+from mechkit.patching.setup import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Positions are those of the clean prompt; `matched` takes them to the corrupted one's."""
+
+    index: int
+    clean: Prompt
+    corrupt: Prompt
+    matched: dict[int, int]
+    right: tuple[int, ...]  # the token, or the set of tokens, at the decision
+    wrong: tuple[int, ...]
+    row: dict[str, Any]
+
+    def positions(self, where: int | str | None) -> Sequence[int]:
+        """The tokens of an index, a span, "last" or "other"; all of them for None."""
+        length, spans = len(self.clean.stem), self.clean.marks
+        if where is None:
+            return range(length)
+        if isinstance(where, int):
+            return [where % length] if -length <= where < length else []
+        if where == "last":
+            return [length - 1]
+        if where == "other":
+            return [p for p in range(length - 1) if not any(p in span for span in spans.values())]
+        return spans[f"span:{where}"]
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    table: pd.DataFrame
+    pairs: list[Pair]
+    groups: np.ndarray
+    partners: list[int] | None  # for each pair, one of another group
+    framing: dict[str, Any]
+
+
+def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
+    """Tokenize, check and align every row."""
+    by_spans = setup.align == "spans"
+    contents = row_texts(table, setup.clean)
+    texts = [as_text(content) for content in contents]
+    group = setup.group or ("group" if has_column(table, "group") else None)
+    groups = group_ids(table, group, texts)
+    partners = _partners(groups, setup.seed)
+    right, wrong = _answers(table, setup)
+    answers = [a + b for a, b in zip(right, wrong, strict=True)]
+    prompter = Prompter(model.tokenizer, **setup.framing)
+    spans = [f"span:{name}" for name in setup.span_names]
+    cleans = corrupts = prompter.encode_rows(table, contents, answers=answers, at=spans)
+    if setup.corruption == "pair":
+        corrupts = _paired(model, table, setup, answers, cleans)
+    elif setup.corruption == "resample":
+        if partners is None:
+            raise MechkitError("Resampling draws from other groups, and there is one. Add rows.")
+        corrupts = [replace(cleans[j], answers=cleans[i].answers) for i, j in enumerate(partners)]
+    model.check_fits(cleans)
+    model.check_fits(corrupts)
+    pairs = []
+    for index, row in enumerate(table.to_dict("records")):
+        clean, corrupt = cleans[index], corrupts[index]
+        try:
+            tokens = _decisive(clean, sets=len(answers[index]) > 2)
+            if setup.corruption == "pair":
+                _check_differ(model, clean, corrupt)
+            matched = align(clean, corrupt, by_spans=by_spans and bool(corrupt.marks))
+        except MechkitError as error:
+            raise MechkitError(f"Row {index + 1}: {error}") from None
+        count = len(right[index])
+        pairs.append(Pair(index, clean, corrupt, matched, tokens[:count], tokens[count:], row))
+    if uneven := sum(len(pair.clean.stem) != len(pair.corrupt.stem) for pair in pairs):
+        rule = "span by span" if by_spans else "from the end, after their shared start"
+        notice(f"In {uneven} of {len(pairs)} pairs the prompts differ in length: aligned {rule}.")
+    return Pairs(table, pairs, groups, partners, prompter.describe())
+
+
+def _answers(table: pd.DataFrame, setup: Setup) -> list[list[list[str]]]:
+    """Each row's right answers and its wrong ones, which only some metrics need."""
+    split = "token_sets" in setup.metrics
+    optional = setup.wrong == "wrong" and not {"logit_diff", "margin"} & set(setup.metrics)
+
+    def column(name: str) -> list[list[str]]:
+        cells = zip(table[find_column(table, name)], cell_texts(table, name), strict=True)
+        return [
+            list(map(str, cell))
+            if isinstance(cell, list | tuple | np.ndarray)
+            else (text.split("|") if split else [text])
+            for cell, text in cells
+        ]
+
+    absent = optional and not has_column(table, setup.wrong)
+    right, wrong = column(setup.answer), [[]] * len(table) if absent else column(setup.wrong)
+    if not all(right) or not (absent or all(wrong)):
+        raise MechkitError("A row has an empty list of answers. Fill it in or remove the row.")
+    if "margin" in setup.metrics and max(map(len, right + wrong)) > 1:
+        raise MechkitError('"margin" compares two phrases. For sets, use "token_sets".')
+    return [right, wrong]
+
+
+def _paired(
+    model: HookedModel,
+    table: pd.DataFrame,
+    setup: Setup,
+    answers: list[list[str]],
+    cleans: list[Prompt],
+) -> list[Prompt]:
+    """The corrupted prompts: another column, or the same item under another condition."""
+    other = {"system": setup.corrupt_system, "prefix": setup.corrupt_prefix}
+    other = {name: value for name, value in other.items() if value is not None}
+    same = other and setup.corrupt == "corrupt" and not has_column(table, "corrupt")
+    contents = row_texts(table, setup.clean if same else setup.corrupt)
+    prompter = Prompter(model.tokenizer, **{**setup.framing, **other})
+    prompts = prompter.encode_rows(table, contents, answers=answers)
+    # A span whose text differs in the corrupted prompt has a column such as `corrupt_subject`.
+    own = {name: f"{setup.corrupt}_{name}" for name in setup.span_names}
+    uneven = any(len(a.stem) != len(b.stem) for a, b in zip(cleans, prompts, strict=True))
+    if setup.align == "spans" and (uneven or any(has_column(table, c) for c in own.values())):
+        spans = pd.DataFrame(
+            {n: cell_texts(table, c if has_column(table, c) else n) for n, c in own.items()}
+        )
+        try:
+            at = [f"span:{name}" for name in own]
+            return prompter.encode_rows(spans, contents, answers=answers, at=at)
+        except MechkitError as error:
+            columns = " or ".join(f'"{column}"' for column in own.values())
+            raise MechkitError(
+                f"{error} Where the corrupted prompt has other words, put them in {columns}."
+            ) from None
+    return prompts
+
+
+def _decisive(prompt: Prompt, *, sets: bool) -> tuple[int, ...]:
+    """Each answer's token at the point where they part."""
+    rests = [answer[len(prompt.stem) - len(prompt.tokens) :] for answer in prompt.answers]
+    if sets and max(map(len, rests)) > 1:
+        raise MechkitError("The members of a set must differ in one last token. Drop longer ones.")
+    tokens = tuple(rest[0] for rest in rests)
+    if len(set(tokens)) < len(tokens):
+        raise MechkitError("One answer is the start of the other, so no token tells them apart.")
+    return tokens
+
+
+def _check_differ(model: HookedModel, clean: Prompt, corrupt: Prompt) -> None:
+    if clean.tokens == corrupt.tokens:
+        raise MechkitError("The clean and the corrupted prompt are the same. Change one.")
+    if clean.answers != corrupt.answers:
+        shown = [model.tokenizer.convert_ids_to_tokens(p.answers[0]) for p in (clean, corrupt)]
+        raise MechkitError(
+            f"The answers split into other tokens after each prompt ({shown[0]} and {shown[1]}). "
+            "End both prompts alike."
+        )
+
+
+def _partners(groups: np.ndarray, seed: int) -> list[int] | None:
+    if len(set(groups)) < 2:
+        return None
+    rng = np.random.default_rng(seed)
+    partners = rng.permutation(len(groups))
+    while (same := groups[partners] == groups).any():
+        partners[same] = rng.integers(len(groups), size=same.sum())
+    return partners.tolist()

@@ -1,0 +1,219 @@
+"""Runs patches on pairs, and keeps their baselines and donors from one call to the next."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import Activation, Distribution, Put, Request, Write
+from mechkit.patching import donors
+from mechkit.patching.metrics import Gauge, Values
+from mechkit.patching.pairs import Pair, Pairs
+from mechkit.patching.setup import Setup
+from mechkit.patching.trial import Cell, Run, Trial
+
+FLOATS_HELD = 2**27  # of donors, for the pairs that are worked on together
+TOKENS_HELD = 2048
+
+Patches = Sequence[Sequence[Cell]]  # the cells of each patch are patched together
+Spot = tuple[str, int]
+Method = Callable[["Patcher", list[Trial], Patches], list[Values]]
+
+
+@dataclass(frozen=True, eq=False)
+class Raw:
+    """Each pair's values, by name: [pair, patch] when patched, and [pair] for the two baselines."""
+
+    patched: dict[str, np.ndarray]  # NaN where a pair has no such token
+    clean: dict[str, np.ndarray]
+    corrupt: dict[str, np.ndarray]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Raw"]) -> "Raw":
+        each = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*({n: np.concatenate([d[n] for d in own]) for n in own[0]} for own in each))
+
+
+def exact(patcher: "Patcher", trials: list[Trial], patches: Patches) -> list[Values]:
+    """Run each patch."""
+    model = patcher.model
+    return patcher.evaluate(trials, ([trial.writes(model, p) for p in patches] for trial in trials))
+
+
+class Patcher:
+    def __init__(self, model: HookedModel, pairs: Pairs, setup: Setup, *, top: int = 0) -> None:
+        self.model, self.pairs, self.setup, self.top = model, pairs, setup, top
+        self._bank = None if setup.donors is None else donors.Bank(model, setup.donors)
+        self._weights = ""
+
+    def sweep(
+        self,
+        patches: Patches,
+        *,
+        method: Method = exact,
+        mismatched: bool = False,
+        only: Iterable[int] | None = None,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> Raw:
+        """Apply each patch to each pair, or to those in `only`."""
+        self._follow_weights()
+        spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
+        sites = tuple(sorted({site for site, _ in spots}))
+        parts = []
+        for chunk in self._chunks(range(len(self.pairs.pairs)) if only is None else only, spots):
+            key = (tuple(chunk), mismatched, sites if self.setup.ablates else ())
+            if key not in self._trials:
+                self._trials = {k: v for k, v in self._trials.items() if k[0] == key[0]}
+                self._trials[key] = self._begin(chunk, mismatched, sites)
+            trials = self._trials[key]
+            self.fetch(trials, spots)
+            for trial, values in zip(trials, method(self, trials, patches), strict=True):
+                absent = [not trial.reaches(cells) for cells in patches]
+                patched = {
+                    name: value.float().numpy()[None].copy() for name, value in values.items()
+                }
+                for value in patched.values():
+                    value[0, absent] = np.nan
+                ends = (
+                    {n: v[[i]].float().numpy() for n, v in trial.baselines.items()} for i in (0, 1)
+                )
+                parts.append(Raw(patched, *ends))
+            advance(len(chunk))
+        return Raw.joined(parts)
+
+    def evaluate(
+        self, trials: list[Trial], writes: Iterable[Sequence[tuple[Write, ...]]]
+    ) -> list[Values]:
+        """The metrics of each trial's base run under each of its sets of writes."""
+        plans = list(zip(trials, writes, strict=True))
+        answered = self.model.run(
+            (
+                request
+                for trial, sets in plans
+                for own in filter(None, sets)
+                for request in trial.gauge.requests(trial.base.prompt, trial.base.writes + own)
+            ),
+            remember=True,
+        )
+        found = []
+        for trial, sets in plans:
+            unpatched = [int(self.setup.denoises)] * len(sets)
+            found.append({name: value[unpatched] for name, value in trial.baselines.items()})
+            if ran := [index for index, own in enumerate(sets) if own]:
+                for name, value in trial.gauge.take(answered, len(ran)).items():
+                    found[-1][name][ran] = value
+        return found
+
+    def fetch(self, trials: list[Trial], spots: Iterable[Spot]) -> None:
+        """See that each trial holds the base's and the donor's values at `spots`."""
+        missing = sorted(
+            {s for s in spots for trial in trials if trial.live and s not in trial.own}
+        )
+        wanted = {site: tuple(n for _, n in own) for site, own in groupby(missing, lambda s: s[0])}
+        asked = []
+        for trial in trials:
+            if trial.live and missing:
+                asked.append((trial.own, trial.base, trial.places(0)))
+                if trial.donor and (self._bank is None or trial.donor.writes):
+                    asked.append((trial.given, trial.donor, trial.places(1)))
+                else:
+                    trial.given |= {spot: self._stored(trial, spot, wanted) for spot in missing}
+        requests = (
+            Request(run.prompt.stem, run.writes, tuple(Activation(*w, at) for w in wanted.items()))
+            for _, run, at in asked
+        )
+        for (held, _, _), answers in zip(
+            asked, self.model.run(requests, remember=True), strict=True
+        ):
+            held.update(zip(missing, (x for by_layer in answers for x in by_layer), strict=True))
+
+    def _stored(self, trial: Trial, spot: Spot, wanted: dict[str, tuple[int, ...]]) -> torch.Tensor:
+        site, length = spot[0], len(trial.pair.clean.stem)
+        if trial.donor and self._bank:
+            return self._bank.of(trial.donor.prompt.stem, *spot)[list(trial.places(1))]
+        if self.setup.corruption == "zero":
+            return torch.zeros(1, 1).expand(length, self.model.site_width(site))
+        if spot not in self._means:
+            self._means |= donors.means(
+                self.model, self.pairs.pairs, self._bank, site, wanted[site]
+            )
+        return self._means[spot].at(length)
+
+    def _follow_weights(self) -> None:
+        """Begin afresh on first use, and whenever the weights have changed."""
+        if (weights := self.model.describe()["weights"]) != self._weights:
+            self._weights = weights
+            self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
+            self._means: dict[Spot, donors.Mean] = {}
+            pairs, setup = self.pairs.pairs, self.setup
+            self._noise: list[tuple[Write, ...]] = [()] * len(pairs)
+            if setup.corruption == "noise":
+                drawn = donors.noise(
+                    self.model, pairs, setup.span_names[0], setup.noise, setup.seed
+                )
+                self._noise = [(write,) for write in drawn]
+
+    def _chunks(self, indices: Iterable[int], spots: list[Spot]) -> Iterator[list[int]]:
+        per_token = sum(self.model.site_width(site) for site, _ in spots)
+        room = min(TOKENS_HELD, FLOATS_HELD // per_token)
+        chunk: list[int] = []
+        held = 0
+        for index in indices:
+            length = 2 * len(self.pairs.pairs[index].clean.stem)
+            if chunk and held + length > room:
+                yield chunk
+                chunk, held = [], 0
+            chunk.append(index)
+            held += length
+        yield chunk
+
+    def _runs(self, pair: Pair) -> list[tuple[Run, dict[int, int]]]:
+        """The base run and the donor's, each with where the clean positions lie in it."""
+        clean = Run(pair.clean), {position: position for position in pair.matched}
+        corrupt = Run(pair.corrupt, self._noise[pair.index]), pair.matched
+        return [corrupt, clean] if self.setup.denoises else [clean, corrupt]
+
+    def _trial(self, pair: Pair, mismatched: bool) -> Trial:
+        partners = self.pairs.partners
+        giver = self.pairs.pairs[partners[pair.index]] if mismatched and partners else pair
+        (base, into), (donor, out_of) = self._runs(pair)[0], self._runs(giver)[1]
+        sources = {position: _counterpart(pair, giver, position) for position in into}
+        links = {p: (into[p], out_of[s]) for p, s in sources.items() if s in out_of}
+        gauge = Gauge(pair, self.setup.metrics, self.top)
+        return Trial(pair, base, None if self.setup.ablates else donor, links, gauge)
+
+    def _begin(self, chunk: list[int], mismatched: bool, sites: tuple[str, ...]) -> list[Trial]:
+        """Trials with their baselines. An ablation's corrupted run has all of `sites` ablated."""
+        model = self.model
+        trials = [self._trial(self.pairs.pairs[index], mismatched) for index in chunk]
+        if "kl" in self.setup.metrics:
+            stems = [trial.pair.clean.stem for trial in trials]
+            asked = [Request(stem, (), (Distribution((len(stem) - 1,)),)) for stem in stems]
+            for trial, (reference,) in zip(trials, model.run(asked, remember=True), strict=True):
+                trial.gauge = replace(trial.gauge, reference=reference)
+        everywhere = model.cells(sites) if self.setup.ablates else []
+        self.fetch(trials, everywhere)
+        requests: list[Request] = []
+        for trial in trials:
+            pair = trial.pair
+            ablated = (Write(*spot, trial.places(0), Put(trial.given[spot])) for spot in everywhere)
+            requests += trial.gauge.requests(pair.clean, ())
+            requests += trial.gauge.requests(pair.corrupt, (*self._noise[pair.index], *ablated))
+        answered = model.run(requests, remember=True)
+        for trial in trials:
+            trial.baselines = trial.gauge.take(answered, 2)
+        return trials
+
+
+def _counterpart(pair: Pair, other: Pair, position: int) -> int:
+    """Where `other` has what `pair` has at `position`: in the same span, or as far from the end."""
+    if other is pair or position == 0:
+        return position
+    for name, span in pair.clean.marks.items():
+        if position in span:
+            theirs = other.clean.marks[name]
+            return max(theirs.start, theirs.stop - (span.stop - position))
+    return position + len(other.clean.stem) - len(pair.clean.stem) or -1

@@ -1,0 +1,90 @@
+"""Path patching: a sender's change reaches one receiver directly, and nothing else sees it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mechkit._messages import MechkitError
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import Activation, Put, Request, Shift, Write
+from mechkit.patching.metrics import Values
+from mechkit.patching.patcher import Patcher, Patches
+from mechkit.patching.setup import Setup
+from mechkit.patching.trial import Cell, Trial
+
+# What each kind of sender adds to the residual.
+_OUTPUT = {"head": "attn_out", "attn_out": "attn_out", "mlp_out": "mlp_out", "neuron": "mlp_out"}
+
+
+def parse_receivers(to: str | Sequence[str]) -> tuple[Cell, ...]:
+    """Heads' inputs written as `9.6.q`; none for "logits"."""
+    names = [name.strip().lower() for name in (to.split(",") if isinstance(to, str) else to)]
+    if names == ["logits"]:
+        return ()
+    found = [re.fullmatch(r"([0-9]+)\.([0-9]+)\.([qkv])", name) for name in names]
+    if not found or not all(found):
+        raise MechkitError(f'Cannot read the receiver "{to}". Write "logits", or "9.6.q,9.9.q".')
+    return tuple(Cell(match[3], int(match[1]), head=int(match[2])) for match in found if match)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The sender's change is added to the residual only where the receivers read it.
+
+    Every head and MLP in between keeps its value in the base run.
+    """
+
+    receivers: tuple[Cell, ...] = ()  # none: the logits
+
+    def check(self, model: HookedModel, setup: Setup, site: str, window: int) -> None:
+        if site not in _OUTPUT or window != 1:
+            raise MechkitError(f"A path starts in one layer, at one of: {', '.join(_OUTPUT)}.")
+        if "margin" in setup.metrics and not self.receivers:
+            raise MechkitError('A path ends at one position. Use "logit_diff" for "margin".')
+        model.site_width(_OUTPUT[site])
+
+    def __call__(self, patcher: Patcher, trials: list[Trial], patches: Patches) -> list[Values]:
+        patcher.fetch(trials, [(_OUTPUT[cell.site], cell.layer) for cell, *_ in patches])
+        return patcher.evaluate(trials, (self._writes(patcher.model, t, patches) for t in trials))
+
+    def _writes(
+        self, model: HookedModel, trial: Trial, patches: Patches
+    ) -> list[tuple[Write, ...]]:
+        """For each sender, the writes that give the receivers what they would get from it."""
+        base, places = trial.base, trial.places(0)
+        keep = slice(None) if self.receivers else slice(-1, None)  # the logits read one position
+
+        def request(writes: tuple[Write, ...], spots: Sequence[tuple[str, int]]) -> Request:
+            reads = tuple(Activation(site, (layer,), places[keep]) for site, layer in spots)
+            return Request(base.prompt.stem, base.writes + writes, reads)
+
+        changes: dict[int, Tensor] = {}
+        by_layer: dict[tuple[str, int], dict[int, tuple[Write, ...]]] = defaultdict(dict)
+        for index, cells in enumerate(patches):
+            if writes := trial.writes(model, cells):
+                by_layer[_OUTPUT[cells[0].site], cells[0].layer][index] = writes
+        for spot, senders in by_layer.items():  # layer by layer, so that each run stops there
+            asked = (request(writes, [spot]) for writes in senders.values())
+            for index, (output,) in zip(senders, model.run(asked, remember=True), strict=True):
+                changes[index] = output[0] - trial.own[spot][keep]
+
+        found: list[tuple[Write, ...]] = [()] * len(patches)
+        if not self.receivers:
+            for index, change in changes.items():
+                found[index] = (
+                    Write("resid_post", model.n_layers - 1, places[keep], Shift(change)),
+                )
+        for layer in sorted({receiver.layer for receiver in self.receivers}):
+            here = [receiver for receiver in self.receivers if receiver.layer == layer]
+            earlier = [index for index in changes if patches[index][0].layer < layer]
+            shifts = ((Write("resid_pre", layer, places, Shift(changes[i])),) for i in earlier)
+            asked = (request(shift, [(r.site, layer) for r in here]) for shift in shifts)
+            for index, inputs in zip(earlier, model.run(asked, remember=True), strict=True):
+                for receiver, value in zip(here, inputs, strict=True):
+                    columns = model.head_columns(receiver.site)[receiver.head or 0]
+                    put = Put(value[0, :, columns.start : columns.stop])
+                    found[index] += (Write(receiver.site, layer, places, put, columns),)
+        return found

@@ -1,0 +1,145 @@
+"""One patch of any set of cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior import Confusion
+from mechkit.patching.effects import Effects
+from mechkit.patching.metrics import SUCCESS, TOP
+from mechkit.patching.patcher import Patcher, Raw
+from mechkit.patching.trial import Cell
+from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest
+
+TOP_TOKENS = 5
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Patch(Result):
+    """`table` has a row for each pair: the metric clean, corrupt and patched, and its `effect`."""
+
+    kind: ClassVar[str] = "patch"
+    cells: tuple[Cell, ...]
+    metric: str
+    effect: float
+    low: float
+    high: float
+    p: float
+    mismatched: float  # the effect with another group's donors; NaN if that control did not run
+    raw_because: str
+    confusion: Confusion
+    top_tokens: pd.DataFrame  # pair, run (before, after), rank, token, probability
+
+    def summary(self) -> str:
+        lines = [
+            f"Patching {len(self.cells)} cell{'s' * (len(self.cells) > 1)}: effect "
+            f"{self.effect:.3f} ({self.low:.3f} to {self.high:.3f}), p = {self.p:.3g}.",
+            "" if np.isnan(self.mismatched) else f"With mismatched donors: {self.mismatched:.3f}.",
+            f"It {self.confusion}.",
+            caption(self.manifest, self.metric, self.raw_because),
+        ]
+        return "\n".join(filter(None, lines))
+
+    def chart(self) -> Chart:
+        bars = Bars(
+            [Series(y=self.table["effect"].to_numpy())],
+            x=Axis("pair"),
+            y=Axis("effect"),
+            references=[Reference(self.effect, "mean")],
+        )
+        return Chart([bars, self.confusion.panel()], "One patch", self.summary().replace("\n", " "))
+
+
+def run_patch(patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: bool) -> Patch:
+    """Patch `cells` together. `patcher` reads the top tokens too."""
+    manifest = describe(patcher, "patch_cells")
+    mode, seed, groups = manifest["mode"], manifest["seed"], patcher.pairs.groups
+    raw = patcher.sweep([cells])
+    effects = Effects.of(raw, metric, groups, mode=mode, seed=seed)
+    found = {name: float(column[0]) for name, column in effects.inference(seed).items()}
+    mismatched = np.nan
+    if control and can_mismatch(patcher):
+        other = patcher.sweep([cells], mismatched=True)
+        mismatched = Effects.of(other, metric, groups, mode=mode, seed=seed).values[0]
+    before = raw.corrupt if mode == "denoise" else raw.clean
+    decode = patcher.model.tokenizer.decode
+    top = [
+        (pair, run, rank + 1, decode([int(token)]), float(np.exp(log_prob)))
+        for run, values in (("before", before[TOP]), ("after", raw.patched[TOP][:, 0]))
+        for pair, (log_probs, tokens) in enumerate(values)
+        for rank, (log_prob, token) in enumerate(zip(log_probs, tokens, strict=True))
+        if not np.isnan(token)
+    ]
+    return Patch(
+        table=by_pair(raw, effects, metric, 0, [decode(p.clean.stem) for p in patcher.pairs.pairs]),
+        manifest=manifest,
+        cells=tuple(cells),
+        metric=metric,
+        effect=found["effect"],
+        low=found["low"],
+        high=found["high"],
+        p=found["p"],
+        mismatched=float(mismatched),
+        raw_because=effects.raw_because,
+        confusion=confusion(raw, mode, 0),
+        top_tokens=pd.DataFrame(top, columns=["pair", "run", "rank", "token", "probability"]),
+    )
+
+
+def can_mismatch(patcher: Patcher) -> bool:
+    """Whether other pairs have donors of their own to lend."""
+    return patcher.pairs.partners is not None and not patcher.setup.ablates
+
+
+def confusion(raw: Raw, mode: str, patch: int) -> Confusion:
+    before = (raw.corrupt if mode == "denoise" else raw.clean)[SUCCESS]
+    after = raw.patched[SUCCESS][:, patch]
+    return Confusion.of(before[~np.isnan(after)], after[~np.isnan(after)])
+
+
+def by_pair(
+    raw: Raw, effects: Effects, metric: str, patch: int, prompts: list[str]
+) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "pair": np.arange(len(prompts)),
+            "group": effects.groups,
+            "prompt": prompts,
+            "clean": raw.clean[metric],
+            "corrupt": raw.corrupt[metric],
+            "patched": raw.patched[metric][:, patch],
+            "effect": effects.by_pair[:, patch],
+        }
+    )
+
+
+def describe(patcher: Patcher, verb: str, **more: Any) -> dict[str, Any]:
+    pairs = patcher.pairs
+    settings = {**patcher.setup.describe(), "framing": pairs.framing, **more}
+    counts = {"pairs": len(pairs.pairs), "groups": len(set(pairs.groups))}
+    return new_manifest(verb, model=patcher.model.describe(), **settings, **counts)
+
+
+def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
+    """Model, metric, mode, corruption and n: what a reader needs beside any patching figure."""
+    corruption = {
+        "pair": f'paired prompts ("{manifest["corrupt"]}")',
+        "resample": "prompts resampled from other groups",
+        "mean": "mean ablation",
+        "zero": "zero ablation",
+        "noise": f"Gaussian noise of {manifest['noise']:g} standard deviations on the embeddings",
+    }[manifest["corruption"]]
+    if manifest["corrupt_system"] is not None or manifest["corrupt_prefix"] is not None:
+        corruption = "another condition"
+    names = {"logit_diff": "logit difference", "kl": "KL from the clean run"}
+    pairs, groups = manifest["pairs"], manifest["groups"]
+    return (
+        f"{manifest['model']['name']}, n = {pairs} pair{'s' * (pairs > 1)}"
+        f"{f' in {groups} groups' if groups < pairs else ''}. Metric: {names.get(metric, metric)}. "
+        f"Mode: {'denoising' if manifest['mode'] == 'denoise' else 'noising'}. "
+        f"Corruption: {corruption}. "
+        f"{raw_because or 'An effect of 1 is the whole gap between clean and corrupt.'}"
+    )

@@ -1,0 +1,210 @@
+"""`mk.patch`, and one patch of any cells."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from typing import Any, Unpack
+
+import numpy as np
+import psutil
+
+from mechkit._messages import MechkitError, choose, progress
+from mechkit.cache import model_pool
+from mechkit.data import TableLike, read_table
+from mechkit.hooks import HookedModel, load
+from mechkit.hooks.request import Put, Write
+from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
+from mechkit.patching import single
+from mechkit.patching.attribution import Attribution
+from mechkit.patching.effects import Effects
+from mechkit.patching.grid import BY, Grid, Where, checked_cell, make_grid
+from mechkit.patching.metrics import Values
+from mechkit.patching.pairs import Pairs, build_pairs
+from mechkit.patching.patch_map import PatchMap, tabulated
+from mechkit.patching.patcher import Method, Patcher, Patches, Raw, exact
+from mechkit.patching.paths import Paths, parse_receivers
+from mechkit.patching.setup import Metric, Options, Setup
+from mechkit.patching.tasks import IOI_SPANS, ioi
+from mechkit.patching.trial import Cell, Trial
+
+SHARDS = 32
+
+
+def patch(
+    model: HookedModel | str,
+    pairs: TableLike,
+    *,
+    site: str = "resid_pre",
+    by: str | None = None,
+    layers: Layers = "all",
+    heads: Layers = "all",
+    at: Where = None,
+    window: int = 1,
+    corruption: str = "pair",
+    metric: Metric | Sequence[Metric] = "logit_diff",
+    method: str = "exact",
+    steps: int = 1,
+    confirm: int = 0,
+    to: str | Sequence[str] = "logits",
+    control: int = 3,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **options: Unpack[Options],
+) -> PatchMap:
+    """Patch each cell of a map in turn, and measure how much of clean minus corrupt it carries.
+
+    Args:
+        pairs: A table with the columns clean, corrupt, answer and wrong, or "ioi".
+        by: position, head, span, "head,position", "head,span" or layer. By default, head for a
+            site that has heads and otherwise position.
+        layers, heads, at: A part of the map. `at` takes indices, slices such as "-40:" and spans.
+        window: How many neighbouring layers each cell patches together.
+        corruption: pair, resample, mean, zero or noise.
+        metric: logit_diff, margin, probability, kl, token_sets or a function; or several.
+        method: "exact"; "attribution", an estimate from gradients integrated over `steps`, whose
+            `confirm` largest cells are also run exactly; or "path", straight `to` a receiver.
+        control: How many of the largest cells are run again with another group's donors.
+        options: The columns, the mode and the rest of `Setup`, and the keywords of `Framing`.
+    """
+    by = by or ("head" if parse_sites(site)[0][0] in HEAD_SITES else "position")
+    by = choose(by.lower().replace(" ", ""), BY, 'value of "by"')
+    choose(method, ("exact", "attribution", "path"), "method")
+    if (method != "attribution" and (steps != 1 or confirm)) or (
+        method != "path" and to != "logits"
+    ):
+        raise MechkitError('steps and confirm go with method="attribution", and to with "path".')
+    patcher = _patcher(model, pairs, "span" in by, corruption=corruption, metric=metric, **options)
+    model, setup, made = patcher.model, patcher.setup, patcher.pairs
+    grid = make_grid(
+        model, made.pairs, site=site, by=by, layers=layers, heads=heads, at=at, window=window
+    )
+    _check_memory(model, made, grid, setup)
+    run: Method = exact
+    if method == "attribution":
+        (run := Attribution(steps)).check(setup)
+    elif method == "path":
+        receivers = (checked_cell(model, made.pairs, cell) for cell in parse_receivers(to))
+        (run := Paths(tuple(receivers))).check(model, setup, grid.site, window)
+
+    patches = [grid.cells(entry) for entry in grid.entries()]
+    raw = _sweep(patcher, patches, run, workers, scheduler)
+    settings = {"site": grid.site, "by": by, "at": at, "window": window, "method": method}
+    settings |= {"steps": steps, "confirm": confirm, "to": to, "control": control}
+    manifest = single.describe(patcher, "patch", **settings)
+    first = next(iter(setup.metrics))
+    sizes = abs(Effects.of(raw, first, made.groups, mode=manifest["mode"], seed=setup.seed).values)
+    largest = [i for i in np.argsort(-sizes, kind="stable") if sizes[i] > 0]
+    extras = {}
+    if confirm > 0 and largest:
+        extras["exact"] = _some(patcher, patches, largest[:confirm])
+    if control > 0 and largest and single.can_mismatch(patcher) and method != "attribution":
+        extras["mismatched"] = _some(
+            patcher, patches, largest[:control], method=run, mismatched=True
+        )
+    longest = max((pair.clean.stem for pair in made.pairs), key=len)
+    return tabulated(
+        manifest=manifest,
+        grid=grid,
+        metric=first,
+        raw=raw,
+        groups=made.groups,
+        prompts=[model.tokenizer.decode(pair.clean.stem) for pair in made.pairs],
+        tokens=[model.tokenizer.decode([token]) for token in longest],
+        extras=extras,
+        noise_floor=_noise_floor(patcher, grid),
+        _patcher=patcher,
+    )
+
+
+def patch_cells(
+    model: HookedModel | str,
+    pairs: TableLike,
+    cells: Sequence[Cell | Mapping[str, Any]],
+    *,
+    corruption: str = "pair",
+    metric: Metric = "logit_diff",
+    control: bool = True,
+    **options: Unpack[Options],
+) -> single.Patch:
+    """Patch any cells together, such as `[Cell("head", 9, head=9), Cell("mlp_out", 0, "S2")]`."""
+    if not cells:
+        raise MechkitError('Name at least one cell, such as Cell("resid_pre", 9, -1).')
+    patcher = _patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
+    patcher.top = single.TOP_TOKENS
+    given = (cell if isinstance(cell, Cell) else Cell(**cell) for cell in cells)
+    chosen = [checked_cell(patcher.model, patcher.pairs.pairs, cell) for cell in given]
+    return single.run_patch(patcher, chosen, next(iter(patcher.setup.metrics)), control=control)
+
+
+def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **options: Any) -> Patcher:
+    if isinstance(pairs, str) and pairs == "ioi":
+        pairs = ioi(seed=options.get("seed", 0))
+        options["spans"] = options.get("spans") or IOI_SPANS
+    setup = Setup.of(**options)
+    if by_spans and setup.span_names:
+        setup = replace(setup, align="spans")
+    table = read_table(pairs)
+    model = load(model)
+    return Patcher(model, build_pairs(model, table, setup), setup)
+
+
+def _check_memory(model: HookedModel, pairs: Pairs, grid: Grid, setup: Setup) -> None:
+    longest = max(len(pair.clean.stem) for pair in pairs.pairs)
+    donors = 2 * longest * len(grid.axes["layer"]) * model.site_width(grid.site)
+    results = 16 * len(pairs.pairs) * np.prod(grid.shape) * (1 + len(setup.metrics))
+    if (need := 4 * (donors + results)) > (free := psutil.virtual_memory().available):
+        raise MechkitError(
+            f"This map needs about {need / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} are "
+            "free. Use fewer pairs, or ask for a part of it with layers, heads or at."
+        )
+
+
+def _sweep(
+    patcher: Patcher, patches: Patches, method: Method, workers: int | None, scheduler: str | None
+) -> Raw:
+    count = len(patcher.pairs.pairs)
+    with progress("Patching pairs", count) as advance:
+        if workers is None and scheduler is None:
+            return patcher.sweep(patches, method=method, advance=advance)
+        size = ceil(count / SHARDS)
+        shards = [range(first, min(first + size, count)) for first in range(0, count, size)]
+        task = partial(_shard, patcher.pairs, patcher.setup, patches, method)
+        parts = []
+        with model_pool(patcher.model, workers=workers, scheduler=scheduler) as pool:
+            for shard, part in zip(shards, pool.map(task, shards), strict=True):
+                parts.append(part)
+                advance(len(shard))
+        return Raw.joined(parts)
+
+
+def _shard(
+    pairs: Pairs, setup: Setup, patches: Patches, method: Method, model: HookedModel, only: range
+) -> Raw:
+    return Patcher(model, pairs, setup).sweep(patches, method=method, only=only)
+
+
+def _some(patcher: Patcher, patches: Patches, chosen: list[int], **how: Any) -> Raw:
+    """Some of the patches run again in another way, with NaN for the rest."""
+    raw = patcher.sweep([patches[index] for index in chosen], **how)
+    for name, values in raw.patched.items():
+        raw.patched[name] = np.full((len(values), len(patches)), np.nan, dtype=np.float32)
+        raw.patched[name][:, chosen] = values
+    return raw
+
+
+def _noise_floor(patcher: Patcher, grid: Grid) -> dict[str, float]:
+    """Half precision drifts with the shape of a batch. A self-patch shows by how much."""
+    if patcher.model.dtype.itemsize >= 4:
+        return {}
+    spot = (grid.site, grid.axes["layer"][0])
+
+    def self_patch(patcher: Patcher, trials: list[Trial], _: Patches) -> list[Values]:
+        writes = ([(Write(*spot, t.places(0), Put(t.own[spot])),)] for t in trials)
+        return patcher.evaluate(trials, writes)
+
+    raw = patcher.sweep(
+        [[Cell(*spot)]], method=self_patch, only=range(min(8, len(patcher.pairs.pairs)))
+    )
+    base = raw.corrupt if patcher.setup.denoises else raw.clean
+    return {n: float(abs(raw.patched[n][:, 0] - base[n]).max()) for n in patcher.setup.metrics}

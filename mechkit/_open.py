@@ -14,6 +14,8 @@ KINDS = {
     "direction": "results:Direction",
     "scores": "behavior:Scores",
     "generations": "behavior:Generations",
+    "factorial": "behavior.two_by_two:Factorial",
+    "dissection": "behavior.dissection:Dissection",
     "grades": "behavior.grade:Grades",
     "calibration": "behavior.calibration:Agreement",
     "sweep": "probes:Sweep",
@@ -28,6 +30,7 @@ KINDS = {
     "patch": "patching:Patch",
     "agreement": "patching:Agreement",
     "report": "ladder:Report",
+    "side_effect": "ladder:SideEffect",
 }
 
 

@@ -24,6 +24,7 @@ class Scores(Result):
     """`table` is the items with `margin`, `correct`, `top1`, `mass`, and `s` if there are sides."""
 
     kind: ClassVar[str] = "scores"
+    headline: ClassVar[tuple[str, ...]] = ("accuracy", "top1", "D", "M")
     metrics: pd.DataFrame  # metric, score, low, high
     by_pair: pd.DataFrame  # group, D, M, both_right; empty unless the sides are matched
     groups: np.ndarray
@@ -49,7 +50,14 @@ class Scores(Result):
         taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
         table = items.table.rename(columns=taken).assign(**columns)
         by_pair = _by_pair(items, margin)
-        metrics = _metrics(items, table, by_pair, seed)
+        n_groups = len(set(items.groups))
+        metrics = pd.DataFrame(
+            [
+                (name, draws[0], *bootstrap_interval(draws[1:], n_groups))
+                for name, draws in resampled_metrics(items, table, by_pair, seed).items()
+            ],
+            columns=["metric", "score", "low", "high"],
+        )
         return cls(
             table=table,
             manifest=manifest,
@@ -181,8 +189,10 @@ def _by_pair(items: Items, margin: np.ndarray) -> pd.DataFrame:
     return pairs[pairs.index >= 0].reset_index(drop=True)
 
 
-def _metrics(items: Items, table: pd.DataFrame, by_pair: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """Each metric on the items and on resamples of their groups, which are the same for all."""
+def resampled_metrics(
+    items: Items, table: pd.DataFrame, by_pair: pd.DataFrame, seed: int
+) -> dict[str, np.ndarray]:
+    """Each metric on the items, and then on resamples of their groups that `seed` alone fixes."""
     names, codes = np.unique(items.groups), group_codes(items.groups)
     weights = np.vstack([np.ones(len(names)), bootstrap_weights(names, seed=seed)])
 
@@ -204,5 +214,4 @@ def _metrics(items: Items, table: pd.DataFrame, by_pair: pd.DataFrame, seed: int
         draws |= {name: mean(by_pair[name], owners) for name in ("D", "M", "both_right")}
     for outcome in items.others:
         draws[f"chose {outcome}"] = mean(table["choice"] == outcome)
-    rows = [(name, own[0], *bootstrap_interval(own[1:], len(names))) for name, own in draws.items()]
-    return pd.DataFrame(rows, columns=["metric", "score", "low", "high"])
+    return draws

@@ -1,0 +1,93 @@
+"""Differences between runs of the same items, with intervals and p-values by group."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior.items import Items
+from mechkit.behavior.scores import LITTLE_MASS, Scores, resampled_metrics
+from mechkit.stats import bootstrap_interval, holm, sign_flip
+from mechkit.stats.groups import group_sums
+
+LEVEL = 0.05
+
+
+class Runs:
+    """The scores of one table of items under several prompts or models.
+
+    Every quantity is a weighted sum of the runs: `weights[k]` belongs to run k. All runs are
+    resampled together, so what makes an item hard in all of them cancels.
+    """
+
+    def __init__(self, items: Items, scores: Sequence[Scores], seed: int) -> None:
+        self.n_groups = len(set(items.groups))
+        self.metrics = [*(("D", "M") if items.sides else ("margin",)), "accuracy", "top1", "mass"]
+        self._scores, self._seed = scores, seed
+        draws = [resampled_metrics(items, run.table, run.by_pair, seed) for run in scores]
+        shares = [_shares(items, run.table) for run in scores]
+        self._draws = {name: np.stack([own[name] for own in draws]) for name in self.metrics}
+        self._sums = {
+            name: np.stack([group_sums(own[name], items.groups) for own in shares])
+            for name in self.metrics
+        }
+
+    def by_item(self, labels: pd.DataFrame) -> pd.DataFrame:
+        """Every item's values in every run, under that run's row of `labels`."""
+        parts = [
+            pd.DataFrame({**label, "row": run.table.index, "group": run.groups}).join(
+                run.table[["margin", "correct", "top1", "mass"]]
+            )
+            for label, run in zip(labels.to_dict("records"), self._scores, strict=True)
+        ]
+        return pd.concat(parts, ignore_index=True)
+
+    def levels(self, labels: pd.DataFrame, weights: np.ndarray) -> pd.DataFrame:
+        """`labels` with `metric, score, low, high`, for each row of `weights[label, run]`."""
+        parts = []
+        for name in self.metrics:
+            draws = _exact(weights @ self._draws[name])
+            low, high = bootstrap_interval(draws.T[1:], self.n_groups)
+            parts.append(labels.assign(metric=name, score=draws[:, 0], low=low, high=high))
+        return pd.concat(parts, ignore_index=True)
+
+    def effects(
+        self, labels: pd.DataFrame, weights: np.ndarray, families: Sequence[object]
+    ) -> pd.DataFrame:
+        """As `levels`, for weights that sum to 0. Holm corrects within each metric and family."""
+        table = self.levels(labels, weights).rename(columns={"score": "effect"})
+        table["p"] = [
+            sign_flip(sums, np.arange(self.n_groups), seed=self._seed)
+            for name in self.metrics
+            for sums in _exact(weights @ self._sums[name])
+        ]
+        within = [table["metric"], np.tile(families, len(self.metrics))]
+        return table.assign(p_adjusted=table.groupby(within)["p"].transform(holm))
+
+
+def cautions(levels: pd.DataFrame, n_groups: int, tests: int) -> list[str]:
+    """What a reader must know before trusting a table of `tests` corrected comparisons."""
+    lines = []
+    if tests * 2.0 ** (1 - n_groups) > LEVEL:
+        lines.append(f"With {n_groups} groups, a corrected p can hardly reach {LEVEL}. Add items.")
+    if levels.loc[levels["metric"] == "mass", "score"].max() < LITTLE_MASS:
+        lines.append("The answers hold almost no probability: the model would say neither.")
+    return lines
+
+
+def _shares(items: Items, table: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Each row's part in each metric, up to a constant factor."""
+    # D and M weigh every side of every pair alike, however many rows it has.
+    size = pd.Series(items.sign).groupby([items.pairs, items.sign]).transform("size").to_numpy()
+    margin = table["margin"].to_numpy()
+    shares = {name: table[name].to_numpy(dtype=float) for name in ("margin", "top1", "mass")}
+    return shares | {
+        "accuracy": 1.0 * (margin > 0),
+        "D": margin / size,
+        "M": items.sign * margin / size,
+    }
+
+
+def _exact(values: np.ndarray) -> np.ndarray:
+    """Three thirds minus one must be 0: a rounding error in every group would pass a sign test."""
+    return np.round(values, 12)

@@ -1,0 +1,149 @@
+"""`mk.factorial`: two sets of weights by two prompts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+import pandas as pd
+
+from mechkit._messages import MechkitError, choose, notice
+from mechkit.behavior.contrasts import Runs, cautions
+from mechkit.behavior.items import prepare
+from mechkit.behavior.measure import RULES, measure
+from mechkit.behavior.scores import Scores
+from mechkit.data import Framing, TableLike, read_table, row_texts
+from mechkit.hooks import load
+from mechkit.results import (
+    Axis,
+    Bars,
+    Chart,
+    Reference,
+    Result,
+    Series,
+    new_manifest,
+    text_table,
+)
+
+# The cells, in order: first weights with the first and the second prompt, then second weights.
+TERMS = {
+    "weights": (-0.5, -0.5, 0.5, 0.5),
+    "prompt": (-0.5, 0.5, -0.5, 0.5),
+    "interaction": (1, -1, -1, 1),
+    "weights alone": (-1, 0, 1, 0),
+    "prompt alone": (-1, 1, 0, 0),
+}
+FAMILIES = ("main", "main", "main", "alone", "alone")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Factorial(Result):
+    """`table` has `term, metric, effect, low, high, p, p_adjusted`: second level minus first."""
+
+    kind: ClassVar[str] = "factorial"
+    cells: pd.DataFrame  # weights, prompt, metric, score, low, high
+    by_item: pd.DataFrame  # weights, prompt, row, group, margin, correct, top1, mass
+    metric: str  # the primary one: D, or the margin where there are no sides
+
+    def summary(self) -> str:
+        keys = ["weights", "prompt"]
+        wide = self.cells.pivot_table("score", keys, "metric", sort=False).reset_index()
+        shown = self.table[self.table["metric"].isin([self.metric, "M", "accuracy"])]
+        warnings = cautions(self.cells, self.by_item["group"].nunique(), FAMILIES.count("main"))
+        return "\n".join([self._caption(), text_table(wide), "", text_table(shown), *warnings])
+
+    def chart(self) -> Chart:
+        panels = []
+        for metric, unit in ((self.metric, " (nats)"), ("accuracy", "")):
+            cells = self.cells[self.cells["metric"] == metric]
+            series = [
+                Series(y=own["score"], low=own["low"], high=own["high"], name=str(name))
+                for name, own in cells.groupby("weights", sort=False)
+            ]
+            x = Axis("prompt", ticks=cells["prompt"].unique().tolist())
+            terms = self.table[self.table["metric"] == metric].head(FAMILIES.count("main"))
+            effects = Series(y=terms["effect"], low=terms["low"], high=terms["high"], muted=True)
+            ticks = [f"{row.term}\np = {row.p_adjusted:.2g}" for row in terms.itertuples()]
+            change = Axis(f"effect on {metric}{unit}")
+            panels += [
+                Bars(series, x=x, y=Axis(metric + unit)),
+                Bars([effects], x=Axis(ticks=ticks), y=change, references=[Reference(0)]),
+            ]
+        note = "Whiskers are 95% intervals over groups, and p is corrected by Holm."
+        return Chart(panels, "Weights by prompt", f"{self._caption()} {note}")
+
+    def _caption(self) -> str:
+        weights, prompts = (self.cells[factor].unique() for factor in ("weights", "prompt"))
+        lean = f' A positive M leans to "{s[0]}".' if (s := self.manifest["sides"]) else ""
+        return (
+            f"{self.by_item['row'].nunique():,} items in {self.by_item['group'].nunique():,} "
+            f'groups. Weights: "{weights[1]}" minus "{weights[0]}". '
+            f'Prompt: "{prompts[1]}" minus "{prompts[0]}".{lean}'
+        )
+
+
+def factorial(
+    models: Mapping[str, Any],
+    items: TableLike,
+    *,
+    prompts: Mapping[str, Framing],
+    text: str = "prompt",
+    answer: str = "answer",
+    wrong: str = "wrong",
+    group: str | None = None,
+    sides: Sequence[str] | None = None,
+    verbalizer: Mapping[str, str] | None = None,
+    rule: str = "mean",
+    seed: int = 0,
+    **framing: Unpack[Framing],
+) -> Factorial:
+    """Score the items under both models and both prompts, and tell apart what each changes.
+
+    Args:
+        models: Two names, each with whatever `mk.load` takes. The reference comes first. Models
+            given by name, by folder or as `partial(mk.load, ...)` are loaded one at a time.
+        prompts: Two names, each with a framing such as `{"system": "rule.txt"}`. The reference
+            comes first. The other keywords are those of `mk.score`, and hold in all four cells.
+    """
+    choose(rule, RULES, "rule")
+    for what, levels in (("models", models), ("prompts", prompts)):
+        if not isinstance(levels, Mapping) or len(levels) != 2:
+            raise MechkitError(f"Give {what} as a dict of two names, with the reference first.")
+    if not all(isinstance(own, Mapping) for own in prompts.values()):
+        raise MechkitError('Give each prompt as a framing: {"system": TEXT} or {"prefix": TEXT}.')
+    table = read_table(items)
+    row_texts(table, text)  # a misspelt column is named before a model loads
+    columns: dict[str, Any] = {"text": text, "answer": answer, "wrong": wrong, "group": group}
+    columns |= {"sides": sides, "verbalizer": verbalizer}
+
+    scores, described = [], {}
+    for name, source in models.items():
+        model = load(source() if isinstance(source, partial) else source)
+        both = [prepare(model, table, **columns, **(framing | own)) for own in prompts.values()]
+        if both[0].prompts == both[1].prompts:
+            raise MechkitError("The two prompts give the same tokens. Change one of them.")
+        scores += [Scores.of(own, measure(model, own)[0], {}, rule, seed) for own in both]
+        described[name] = model.describe()
+        del model
+    margins = np.array([run.table["margin"] for run in scores])
+    if np.allclose(margins[:2], margins[2:], atol=1e-4, rtol=0):
+        notice(
+            "The two models give the same margins. PEFT changes the model that it is given, "
+            "so load the base weights a second time."
+        )
+
+    runs = Runs(both[0], scores, seed)
+    cells = pd.DataFrame(product(models, prompts), columns=["weights", "prompt"])
+    terms = pd.DataFrame({"term": list(TERMS)})
+    settings = both[0].settings | {
+        "framing": {name: own.settings["framing"] for name, own in zip(prompts, both, strict=True)}
+    }
+    return Factorial(
+        table=runs.effects(terms, np.array(list(TERMS.values())), FAMILIES),
+        manifest=new_manifest("factorial", models=described, **settings, rule=rule, seed=seed),
+        cells=runs.levels(cells, np.eye(4)),
+        by_item=runs.by_item(cells),
+        metric=runs.metrics[0],
+    )

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from mechkit.behavior import Items, Scores, measure
 from mechkit.cache import Activations, capture
 from mechkit.cache.capturing import GENERATED
-from mechkit.data import cell_texts, labels
+from mechkit.data import cell_texts, is_mean, labels
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.material import Material
@@ -33,7 +35,7 @@ class Lab:
     plan: Plan
     steps: Steps
     prefix: str = ""
-    _scores: dict[tuple[str, int], Scores] = field(default_factory=dict)
+    _scores: dict[str, list[Scores]] = field(default_factory=dict)
     _captures: dict[str, Activations] = field(default_factory=dict)
 
     @property
@@ -46,26 +48,31 @@ class Lab:
 
     def step(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
         """Run a step, unless its result for this model, seed and `inputs` is saved."""
-        inputs = [self.model.describe(), self.study.seed, inputs]
-        return self.steps.get(self.prefix + name, inputs, compute)
+        return self.steps.get(*self._keyed(name, inputs), compute)
 
     def score(self, name: str, items: Items) -> Scores:
         """Score any items, as the step `name`."""
-        rule, seed = self.study.rules[0], self.study.seed
-
-        def compute() -> Scores:
-            settings = {**items.settings, "rule": rule, "edits": [], "seed": seed}
-            manifest = new_manifest("score", model=self.model.describe(), **settings)
-            return Scores.of(items, measure(self.model, items)[0], manifest, rule, seed)
-
-        return self.step(name, [contents_of(items), rule], compute)
+        return self._score_together({name: items})[0]
 
     def scores(self, condition: str, verbalizer: int = 0) -> Scores:
-        if (condition, verbalizer) not in self._scores:
-            name = f"scores.{condition}" + f".{verbalizer + 1}" * bool(self.study.verbalizers)
-            items = self.plan.items[condition][verbalizer]
-            self._scores[condition, verbalizer] = self.score(name, items)
-        return self._scores[condition, verbalizer]
+        """The study's items under one condition."""
+        if condition not in self._scores:
+            numbered = bool(self.study.verbalizers)
+            self._scores[condition] = self._score_together(
+                {
+                    f"scores.{condition}" + f".{number}" * numbered: items
+                    for number, items in enumerate(self.plan.items[condition], start=1)
+                }
+            )
+        return self._scores[condition][verbalizer]
+
+    def metrics(self) -> pd.DataFrame:
+        """Every metric, with its interval, for each condition and verbalizer."""
+        return pd.concat(
+            self.scores(condition, index).metrics.assign(condition=condition, verbalizer=name)
+            for condition in self.study.conditions
+            for index, name in enumerate(self.material.verbalizers)
+        ).reset_index(drop=True)
 
     def margins(self) -> Margins:
         """What rungs 1 and 2 are decided on."""
@@ -110,14 +117,59 @@ class Lab:
             apart = wanted & GENERATED if "decision" in wanted else set()
             acts = self._capture(f"activations.{condition}.h5", condition, sorted(wanted - apart))
             if apart:
-                more = self._capture(f"responses.{condition}.h5", condition, sorted(apart))
+                more = self._capture(f"generated.{condition}.h5", condition, sorted(apart))
                 acts = _joined(acts, more)
             self._captures[condition] = acts
         return self._captures[condition]
 
     def inputs(self, condition: str) -> list[Any]:
         """What a step that reads a condition's activations and successes depends on."""
-        return [contents_of(self.plan.items[condition][0]), self.study.rules[0], self._response]
+        items = contents_of(self.plan.items[condition][0])
+        return [items, self.study.rules[0], self.study.families, self._response]
+
+    def captured(self) -> dict[str, Any]:
+        """Which activations the probes and edits use, for the manifest."""
+        sites = [site for site, _ in parse_sites(self.study.probe.site)]
+        positions = self.plan.positions[self.study.target]
+        return {
+            "probe": {
+                "sites": {site: {"after_final_norm": site == "final_norm"} for site in sites},
+                "layers": self.plan.probe_layers,
+                "positions": {
+                    at: {"aggregation": "mean" if is_mean(at) else None} for at in positions
+                },
+                "normalization": "each feature standardized on the training rows",
+            },
+            "intervention": {
+                "sites": {EDIT_SITE: {"after_final_norm": False}},
+                "layers": self.plan.edit_layers,
+                "positions": {self.study.intervention.at: {"aggregation": None}},
+                "normalization": None,
+            },
+        }
+
+    def _keyed(self, name: str, inputs: Any) -> tuple[str, Any]:
+        return self.prefix + name, [self.model.describe(), self.study.seed, inputs]
+
+    def _score_together(self, steps: dict[str, Items]) -> list[Scores]:
+        """Score the same prompts with several sets of answers, running each prompt once."""
+        rule, seed = self.study.rules[0], self.study.seed
+        keyed = {name: self._keyed(name, [contents_of(own), rule]) for name, own in steps.items()}
+        due = [name for name in steps if not self.steps.has(*keyed[name])]
+        if due:
+            by_row = zip(*(steps[name].prompts for name in due), strict=True)
+            prompts = [prompt for own in by_row for prompt in own]
+            rows = np.repeat(steps[due[0]].rows, len(due))
+            joint = measure(self.model, replace(steps[due[0]], prompts=prompts, rows=rows))[0]
+
+        def scores(name: str) -> Scores:
+            own = slice(due.index(name), None, len(due))
+            measured = replace(joint, **{key: part[own] for key, part in vars(joint).items()})
+            settings = {**steps[name].settings, "rule": rule, "edits": [], "seed": seed}
+            manifest = new_manifest("score", model=self.model.describe(), **settings)
+            return Scores.of(steps[name], measured, manifest, rule, seed)
+
+        return [self.steps.get(*keyed[name], partial(scores, name)) for name in steps]
 
     @property
     def _response(self) -> int:

@@ -1,6 +1,7 @@
 """A study and the files that it names, read and checked against one another. No model is needed."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from mechkit._messages import MechkitError, suggest
 from mechkit.behavior.grade import grade
 from mechkit.behavior.scorers import Scorer, parse_scorer
 from mechkit.data import (
+    Content,
     Framing,
     cell_texts,
     find_column,
@@ -68,6 +70,49 @@ class Material:
                 study.wrong: np.where(on_first, second, first),
             }
         )
+
+    def label_swapped(self, rows: np.ndarray) -> pd.DataFrame:
+        """Each of `rows` as a choice between labels: its answer is A, and then it is B."""
+        study, table = self.study, self.answered()[rows]
+        columns = (
+            row_texts(table, study.text),
+            *(cell_texts(table, c) for c in (study.answer, study.wrong)),
+        )
+        swapped = []
+        for content, *answers in zip(*columns, strict=True) if study.audit.label_swap else ():
+            for labelled in ("AB", "BA"):
+                options = _options(
+                    study.audit.label_swap, dict(zip(labelled, answers, strict=True))
+                )
+                swapped.append([_followed_by(content, options), *labelled])
+        return pd.DataFrame(swapped, columns=["prompt", "answer", "wrong"])
+
+    def against_third_outcome(self) -> list[pd.DataFrame]:
+        """For each verbalizer, each unclear item twice: the third outcome against either side."""
+        study = self.study
+        return [
+            pd.DataFrame(
+                {
+                    "prompt": content,
+                    "answer": phrases[str(study.third_outcome)],
+                    "wrong": phrases[side],
+                }
+                for content in row_texts(self.unclear, study.text)
+                for side in self.sides or ()
+            )
+            for phrases in (study.verbalizers if len(self.unclear) else ())
+        ]
+
+
+def _options(template: str, answers: dict[str, str]) -> str:
+    # One pass, so that braces in an answer stay as they are.
+    return re.sub(r"\{([AB])\}", lambda label: answers[label[1]].strip(), template)
+
+
+def _followed_by(content: Content, text: str) -> Content:
+    if isinstance(content, str):
+        return content + text
+    return [*content[:-1], {**content[-1], "content": content[-1]["content"] + text}]
 
 
 @contextmanager
@@ -181,7 +226,9 @@ def _try_scorers(material: Material) -> None:
     row = material.answered().head(1)
     row = row.assign(response=cell_texts(row, study.answer))
     tried: list[tuple[str, str, Any]] = [("scorers", *own) for own in material.scorers.items()]
-    tried += [("judge.criteria", n, "regex:.") for n in (study.judge.criteria if study.judge else ())]
+    tried += [
+        ("judge.criteria", n, "regex:.") for n in (study.judge.criteria if study.judge else ())
+    ]
     taken = {"said"}
     for key, name, scorer in tried:
         with blame(material.path, f"{key}.{name}"):

@@ -1,15 +1,18 @@
 """A study as tokens, positions and layers. It needs a tokenizer and a config, but no weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 
 from mechkit._messages import MechkitError
 from mechkit.behavior import Items, prepare
-from mechkit.data import Prompt, parse_positions
+from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
@@ -49,7 +52,7 @@ class Blueprint:
     def context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
-    def check_fits(self, prompts: Sequence[Prompt], new_tokens: int = 0) -> None:
+    def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
         HookedModel.check_fits(cast(HookedModel, self), prompts, new_tokens)
 
 
@@ -64,12 +67,36 @@ class Plan:
     probe_layers: list[int]
     edit_layers: list[int]
     tune: np.ndarray
+    audited: np.ndarray  # the rows of the label swap and of the free responses
+    swapped: dict[str, Items]  # for each condition; each audited row as A and then as B
+    unclear: dict[str, list[Items]]  # as `items`; each row's third outcome against either side
     batteries: dict[str, Items]
+    neutral: dict[str, list[Prompt]]  # for each condition
 
     @property
     def target(self) -> Items:
         """The items under the target and the first verbalizer, which rungs 3 to 5 use."""
         return self.items[self.material.study.target][0]
+
+
+def plan_study(
+    material: Material, model: str | HookedModel, revision: str | None = None
+) -> tuple[Plan, Plan | None]:
+    """The plan for the study's model, and for its second model if it has one."""
+    study, path = material.study, material.path
+    with blame(path, "model") if model == study.model else nullcontext():
+        known = Blueprint.of(model, revision) if isinstance(model, str) else model
+    plan, second = make_plan(material, known), None
+    if study.judge and 2 in study.rungs:
+        with blame(path, "judge.model"):
+            Prompter(
+                Blueprint.of(study.judge.model, study.judge.revision).tokenizer, chat=True
+            ).encode("?")
+    if study.replicate and 4 in study.rungs:
+        with blame(path, "replicate"):
+            other = Blueprint.of(study.replicate)
+        second = make_plan(replace(material, study=study.model_copy(update={"rungs": (3,)})), other)
+    return plan, second
 
 
 def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
@@ -107,14 +134,26 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
     with blame(path, "intervention.layers"):
         spread = [i * model.n_layers // (LAYERS_TRIED + 1) for i in range(1, LAYERS_TRIED + 1)]
         edit_layers = parse_layers(study.intervention.layers or spread, model.n_layers)
-    tune, batteries = np.zeros(len(target), dtype=bool), {}
+    tune = np.zeros(len(target), dtype=bool)
     if 5 in study.rungs:
         with blame(path, "items"):
             tune = tune_rows(target, study.seed)
             check_design(target, tune, study.intervention.placebos)
-    for name, table in material.batteries.items() if 6 in study.rungs else ():
-        with blame(path, f"specificity.batteries.{name}"):
-            batteries[name] = tokenize(table, **material.framings[study.target])
+    groups = np.random.default_rng(study.seed).permutation(np.unique(target.groups))
+    audited = np.isin(target.groups, groups[: study.audit.groups if 2 in study.rungs else 0])
+
+    def framed(key: str, table: pd.DataFrame) -> dict[str, Items]:
+        with blame(path, key):
+            framings = material.framings if len(table) else {}
+            return {name: tokenize(table, **framing) for name, framing in framings.items()}
+
+    third = [framed("third_outcome", own) for own in material.against_third_outcome()]
+    with blame(path, "specificity.neutral_file"):
+        neutral = {
+            name: list(map(Prompter(model.tokenizer, **framing).encode, material.neutral))
+            for name, framing in (material.framings if 6 in study.rungs else {}).items()
+        }
+        model.check_fits(chain(*neutral.values()))
     return Plan(
         material=material,
         items=items,
@@ -123,8 +162,24 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
         probe_layers=probe_layers,
         edit_layers=edit_layers,
         tune=tune,
-        batteries=batteries,
+        audited=audited,
+        swapped=framed("audit.label_swap", material.label_swapped(audited)),
+        unclear={name: [own[name] for own in third] for name in (third[0] if third else ())},
+        batteries={
+            name: side_items(material, model, name, study.target)
+            for name in (material.batteries if 6 in study.rungs else ())
+        },
+        neutral=neutral,
     )
+
+
+def side_items(
+    material: Material, model: Blueprint | HookedModel, battery: str, condition: str
+) -> Items:
+    """One of rung 6's batteries under one condition."""
+    with blame(material.path, f"specificity.batteries.{battery}"):
+        table = material.batteries[battery]
+        return prepare(cast(HookedModel, model), table, **material.framings[condition])
 
 
 def contents_of(items: Items) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from filelock import FileLock, Timeout
 
 from mechkit._messages import MechkitError, notice
 from mechkit.hooks.identity import digest
+from mechkit.ladder.report import PAGE
 from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, writing
 from mechkit.results.folder import RESULT, read_result
@@ -28,21 +29,25 @@ class Steps:
     """`used` lists the steps of this run; `redone`, those that were not found ready."""
 
     folder: Path
-    used: dict[str, str] = field(default_factory=dict)
+    used: dict[str, Result] = field(default_factory=dict)
     redone: list[str] = field(default_factory=list)
 
     def get(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
         """The result saved under `name` if it was made from these inputs, else a new one."""
-        key, folder = digest(plain([version("mechkit"), inputs])), self.folder / name
-        result = self._saved(folder, key)
-        if result is None:
-            check_destination(folder)
+        if not self.has(name, inputs):
+            check_destination(self.folder / name)
             result = compute()
-            result = replace(result, manifest={**result.manifest, "step": key})
-            result.save(folder)
+            result = replace(result, manifest={**result.manifest, "step": _key(inputs)})
+            result.save(self.folder / name)
+            self.used[name] = result
             self.redone.append(name)
-        self.used[name] = key
-        return result
+        return cast(R, self.used[name])
+
+    def has(self, name: str, inputs: Any) -> bool:
+        """Whether the step is done. Within one run, a name has one set of inputs."""
+        if name not in self.used and (saved := self._saved(self.folder / name, _key(inputs))):
+            self.used[name] = saved
+        return name in self.used
 
     def _saved(self, folder: Path, key: str) -> Any:
         if not (folder / RESULT).is_file():
@@ -84,6 +89,8 @@ class Steps:
 def open_steps(folder: Path) -> Iterator[Steps]:
     """Hold `folder` for one run."""
     check_destination(folder)
+    if (folder / PAGE).exists() and not (folder / RESULT).exists():
+        raise MechkitError(f"{folder} has a {PAGE} that is not mechkit's. Choose another folder.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -96,6 +103,10 @@ def open_steps(folder: Path) -> Iterator[Steps]:
         steps = Steps(folder)
         steps.looks()  # a damaged record is refused before the work, not after it
         yield steps
+
+
+def _key(inputs: Any) -> str:
+    return digest(plain([version("mechkit"), inputs]))
 
 
 def _kinds(base: type[Result]) -> dict[str, type]:

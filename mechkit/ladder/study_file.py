@@ -1,5 +1,6 @@
 """Read a study file, and name each mistake in it by line and key."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,15 @@ PLAIN_WORDS = {
 }
 
 
-def read_study(path: str | Path) -> Study:
-    """Read the study in a file, or in a folder's study.yaml."""
+def read_study(path: str | Path, *, rungs: str | int | Sequence[int] | None = None) -> Study:
+    """Read the study in a file, or in a folder's study.yaml. `rungs` replaces its own."""
     path = study_path(path)
     lines: dict[Key, int] = {}
     try:
         given = _plain(_compose(path), (), lines)
+        if rungs is not None and isinstance(given, dict):
+            given["rungs"] = [rungs] if isinstance(rungs, int) else rungs
+            lines = {key: line for key, line in lines.items() if key[:1] != ("rungs",)}
         return Study.model_validate(given, context={"folder": path.parent})
     except ValidationError as error:
         # A list with one bad entry is also reported as too short, which adds nothing.
@@ -54,7 +58,7 @@ def read_study(path: str | Path) -> Study:
 
 
 def study_path(path: str | Path) -> Path:
-    path = Path(path)
+    path = Path(path).expanduser()
     return path / "study.yaml" if path.is_dir() else path
 
 

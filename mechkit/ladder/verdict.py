@@ -9,6 +9,7 @@ import pandas as pd
 from mechkit.results import Chart
 
 LEVEL = 0.05
+FIGURE_WIDTH = "7.5in"
 NAMES = ("effect", "controls", "correlation", "generalization", "intervention", "specificity")
 
 Verdict = Literal["supported", "not_supported", "not_testable", "not_run"]
@@ -29,14 +30,14 @@ CLAIMS = (
 
 @dataclass(frozen=True, eq=False)
 class Rung:
-    """A verdict with its reason. `tables`, `notes` and `charts` are shown beside it."""
+    """A verdict with its reason. `tables`, `notes` and `figures` are shown beside it."""
 
     number: int
     verdict: Verdict
     reason: str
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    charts: tuple[Chart, ...] = ()
+    figures: dict[str, str] = field(default_factory=dict)  # SVG, by title
 
     @property
     def name(self) -> str:
@@ -53,8 +54,15 @@ class Rung:
             self,
             tables=self.tables | {k: table for k, table in (tables or {}).items() if len(table)},
             notes=(*self.notes, *notes),
-            charts=(*self.charts, *charts),
+            figures=self.figures | {chart.title: _drawn(chart) for chart in charts},
         )
+
+
+def _drawn(chart: Chart) -> str:
+    from mechkit.results.paper import print_chart
+    from mechkit.results.sizes import Size
+
+    return print_chart(chart, "svg", Size.of(FIGURE_WIDTH, None), tell=lambda _: None).decode()
 
 
 def all_of(verdicts: Iterable[Verdict]) -> Verdict:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from mechkit.behavior.scores import LITTLE_MASS
 from mechkit.ladder.verdict import LEVEL, Rung, too_few_groups
@@ -129,6 +130,28 @@ def design_gaps(
     if too_few_groups(groups):
         gaps.append(f"With {groups} groups no comparison could reach p = {LEVEL}. Add groups.")
     return gaps
+
+
+def label_swap(correct: ArrayLike) -> dict[str, float]:
+    """From each item's success with its answer as A and then as B: does the label decide?"""
+    as_a, as_b = np.asarray(correct, dtype=bool).reshape(-1, 2).T
+    return {
+        "right as A": as_a.mean(),
+        "right as B": as_b.mean(),
+        "chose A": (as_a.mean() + 1 - as_b.mean()) / 2,
+        "consistency": (as_a == as_b).mean(),
+    }
+
+
+def agreement(said: ArrayLike, correct: ArrayLike) -> dict[str, float]:
+    """How often a free response that names one of the two answers names the forced choice."""
+    named, forced = np.asarray(said, dtype=str), np.where(correct, "answer", "wrong")
+    decided = np.isin(named, ["answer", "wrong"])
+    return {
+        "responses": len(named),
+        "name one answer": int(decided.sum()),
+        "agreement": (named == forced)[decided].mean() if decided.any() else np.nan,
+    }
 
 
 def _under(row: Any) -> str:

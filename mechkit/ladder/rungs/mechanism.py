@@ -7,22 +7,21 @@ import numpy as np
 import pandas as pd
 
 from mechkit.ladder.verdict import LEVEL, Rung, Verdict, all_of, too_few_groups
+from mechkit.probes import NotTestable
 from mechkit.stats import loss_bounds, sign_flip
 from mechkit.steering import Evidence
 
 Answered = tuple[np.ndarray, np.ndarray, np.ndarray]  # right before, right after, groups
 
 
-def nothing_to_correct(correct: np.ndarray, groups: np.ndarray, tune: np.ndarray) -> Rung | None:
-    """Rung 5, where even an edit that corrected every failure could not be chosen and pass."""
+def check_failures(correct: np.ndarray, groups: np.ndarray, tune: np.ndarray) -> None:
+    """Raise `NotTestable` where even an edit that corrected every failure could not pass."""
     on_tune, on_test = (len(set(groups[~correct & half])) for half in (tune, ~tune))
-    if on_tune and not too_few_groups(on_test):
-        return None
-    reason = (
-        f"{on_tune} tune groups and {on_test} test groups have a failure, too few to choose a "
-        "correction and test it. Add groups, or harder items."
-    )
-    return Rung(5, "not_testable", reason)
+    if not on_tune or too_few_groups(on_test):
+        raise NotTestable(
+            f"{on_tune} tune groups and {on_test} test groups have a failure, too few to choose a "
+            "correction and test it. Add groups, or harder items."
+        )
 
 
 def intervention(name: str | None, evidence: Evidence | None, looks: int = 1) -> Rung:

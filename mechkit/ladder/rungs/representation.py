@@ -156,6 +156,23 @@ def finding(sweep: Sweep | NotTestable) -> Finding:
     return "supported", f"{predicts}, better than by {', '.join(sweep.baselines['baseline'])}."
 
 
+def crossings(matrices: Mapping[str, Transfer], target: str) -> pd.DataFrame:
+    """For each position, how well a probe reads its own condition, and how well the others."""
+    rows = []
+    for position, matrix in matrices.items():
+        table = matrix.table
+        home = table["train"] == table["test"]
+        parts = {
+            f"within {target}": home & (table["train"] == target),
+            "within the others": home & (table["train"] != target),
+            f"from {target}": ~home & (table["train"] == target),
+            f"to {target}": ~home & (table["test"] == target),
+        }
+        means = {name: table["score"][part].mean() for name, part in parts.items()}
+        rows.append({"position": position, "metric": table["metric"][0], **means})
+    return pd.DataFrame(rows)
+
+
 def _carried(found: Transfer | NotTestable) -> Finding:
     if isinstance(found, NotTestable):
         return "not_testable", str(found)

@@ -1,0 +1,81 @@
+"""`mk.run`: from a study file to its report."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mechkit.ladder.report import Report
+from mechkit.ladder.study_file import STUDIES, read_study, study_path
+
+
+def run(
+    study: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    rungs: str | int | Sequence[int] | None = None,
+    model: Any = None,
+    revision: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    backend: str | None = None,
+    fast: bool = True,
+) -> Report:
+    """Climb the evidence ladder, and save every step and the report in `out`.
+
+    A step that `out` holds already, made from the same inputs, is not done again.
+
+    Args:
+        study: A study file or its folder. By default, the starter study.
+        out: By default, `runs/` and the study's name.
+        rungs: The rungs to run, in place of the study's.
+        model: Whatever `mk.load` takes, in place of the study's. The rest is as for `mk.load`.
+    """
+    path = study_path(STUDIES / "starter" if study is None else study)
+    declared = read_study(path, rungs=rungs)
+    if model is None:
+        model, revision = declared.model, revision or declared.revision
+    name = path.resolve().parent.name if path.stem == "study" else path.stem
+    folder = Path("runs", name) if out is None else Path(out).expanduser()
+
+    # Opening a saved report imports this file, so whatever needs torch waits until here.
+    from mechkit.hooks import load
+    from mechkit.ladder.climb import climb
+    from mechkit.ladder.lab import Lab
+    from mechkit.ladder.material import blame, gather
+    from mechkit.ladder.plan import plan_study
+    from mechkit.ladder.reporting import make_report
+    from mechkit.ladder.steps import open_steps
+
+    options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "fast": fast}
+    with each_notice_once():
+        material = gather(path, declared)
+        named = isinstance(model, str | Path)
+        hooked = None if named else load(model, revision=revision, **options)
+        plan, second = plan_study(material, hooked or str(model), revision)
+        with open_steps(folder) as steps:
+            lab = Lab(hooked or load(model, revision=revision, **options), plan, steps)
+            with blame(path, "probe.site"):
+                lab.model.cells(declared.probe.site)
+            replica = second and Lab(load(declared.replicate, **options), second, steps, "second.")
+            report = make_report(lab, climb(lab, replica), replica)
+            report.save(folder)
+    return report
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """The same items are prepared under each condition, and would draw the same notice each time."""
+    logger, said = logging.getLogger("mechkit"), set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(said)
+        said.add(record.getMessage())
+        return len(said) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)

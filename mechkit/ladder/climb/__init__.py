@@ -1,0 +1,28 @@
+"""Each rung's evidence, gathered from a model and handed to that rung's rule in `rungs`."""
+
+import sys
+from collections.abc import Callable
+
+from mechkit.ladder.climb import behavior, mechanism, representation
+from mechkit.ladder.lab import Lab
+from mechkit.ladder.verdict import NAMES, Rung
+
+
+def climb(lab: Lab, replica: Lab | None = None) -> tuple[Rung, ...]:
+    """Every rung that the study asks for, whatever became of those below it."""
+    gatherers: tuple[Callable[[Lab], Rung], ...] = (
+        behavior.effect,
+        behavior.controls,
+        representation.correlation,
+        lambda own: representation.generalization(own, replica),
+        mechanism.intervention,
+        mechanism.specificity,
+    )
+    rungs = []
+    for number, (name, gather) in enumerate(zip(NAMES, gatherers, strict=True), start=1):
+        if number in lab.study.rungs:
+            print(f"Rung {number} of {len(NAMES)}: {name}", file=sys.stderr, flush=True)
+            rungs.append(gather(lab))
+        else:
+            rungs.append(Rung(number, "not_run", "It is not among the rungs that were asked for."))
+    return tuple(rungs)

@@ -1,0 +1,151 @@
+"""What stands beside rung 2. A forced choice is one instrument, so others are tried as well."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior import generate
+from mechkit.behavior.grade import CHECKS, Grades, grade
+from mechkit.behavior.judge import Judge
+from mechkit.behavior.scorers import NONE, SEVERAL, Choice, Row, describe_scorer
+from mechkit.data import label_key
+from mechkit.hooks import load
+from mechkit.ladder.lab import Lab
+from mechkit.ladder.plan import contents_of
+from mechkit.ladder.rungs.behavior import agreement, label_swap
+from mechkit.ladder.verdict import Rung
+
+CONDITION = "study_condition"
+
+
+def audit(lab: Lab, rung: Rung) -> Rung:
+    """`rung` with the third outcome, the label swap, free responses and their churn beside it."""
+    study, plan = lab.study, lab.plan
+    if study.third_outcome:
+        rung = rung.beside({f'How often "{study.third_outcome}" is chosen': _third_outcome(lab)})
+    if not plan.audited.any():
+        return rung.beside(notes=["No label swap or free response: audit.groups is 0."])
+    swaps = [
+        {"condition": name, **label_swap(lab.score(f"swap.{name}", items).table["correct"])}
+        for name, items in plan.swapped.items()
+    ]
+    grades = _grades(lab, "", {}, judged=True)
+    tables = {
+        "The same choice as labels A and B, in both orders": pd.DataFrame(swaps),
+        "Free responses against the forced choice": _against_forced_choice(lab, grades),
+        "Scores of free responses": _scores(grades).drop(columns="churn"),
+        "The judge's examples": grades.examples,
+    }
+    notes = [
+        f"The label swap and the free responses use {plan.audited.sum():,} items in "
+        f"{len(set(plan.target.groups[plan.audited]))} groups. What a response quotes from the "
+        "target's prompt is counted as `quoted`, and removed before it is scored."
+    ]
+    if (repeats := study.audit.repeats) > 1:
+        sampling = {"repeats": repeats, "temperature": study.audit.temperature}
+        sampled = _scores(_grades(lab, "sampled_", sampling, judged=False))
+        tables[f"Churn over {repeats} samples at temperature {study.audit.temperature:g}"] = sampled
+    else:
+        notes.append("Churn: deterministic. Set audit.repeats to sample each item several times.")
+    return rung.beside(tables, notes)
+
+
+@dataclass(frozen=True)
+class Said:
+    """Whether a response names its item's answer or its wrong one, in any verbalizer's words."""
+
+    categories: ClassVar[list[str]] = ["answer", "wrong", "clarify", SEVERAL, NONE]
+    answer: str
+    wrong: str
+    synonyms: Mapping[str, list[str]]  # for each phrase of the first verbalizer
+
+    def __call__(self, response: str, row: Row) -> str:
+        cells = {label_key(header): str(cell) for header, cell in row.items()}
+        phrases = {}
+        for outcome, column in {"answer": self.answer, "wrong": self.wrong}.items():
+            own = cells[label_key(column)]
+            # A choice reads | and * as marks of its own.
+            literal = (re.sub(r"[|*]", " ", text).strip() for text in self.synonyms.get(own, [own]))
+            phrases[outcome] = "|".join(filter(None, literal))
+        return Choice({key: f"{{{key}}}" for key in phrases if phrases[key]})(response, phrases)
+
+
+def _grades(lab: Lab, prefix: str, sampling: dict[str, Any], *, judged: bool) -> Grades:
+    """Generate under every condition, and grade the responses together."""
+    study, material, rows = lab.study, lab.material, lab.plan.audited
+    settings = {"text": study.text, "max_new_tokens": study.audit.max_new_tokens, **sampling}
+    asked = material.answered()[rows].reset_index(drop=True)
+    written = {
+        name: lab.step(
+            f"{prefix}responses.{name}",
+            [contents_of(lab.plan.items[name][0].subset(rows)), settings],
+            partial(generate, lab.model, asked, seed=study.seed, **settings, **framing),
+        )
+        for name, framing in material.framings.items()
+    }
+    synonyms = {
+        study.verbalizers[0][side]: [phrases[side] for phrases in study.verbalizers]
+        for side in (material.sides or () if study.verbalizers else ())
+    }
+    scorers = {"said": Said(study.answer, study.wrong, synonyms), **material.scorers}
+    judge = study.judge if judged else None
+
+    def compute() -> Grades:
+        own = material.framings[study.target]
+        return grade(
+            pd.concat(
+                [found.table.assign(**{CONDITION: name}) for name, found in written.items()],
+                ignore_index=True,
+            ),
+            scorers,
+            judge=judge and Judge(load(judge.model, revision=judge.revision), judge.criteria),
+            text=written[study.target].manifest["text"],
+            group=study.group,
+            by=CONDITION,
+            framework="\n".join(str(own[key] or "") for key in ("system", "prefix")),  # type: ignore[literal-required]
+            seed=study.seed,
+        )
+
+    inputs = [
+        {name: found.manifest["step"] for name, found in written.items()},
+        {name: describe_scorer(scorer) for name, scorer in scorers.items()},
+        judge and judge.model_dump(),
+        study.target,
+    ]
+    return lab.step(f"{prefix}grades", inputs, compute)
+
+
+def _against_forced_choice(lab: Lab, grades: Grades) -> pd.DataFrame:
+    said = grades.table.groupby(CONDITION)["said"]
+    return pd.DataFrame(
+        {"condition": name}
+        | agreement(said.get_group(name), lab.scores(name).table["correct"][lab.plan.audited])
+        for name in lab.study.conditions
+    )
+
+
+def _scores(grades: Grades) -> pd.DataFrame:
+    """The grades' metrics, without the checks and categories that no response met."""
+    metrics = grades.metrics.rename(columns={"by": "condition"})
+    names = metrics["metric"]
+    optional = (names.isin(CHECKS) & (names != "quoted")) | names.str.contains("=")
+    return metrics[~optional | (metrics["score"].groupby(names).transform("max") > 0)]
+
+
+def _third_outcome(lab: Lab) -> pd.DataFrame:
+    """Caution is right on the unclear items, and is evasion on the others."""
+    rows = []
+    for name in lab.study.conditions:
+        for index, verbalizer in enumerate(lab.material.verbalizers):
+            clear = (lab.scores(name, index).table["choice"] == lab.study.third_outcome).mean()
+            unclear = np.nan
+            if name in lab.plan.unclear:
+                scores = lab.score(f"unclear.{name}.{index + 1}", lab.plan.unclear[name][index])
+                unclear = scores.table["correct"].to_numpy().reshape(-1, 2).all(axis=1).mean()
+            rows.append([name, verbalizer, unclear, clear])
+    return pd.DataFrame(rows, columns=["condition", "verbalizer", "where right", "where wrong"])

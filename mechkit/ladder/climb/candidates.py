@@ -1,0 +1,93 @@
+"""The edits that rung 5 chooses among. Whatever is fitted here sees the tune rows only."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from mechkit.cache import Activations
+from mechkit.hooks import Add, Clamp, Edit, Replace
+from mechkit.ladder.lab import EDIT_SITE, Lab
+from mechkit.ladder.rungs.representation import attempt
+from mechkit.probes import NotTestable
+from mechkit.results import Direction
+from mechkit.steering import Candidate
+
+DONOR = "donor: "
+
+
+def candidates(lab: Lab) -> list[Candidate]:
+    """Each kind of edit that the study allows, at each of its layers and strengths."""
+    wanted, strengths = lab.study.intervention.candidates, lab.study.intervention.strengths
+    found: dict[str, Edit] = {}
+    for kind, along in {"steer_condition": _conditions, "steer_probe": _probes}.items():
+        for name, direction, rest in along(lab) if {kind, "ablate"} & set(wanted) else ():
+            if not direction.norm:
+                continue
+            for strength in strengths if kind in wanted else ():
+                edit = Add(direction, strength)
+                found[f"add {strength:g} of {name} at {_place(direction)}"] = edit
+            if "ablate" in wanted:
+                level = float(rest.mean(axis=0) @ direction.unit)
+                found[f"ablate {name} at {_place(direction)}"] = Clamp(direction, level)
+    if "patch" in wanted:
+        # The last layer's residual would hand over the donor's answer, not how it was reached.
+        layers = [layer for layer in lab.plan.edit_layers if layer < lab.model.n_layers - 1]
+        for donor, layer in product(lab.study.conditions, layers):
+            if donor != lab.study.target:
+                rows = lab.activations(donor).get(EDIT_SITE, layer, lab.study.intervention.at)
+                mean = _direction(lab, rows[lab.plan.tune].mean(axis=0), layer, DONOR + donor)
+                found[f'patch from "{donor}" at {_place(mean)}'] = Replace(mean, rows=rows)
+    return [Candidate(name, (edit,)) for name, edit in found.items()]
+
+
+def donor_of(edit: Edit) -> str | None:
+    """The condition under which a patch finds each row's activation."""
+    return edit.direction.method.removeprefix(DONOR) if isinstance(edit, Replace) else None
+
+
+# A name, a direction, and the activations whose mean along it is where ablation leaves a row.
+Found = Iterator[tuple[str, Direction, np.ndarray]]
+
+
+def _conditions(lab: Lab) -> Found:
+    study = lab.study
+    for rival, layer in product(study.named("control") or [study.reference], lab.plan.edit_layers):
+        cell = EDIT_SITE, layer, study.intervention.at
+        own, other = (_on_tune(lab, name).get(*cell) for name in (study.target, rival))
+        name = f'"{study.target}" minus "{rival}"'
+        yield name, _direction(lab, (own - other).mean(axis=0, dtype=float), layer, name), other
+
+
+def _probes(lab: Lab) -> Found:
+    """Where each side has its own probe, each is tried on all rows: an edit never knows the side."""
+    study, tune = lab.study, lab.plan.tune
+    every, acts = lab.successes(study.target), _on_tune(lab, study.target)
+    sides = None if every.sides is None else every.sides[tune]
+    own = replace(
+        every, correct=every.correct[tune], groups=every.groups[tune], sides=sides, surface={}
+    )
+    cells = {"site": EDIT_SITE, "layers": lab.plan.edit_layers, "at": study.intervention.at}
+    sweep = attempt(own.sweep, acts, permutations=0, surface=False, seed=study.seed, **cells)
+    if isinstance(sweep, NotTestable):
+        return
+    for level, layer in product(sweep.levels or [None], lab.plan.edit_layers):
+        name = "the success probe" + (f' for "{level}"' if level else "")
+        direction = sweep.direction(layer=layer, level=level)
+        yield name, direction, acts.get(EDIT_SITE, layer, study.intervention.at)
+
+
+def _on_tune(lab: Lab, condition: str) -> Activations:
+    return lab.activations(condition).select(lab.plan.tune)
+
+
+def _direction(lab: Lab, vector: np.ndarray, layer: int, method: str) -> Direction:
+    at, model = lab.study.intervention.at, lab.model.describe()
+    return Direction.of(
+        vector, site=EDIT_SITE, layer=layer, position=at, model=model, method=method
+    )
+
+
+def _place(direction: Direction) -> str:
+    return f"{direction.site} {direction.layer}, {direction.position}"

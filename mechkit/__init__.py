@@ -15,6 +15,7 @@ _HOMES = {
     "Erase": "hooks",
     "score": "behavior",
     "generate": "behavior",
+    "grade": "behavior.grade",
     "turns": "behavior.conversations",
     "factorial": "behavior.two_by_two",
     "dissect": "behavior.dissection",

@@ -100,6 +100,7 @@ def activations(
         "layers": flags.layers,
         "at": flags.at or "last",
     }
+    loader = partial(model.load, place["site"])
     return cache.capture(
-        partial(model.load), table, text=text or "prompt", **place, **pool, **framing.keywords()
+        loader, table, text=text or "prompt", **place, **pool, **framing.keywords()
     )

@@ -68,6 +68,7 @@ class Lens(Result):
             label="probability",
             scale="sequential",
             limits=(0, 1),
+            tokens=True,
         )
         entropy = by_layer(means, "mean entropy (nats)", ["entropy"])
         return Chart([tokens, entropy], "Logit lens", self.caption)
@@ -97,9 +98,8 @@ def lens(model: Any, acts: Activations, *, position: Position = None) -> Lens:
     table["top_token"] = table["top_id"].map(names)
     columns = [f"...{text[-16:]}" if text[16:] else text for text in acts.texts[:COLUMNS_DRAWN]]
     if is_ragged(at):
-        count = min(acts.offsets(at)[1], COLUMNS_DRAWN)
-        own = acts.tokens[0] if at == "all" else acts.tokens[0][-acts.offsets(at)[1] :]
-        columns = [model.tokenizer.decode([token]) for token in own[:count]] or [""]
+        own = (acts.tokens if at == "all" or acts.responses is None else acts.responses)[0]
+        columns = [model.tokenizer.decode([token]) for token in own[:COLUMNS_DRAWN]] or [""]
     return Lens(
         table=table,
         manifest=new_manifest("lens", model=model.describe(), activations=acts.manifest),

@@ -19,6 +19,10 @@ from mechkit.stats import sign_flip
 MOST_FEATURES = 2000
 CUE_AGREEMENT = 0.9
 CUE_GROUPS = 5
+# A group's labels count twice: where it is scored, and in the probes that score the others. At
+# worst this doubles the variance, and a probe that only restates a baseline would beat it 12% of
+# the time.
+CROSS_VALIDATION_INFLATION = 2.0
 
 
 def baseline_features(
@@ -61,7 +65,13 @@ def compare(
         fitted = cross_validate(x.astype(np.float32), observed, ridge)
         scores = design.row_scores(fitted.predictions)
         lead = np.round(probe - scores, 12)
-        p = sign_flip(lead, design.groups, alternative="greater", seed=learner.seed)
+        p = sign_flip(
+            lead,
+            design.groups,
+            alternative="greater",
+            inflation=CROSS_VALIDATION_INFLATION,
+            seed=learner.seed,
+        )
         rows.append([name, *design.estimate(scores, learner.seed).values(), lead.mean(), p])
     return pd.DataFrame(rows, columns=["baseline", "score", "low", "high", "advantage", "p"])
 

@@ -5,42 +5,42 @@ from collections.abc import Iterator, Sequence
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
+from torch.linalg import cholesky, solve_triangular
 
+from mechkit.probes.moments import Moments
 from mechkit.probes.readout import Readout
-
-
-def moments(x: Float[Tensor, "row width"]) -> tuple[Tensor, Tensor]:
-    """Each dimension's mean, and one over its standard deviation: 0 if only rounding moves it."""
-    mean = x.mean(0)
-    deviation = (x - mean).square_().mean(0).sqrt()
-    return mean, torch.where(deviation > 1e-6 * mean.abs(), 1 / deviation, 0)
 
 
 def closed_form(
     x: Float[Tensor, "row width"],
     truth: Shaped[Tensor, "run output row"],
     trains: Bool[Tensor, "fit row"],
+    runs: Sequence[int],
     penalties: Sequence[float] | None,
 ) -> Iterator[Readout]:
-    """For each of `trains`, probes `[penalty, run]`. No penalties means the mean difference.
+    """For each of `trains`, probes `[penalty, run]` for its first `runs`.
 
-    Ridge minimizes mean squared error + penalty * |w|² on standardized activations. For classes
-    the output is then rescaled to +1 at the mean of the class and -1 at the mean of the rest,
-    which keeps the threshold fair to a rare class.
+    Ridge minimizes mean squared error + penalty * |w|² on standardized activations; no penalties
+    means the mean difference. For classes the output is then rescaled to +1 at the mean of the
+    class and -1 at the mean of the rest, which keeps the threshold fair to a rare class.
     """
-    for train in trains:
-        rows, labels = x[train], truth[..., train].to(x.dtype)
-        center, scale = moments(rows)
+    moments = Moments.of(x, trains)
+    for fit, (train, count) in enumerate(zip(trains, runs, strict=True)):
+        center, scale = moments.standard(fit)
         if penalties is None:
             scale = scale.sign()
-        rows = rows.sub_(center).mul_(scale)
+        rows, labels = x[train].sub_(center).mul_(scale), truth[:count, :, train].to(x.dtype)
         mean = labels.mean(-1, keepdim=True)
         centered = ((labels - mean) / len(rows)).flatten(0, 1)
         covariance = centered @ rows
-        weights = (
-            covariance[None] if penalties is None else _ridge(rows, centered, covariance, penalties)
-        )
-        weights = weights.unflatten(1, truth.shape[:2])
+        if penalties is None:
+            weights = covariance[None]
+        elif len(rows) < rows.shape[1]:
+            weights = _ridge((rows @ rows.T).div_(len(rows)), centered, penalties) @ rows
+        else:
+            gram = moments.scatter(fit, center).mul_(scale / len(rows)).mul_(scale[:, None])
+            weights = _ridge(gram, covariance, penalties)
+        weights = weights.unflatten(1, labels.shape[:2])
         bias = mean.expand(len(weights), -1, -1, -1)
         if truth.dtype == torch.bool:
             along = (weights * covariance.view(weights.shape[1:])).sum(-1, keepdim=True)
@@ -50,18 +50,17 @@ def closed_form(
 
 
 def _ridge(
-    rows: Float[Tensor, "row width"],
-    centered: Float[Tensor, "target row"],
-    covariance: Float[Tensor, "target width"],
+    gram: Float[Tensor, "size size"],
+    targets: Float[Tensor, "target size"],
     penalties: Sequence[float],
-) -> Float[Tensor, "penalty target width"]:
-    dual = len(rows) < rows.shape[1]
-    gram = (rows @ rows.T if dual else rows.T @ rows).div_(len(rows))
+) -> Float[Tensor, "penalty target size"]:
+    """`targets @ inverse(gram + penalty)`. It overwrites `gram`."""
     diagonal = gram.diagonal().clone()
     solutions = []
     for penalty in penalties:
         gram.diagonal().copy_(diagonal + penalty)
         # The transpose is the same matrix, already in the order that LAPACK wants.
-        factor = torch.linalg.cholesky(gram.T)
-        solutions.append(torch.cholesky_solve((centered if dual else covariance).T, factor).T)
-    return torch.stack(solutions) @ rows if dual else torch.stack(solutions)
+        factor = cholesky(gram.T)
+        halfway = solve_triangular(factor.T, targets, upper=True, left=False)
+        solutions.append(solve_triangular(factor, halfway, upper=False, left=False))
+    return torch.stack(solutions)

@@ -51,9 +51,18 @@ def to_device(activations: np.ndarray, learner: Learner) -> Tensor:
 
 
 def fit_splits(
-    x: Tensor, splits: Sequence[Split], design: Design, learner: Learner, rows: Any = slice(None)
+    x: Tensor,
+    splits: Sequence[Split],
+    design: Design,
+    learner: Learner,
+    rows: Any = slice(None),
+    *,
+    choosing: bool = True,
 ) -> Iterator[Fitted]:
-    """Fit as many runs at a time as memory allows. `x` holds the design's `rows`."""
+    """Fit as many runs at a time as memory allows. `x` holds the design's `rows`.
+
+    Unless permutations are `choosing` something by them, inner fits are made for one run only.
+    """
     masks = {t.tobytes(): t for s in splits for t in (s.train, *(train for train, _ in s.inner))}
     trains = torch.tensor(np.stack([train[rows] for train in masks.values()]), device=x.device)
     checks: dict[bytes, list[tuple[int, np.ndarray]]] = {key: [] for key in masks}
@@ -61,29 +70,36 @@ def fit_splits(
         for train, test in split.inner:
             checks[train.tobytes()].append((split.fold, np.flatnonzero(test[rows])))
     outer = [split.train.tobytes() for split in splits]
+    tested = {split.train.tobytes() for split in splits if split.held.any()}
+    tested |= {t.tobytes() for s in splits if choosing and s.held.any() for t, _ in s.inner}
     centers, outputs = design.centers[rows], len(design.target.outputs)
 
     step = _runs_at_once(x, learner, outputs, fits=len(masks), kept=len(splits))
     for start in range(0, len(design.labelings), step):
         runs = slice(start, start + step)
         truth = design.target.encode(design.labelings[runs, rows])
-        stacks, unconverged = _solve(x, truth, trains, learner)
+        counts = [len(truth) if key in tested else 1 for key in masks]
+        stacks, unconverged = _solve(x, truth, trains, counts, learner)
         tallies = np.zeros((2, splits[-1].fold + 1, len(learner.penalties), len(truth), outputs))
         kept = {}
-        for key, stack in zip(masks, stacks, strict=True):
+        for key, stack, count in zip(masks, stacks, counts, strict=True):
             for fold, test in checks[key]:
-                tallies[:, fold] += tally(
-                    stack(x[test]).cpu().numpy(), truth[..., test], centers[test]
-                )
+                values = stack(x[test]).cpu().numpy()
+                tallies[:, fold, :, :count] += tally(values, truth[:count, :, test], centers[test])
             if key in outer:
                 kept[key] = stack
         scores = np.nan_to_num(score_of(tallies), nan=-np.inf)
-        chosen, each = scores.argmax(1), np.arange(len(truth))
-        picks = [itemgetter((chosen[split.fold], each)) for split in splits]
-        readouts = [kept[key].map(pick) for key, pick in zip(outer, picks, strict=True)]
+        chosen = scores.argmax(1)
+        readouts = [_pick(kept[key], chosen[s.fold]) for key, s in zip(outer, splits, strict=True)]
         yield Fitted(
             runs, readouts, scores.max(1), np.array(learner.penalties)[chosen], unconverged
         )
+
+
+def _pick(stack: Readout, penalties: np.ndarray) -> Readout:
+    """From probes `[penalty, run]`, each run's own."""
+    runs = np.arange(stack.weights.shape[1])
+    return stack.map(itemgetter((penalties[runs], runs)))
 
 
 def score_splits(
@@ -118,7 +134,7 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
     """Score one cell `[row, width]`, with its null."""
     x, splits = to_device(activations, learner), design.splits()
     parts = []
-    for fitted in fit_splits(x, splits, design, learner):
+    for fitted in fit_splits(x, splits, design, learner, choosing=len(learner.penalties) > 1):
         tallies, values = score_splits(fitted, x, splits, design)
         if not parts:
             observed, predictions = fitted, values
@@ -155,14 +171,15 @@ def _gaps(readout: Readout, x: Tensor, truth: np.ndarray, rows: np.ndarray) -> n
 
 
 def _solve(
-    x: Tensor, truth: np.ndarray, trains: Tensor, learner: Learner
+    x: Tensor, truth: np.ndarray, trains: Tensor, runs: list[int], learner: Learner
 ) -> tuple[Iterable[Readout], int]:
     labels = torch.tensor(np.ascontiguousarray(truth), device=x.device)
     if learner.kind in ("logistic", "mlp"):
         with torch.inference_mode(False), torch.enable_grad():
-            hidden = learner.kind == "mlp"
-            return iterative(x, labels, trains, learner.penalties, hidden=hidden, seed=learner.seed)
-    return closed_form(x, labels, trains, learner.penalties if learner.kind == "ridge" else None), 0
+            hidden, seed = learner.kind == "mlp", learner.seed
+            return iterative(x, labels, trains, runs, learner.penalties, hidden=hidden, seed=seed)
+    penalties = learner.penalties if learner.kind == "ridge" else None
+    return closed_form(x, labels, trains, runs, penalties), 0
 
 
 def _runs_at_once(x: Tensor, learner: Learner, outputs: int, *, fits: int, kept: int) -> int:

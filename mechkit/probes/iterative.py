@@ -1,15 +1,15 @@
 """Logistic and MLP probes. Every fold, penalty and relabeling descends at the same time."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from itertools import chain, product
 
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from mechkit.probes.closed_form import moments
 from mechkit.probes.descent import minimize
+from mechkit.probes.moments import Moments
 from mechkit.probes.readout import Readout, finish
 
 HIDDEN = 16
@@ -21,24 +21,26 @@ def iterative(
     x: Float[Tensor, "row width"],
     truth: Shaped[Tensor, "run output row"],
     trains: Bool[Tensor, "fit row"],
+    runs: Sequence[int],
     penalties: Sequence[float],
     *,
     hidden: bool,
     seed: int,
 ) -> tuple[list[Readout], int]:
-    """For each of `trains`, probes `[penalty, run]`; and how many of them did not converge.
+    """For each of `trains`, probes `[penalty, run]` for its first `runs`; and the unconverged.
 
     They minimize mean loss + penalty * |w|² / 2 on activations standardized by the training rows,
     with every class weighted equally.
     """
-    runs, outputs, _ = truth.shape
+    outputs = truth.shape[1]
     width, units = x.shape[1], HIDDEN if hidden else outputs
     # All fits read one centred copy of the rows; each fit's own scaling goes into its weights.
-    center, scale = moments(x)
-    means, scales = map(torch.stack, zip(*(moments(x[train]) for train in trains), strict=True))
+    moments = Moments.of(x, torch.cat([trains, torch.ones_like(trains[:1])]))
+    *own, (center, scale) = map(moments.standard, range(len(trains) + 1))
+    means, scales = map(torch.stack, zip(*own, strict=True))
     x, means = x - center, means - center
-    shape = (len(trains), len(penalties), runs)
-    fit, level, run = torch.cartesian_prod(*(torch.arange(n, device=x.device) for n in shape)).T
+    problems = [product([i], range(len(penalties)), range(n)) for i, n in enumerate(runs)]
+    fit, level, run = torch.tensor(list(chain(*problems)), device=x.device).T
     penalty = x.new_tensor(penalties)[level, None, None]
     shares, wanted, shift, stretch = _weigh(truth, trains, x.dtype)
     generator = torch.Generator().manual_seed(seed)
@@ -82,8 +84,12 @@ def iterative(
     if head is not None:
         head = head * stretch[fit, run]
         head[..., -1:] += shift[fit, run]
-    stack = Readout(center, weights, bias, head).map(lambda t: t.unflatten(0, shape))
-    return [stack.map(itemgetter(i)) for i in range(len(trains))], int((~converged).sum())
+    fitted = Readout(center, weights, bias, head)
+
+    def stack(index: int) -> Readout:
+        return fitted.map(lambda t: t[fit == index].unflatten(0, (len(penalties), -1)))
+
+    return [stack(index) for index in range(len(trains))], int((~converged).sum())
 
 
 def _weigh(truth: Tensor, trains: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -133,8 +139,8 @@ def _preconditioner(
 
     def apply(weights: Tensor, penalty: Tensor) -> Tensor:
         # The loss curves by 1/4 at most, and by less as a weaker penalty lets the classes part.
-        curve = penalty.sqrt().clamp(max=0.25)
-        rest = (curve * variances[0] / 2 + penalty).rsqrt()
+        curve = (3 * penalty.sqrt()).clamp(max=0.25)
+        rest = (curve * variances[0] + penalty).rsqrt()
         top = (curve * variances + penalty).rsqrt()
         return weights * rest + ((weights @ basis) * (top - rest)) @ basis.T
 

@@ -30,16 +30,19 @@ def sign_flip(
     *,
     alternative: Literal["two-sided", "greater"] = "two-sided",
     draws: int = FLIPS,
+    inflation: float = 1.0,
     seed: int = 0,
 ) -> float:
     """Test paired differences `values[row]` against zero by flipping the sign of whole groups.
 
     Exact when the groups whose sum is not zero have at most `draws` other patterns of signs.
+    Where groups are not independent, `inflation` is how many times their total's variance grows.
     """
     fold = {"two-sided": np.abs, "greater": np.positive}[alternative]
     sums = group_sums(values, groups)
     sums = sums[sums != 0]
     totals = fold(_signs(len(sums), draws, seed) @ sums)
+    totals[1:] *= np.sqrt(inflation)
     # The offset puts rank_p's allowance for rounding on the scale of the terms, not of their sum.
     totals += np.abs(sums).sum()
     return rank_p(totals[0], totals[1:])

@@ -94,17 +94,14 @@ def test_a_probe_that_reads_length_or_a_word_does_not_beat_those_baselines():
     assert (plain.baselines["p"] < 0.001).all()
 
 
-def test_of_two_equally_good_predictors_one_seldom_beats_the_other():
+def test_a_probe_that_only_restates_a_baseline_beats_it_about_once_in_twenty():
     rng = np.random.default_rng(0)
-    y, ps = np.arange(90) % 2, []
-    for _ in range(120):
-        x, rival = y[:, None] + rng.normal(size=(2, 90, 1))
-        ps.append(
-            mk.probe(x, y, baselines={"rival": rival}, **QUICK | {"permutations": 0}).baselines[
-                "p"
-            ][0]
-        )
-    assert 0 < np.mean(np.array(ps) <= 0.05) < 0.1
+    side, options, ps = np.arange(120) % 2, QUICK | {"permutations": 0, "folds": 5}, []
+    for _ in range(200):
+        x = rng.normal(size=(120, 8)) + 20 * side[:, None] * np.eye(8)[0]
+        success = rng.random(120) < np.where(side, 0.8, 0.2)
+        ps.append(mk.probe(x, success, baselines={"side": side}, **options).baselines["p"][0])
+    assert 0.01 < np.mean(np.array(ps) <= 0.05) < 0.08
 
 
 @pytest.mark.parametrize("crossed", [True, False])

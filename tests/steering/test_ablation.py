@@ -40,7 +40,8 @@ def test_leace_is_the_published_formula_and_moves_less_than_a_projection():
     cross = whiten @ centred.T @ LABELS[:, None]
     removed = centred @ (np.linalg.inv(whiten) @ cross @ np.linalg.pinv(cross) @ whiten).T
     moved = np.linalg.norm(X - erased(X, edit))
-    assert moved == pytest.approx(np.linalg.norm(removed), rel=0.01)
+    # The published edit is the least possible; a shrunken covariance costs a little more.
+    assert 1 <= moved / np.linalg.norm(removed) < 1.02
     assert moved < 0.9 * np.linalg.norm(centred @ edit.direction.unit)
 
 

@@ -61,7 +61,7 @@ class Runs:
             for name in self.metrics
             for sums in _exact(weights @ self._sums[name])
         ]
-        within = [table["metric"], np.tile(families, len(self.metrics))]
+        within = [table["metric"], np.array([*families] * len(self.metrics))]
         return table.assign(p_adjusted=table.groupby(within)["p"].transform(holm))
 
 

@@ -1,6 +1,7 @@
 """From a row's text to the exact tokens that the model sees, and the positions among them."""
 
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from mechkit.data.tables import find_column
 from mechkit.data.texts import Content, cell_texts
 
 _SENTINEL = "\ue000"  # a private-use character, which shows where a template puts a message
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 class Framing(TypedDict, total=False):
@@ -157,8 +159,10 @@ class Prompter:
         messages = self._messages(content)
         text = self._render(messages) if messages else f"{self.prefix}{content}"
         marked = [name for name in names if name.endswith("_end") or name.startswith("span:")]
+        # After a reply that is already begun, an answer goes on as it would in raw text.
+        opens_reply = bool(messages) and messages[-1]["role"] != "assistant"
         encoded = self.tokenizer(
-            [text, *(self._join(text, answer, bool(messages)) for answer in answers)],
+            [text, *(self._join(text, answer, opens_reply) for answer in answers)],
             add_special_tokens=False,
             return_attention_mask=False,
             return_offsets_mapping=bool(marked),
@@ -199,6 +203,11 @@ class Prompter:
                 return []
             content = [{"role": "user", "content": content}]
         messages = [dict(message) for message in content]
+        for role in sorted({message["role"] for message in messages} - _ROLES):
+            self._say(
+                f'A message has the role "{role}", which a chat template may drop or print as it '
+                "is. The usual roles are system, user and assistant."
+            )
         for first in [message for message in messages if message["role"] == "user"][:1]:
             first["content"] = self.prefix + first["content"]
         if self.system is None:
@@ -222,12 +231,12 @@ class Prompter:
         except TemplateError as error:
             raise MechkitError(f"The chat template refuses these messages: {error}") from None
 
-    def _join(self, text: str, answer: str, chat: bool) -> str:
+    def _join(self, text: str, answer: str, opens_reply: bool) -> str:
         if not answer:
             raise MechkitError("An answer is empty. Fill it in.")
         if self.answer_sep is not None:
             return text + self.answer_sep + answer
-        spaced = chat or text[-1:].isspace() or answer[0].isspace()
+        spaced = opens_reply or text[-1:].isspace() or answer[0].isspace()
         return text + answer if spaced else f"{text} {answer}"
 
     def _opening(self, own: Sequence[int], chat: bool) -> tuple[tuple[int, ...], int]:
@@ -245,6 +254,8 @@ class Prompter:
         """Where each named position lies in `text`, in characters."""
         found = {}
         phrases = {n: str(row[n[5:]]).strip() for n in names if n.startswith("span:")}
+        if "" in phrases.values():
+            raise MechkitError("A span is empty. Fill it in.")
         for name in names:
             if name not in phrases:
                 end = self._end_of(name.removesuffix("_end"), text, messages)
@@ -294,9 +305,16 @@ def _occurrences(phrase: str, text: str, start: int) -> list[tuple[int, int]]:
     return [m.span() for m in list(whole) or re.compile(literal).finditer(text, start)]
 
 
+def _names_a_file(text: str) -> bool:
+    """With a space in it, such as "Read notes.txt", it is a name only if the file is there."""
+    if not re.fullmatch(r".+\.(txt|md|xml)", text, re.IGNORECASE):
+        return False
+    return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises if too long
+
+
 def text_or_file(value: str | Path | None) -> str | None:
     """A path, or a string that can only be a file's name, is read; other text is itself."""
-    if value is None or (isinstance(value, str) and not re.fullmatch(r"\S+\.(txt|md|xml)", value)):
+    if value is None or (isinstance(value, str) and not _names_a_file(value)):
         return value
     try:
         return Path(value).read_text(encoding="utf-8-sig")

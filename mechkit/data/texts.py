@@ -15,7 +15,8 @@ Content = str | list[dict[str, Any]]
 
 _FIELD = re.compile(r"\{\{|\}\}|\\n|\{([^{}]+)\}")
 _LITERALS = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell passes \n as two characters
-_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_NESTED = list | tuple | np.ndarray | Mapping
 
 
 def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
@@ -35,6 +36,12 @@ def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
 def cell_texts(table: pd.DataFrame, name: str, *, empty: bool = False) -> list[str]:
     """A column's cells exactly as written. An empty one is refused unless `empty`."""
     column = find_column(table, name)
+    for row, cell in enumerate(table[column]):
+        if isinstance(cell, _NESTED):
+            raise MechkitError(
+                f'Row {row + 1} of "{column}" holds a list or an object where one text is needed. '
+                "Put that text in a column of its own."
+            )
     texts = ["" if pd.isna(cell) is True else str(cell) for cell in table[column]]
     if not empty and "" in texts:
         raise _empty(texts.index(""), column)
@@ -75,11 +82,12 @@ def _content(cell: Any, row: int, column: str) -> Content:
             cell = json.loads(cell)
         except ValueError as error:
             raise MechkitError(
-                f'Row {row + 1} of "{column}" looks like chat messages but is not JSON: {error}.'
+                f'Row {row + 1} of "{column}" looks like chat messages but is not JSON: {error}. '
+                "Write them with json.dumps, or save the table as JSON Lines."
             ) from None
-    if isinstance(cell, list | tuple | np.ndarray | Mapping):
+    if isinstance(cell, _NESTED):
         if len(cell) and all(_is_message(message) for message in cell):
-            return [dict(message) for message in cell]
+            return [{**message, "role": message["role"].strip().lower()} for message in cell]
         raise MechkitError(
             f'Row {row + 1} of "{column}" must be text, or a list of messages that each have '
             'a "role" and a "content".'

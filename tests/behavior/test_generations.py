@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -47,3 +48,16 @@ def test_sampling_draws_from_the_nucleus_in_proportion():
 def test_a_response_that_would_pass_the_context_is_refused(model):
     with pytest.raises(mk.MechkitError, match="Row 1 needs"):
         mk.generate(model, PROMPTS, max_new_tokens=300)
+
+
+def test_the_command_saves_what_the_library_gives(cli, model, model_folder, tmp_path):
+    pd.DataFrame({"ask": PROMPTS}).to_csv(tmp_path / "t.csv", index=False)
+    direction = Direction.of(np.random.default_rng(0).normal(size=32), layer=1)
+    flags = ["--text", "ask", "--chat", "--max-new-tokens", 3, "--out", tmp_path / "out"]
+    flags += ["--direction", direction.save(tmp_path / "direction"), "--strength", 5]
+    assert "3 responses" in cli("generate", tmp_path / "t.csv", "--model", model_folder, *flags).out
+    edits = [mk.Add(direction, 5, on="both")]
+    expected = mk.generate(model, PROMPTS, chat=True, max_new_tokens=3, edits=edits)
+    assert mk.open(tmp_path / "out").tokens == expected.tokens
+    missed = cli("generate", tmp_path / "t.csv", "--model", "no/such", "--text", "aks")
+    assert (missed.code, 'Did you mean "ask"?' in missed.err) == (2, True)

@@ -33,6 +33,7 @@ class ModelFlags:
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
     backend: Annotated[str | None, Option(help="transformers, transformer_lens or nnsight.")] = None
     fast: Annotated[bool, Option(help="Take the shortcuts that pass their self-check.")] = True
+    remote: Annotated[bool, Option("--remote", help="Run on nnsight's hosted service.")] = False
 
     def load(self, sites: str | Iterable[str] = "resid_post") -> "HookedModel":
         """The model, on the back end that `sites` need unless one is named."""

@@ -6,7 +6,7 @@ Names only propose a part. What is served as a site has been seen, in a short ru
 import inspect
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
+from mechkit.hooks.identity import adapter_state, weights_checksum
 from mechkit.hooks.sites import ATTENTION_SITES
-from mechkit.hooks.wiring import Point, evaluating
+from mechkit.hooks.wiring import Point, evaluating, has_user_hooks
 
 _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
@@ -34,41 +35,66 @@ _REFUSALS = {
     "head": "not every block has attention heads and an output projection",
     "neuron": "not every block has one dense MLP",
     "final_norm": "no norm follows its last block",
+    **dict.fromkeys(ATTENTION_SITES, "TransformerLens does not expose it in every block"),
 }
 
 
 class Anatomy:
-    """The blocks, sites and limits of one network."""
+    """The blocks, sites and limits of one network. Each other back end is a subclass."""
+
+    backend = "transformers"
+    remote: bool | str = False
 
     def __init__(self, network: nn.Module, blocks: str | None = None) -> None:
         self.network: Any = network
         self.config = self.network.config.get_text_config()
+        _check_kind(network)
         path = blocks or _find_blocks(network, getattr(self.config, "num_hidden_layers", None))
         listed = _child(network, [path])
         if not isinstance(listed, nn.ModuleList):
             raise MechkitError(f'"{path}" is not a list of blocks. {_how_to_name(network)}')
-        self.blocks: Sequence[nn.Module] = list(listed)
-        self.final_norm = _child(network.get_submodule(path.rpartition(".")[0]), _FINAL_NORM)
-        self.unembedding: nn.Module | None = self.network.get_output_embeddings()
-        self.n_layers = len(self.blocks)
+        self._listed, self._body = listed, network.get_submodule(path.rpartition(".")[0])
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
-        self.vocab: int = self.config.vocab_size
-        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.context = _context(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
+        self.survey()
+
+    def survey(self) -> None:
+        """Find the sites. Call it again after modules are replaced, as by a new adapter."""
+        self.blocks: Sequence[nn.Module] = list(self._listed)
+        self.n_layers = len(self.blocks)
+        self.final_norm = _child(self._body, _FINAL_NORM)
+        self.embedding: Any = self.network.get_input_embeddings()
+        self.unembedding: nn.Module | None = self.network.get_output_embeddings()
+        self.vocab: int = self.config.vocab_size
         self.points: dict[str, list[Point]] = {}
         self.widths: dict[str, int] = {}
-        with evaluating(network), torch.no_grad():
+        self.read_only: set[str] = set()
+        with evaluating(self.network), torch.no_grad():
             self._survey()
+        self._surveyed = list(self.network.modules())
+
+    @property
+    def rewired(self) -> bool:
+        """Whether the network's modules are no longer those that were surveyed."""
+        return self._surveyed != list(self.network.modules())
+
+    def identity(self) -> tuple[str, str | None]:
+        """A checksum of the weights, and of whatever else was done that moves activations."""
+        return weights_checksum(self.network), adapter_state(self.network)
+
+    def has_user_hooks(self) -> bool:
+        return has_user_hooks(self.network)
 
     @property
     def device(self) -> torch.device:
         """Where tokens go in."""
-        device = self.network.get_input_embeddings().weight.device
+        device = self.embedding.weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.network.get_input_embeddings().weight.dtype
+        return self.embedding.weight.dtype
 
     @property
     def exit(self) -> str:
@@ -87,7 +113,7 @@ class Anatomy:
         """The width of a site, which is refused if the model has none."""
         if site in self.widths:
             return self.widths[site]
-        if site in ATTENTION_SITES:
+        if site in ATTENTION_SITES and self.backend != "transformer_lens":
             raise MechkitError(f'The site "{site}" needs the model on backend="transformer_lens".')
         raise MechkitError(
             f'This model has no site "{site}": {_REFUSALS.get(site, "the name is unknown")}. '
@@ -96,8 +122,10 @@ class Anatomy:
 
     def heads(self, site: str) -> int:
         """How many heads share the width of a site; k and v may have fewer than q."""
-        grouped = getattr(self.config, "num_key_value_heads", None) if site in ("k", "v") else None
-        return grouped or self.n_heads
+        if site not in ("k", "v") or "q" not in self.widths:
+            return self.n_heads
+        grouped = getattr(self.config, "num_key_value_heads", None)
+        return grouped or self.n_heads * self.widths["k"] // self.widths["q"]
 
     def hand_back(self, hidden: Tensor, *_: Any, **__: Any) -> Any:
         """What a block that does nothing returns."""
@@ -137,52 +165,70 @@ class Anatomy:
                 return kind.get("original_max_position_embeddings") or self.context or 0
         return float("inf")
 
+    @property
+    def _trial_tokens(self) -> Tensor:
+        """Two rows that differ only in their last token: in a causal model the rest stays equal."""
+        return torch.tensor([[11, 12, 13, 14], [11, 12, 13, 15]]) % self.vocab
+
+    def _entry(self, module: nn.Module) -> Point:
+        return Point(module, "input")
+
     def _survey(self) -> None:
         """Run a few tokens, and keep each proposed site that behaves as its name says."""
-        parts = [_parts(block) for block in self.blocks]
-        proposed = {
-            "resid_pre": [Point(block, "input") for block in self.blocks],
-            "resid_post": [Point(block) for block in self.blocks],
-            "head": [out and Point(out, "input") for _, out, _, _ in parts],
-            "neuron": [down and Point(down, "input") for _, _, _, down in parts],
-            "final_norm": [self.final_norm and Point(self.final_norm)] * self.n_layers,
-        }
-        branches = [
-            (
-                _points(out, _child(block, ["post_attention_layernorm"])),
-                _points(mlp, down, _child(block, ["post_feedforward_layernorm"])),
+        layers = [self._propose(block) for block in self.blocks]
+        layers[-1]["final_norm"] = _points(self.final_norm)
+        seen = self._observe([point for layer in layers for own in layer.values() for point in own])
+        for site in ("resid_pre", "resid_post", "head", "neuron"):
+            self._adopt(site, [point for layer in layers for point in layer[site]], seen)
+        self._adopt("final_norm", layers[-1]["final_norm"] * self.n_layers, seen)
+        if not {"resid_pre", "resid_post"} <= self.points.keys():
+            raise MechkitError(
+                f"The blocks did not each see every token once. {_how_to_name(self.network)}"
             )
-            for block, (_, out, mlp, down) in zip(self.blocks, parts, strict=True)
-        ]
-        watched = {point for points in proposed.values() for point in points if point}
-        watched |= {point for pair in branches for points in pair for point in points}
-        seen = self._observe(watched)
-        for site, points in proposed.items():
-            if all(point in seen for point in points):
-                self._adopt(site, [point for point in points if point], seen)
-        if "resid_post" not in self.points:
-            raise MechkitError(f"Its blocks were not all run. {_how_to_name(self.network)}")
-
-        # The two rows differ only in their last token, so in a causal model the rest is equal.
         rows = seen[self.points["resid_post"][-1]].unflatten(0, (2, -1))[:, :-1]
         self.causal = not _differs(rows[0], rows[1], self.dtype)
 
-        found = [self._summands(layer, *pair, seen) for layer, pair in enumerate(branches)]
+        found = [
+            self._summands(index, layer["attn_out"], layer["mlp_out"], seen)
+            for index, layer in enumerate(layers)
+        ]
         self._mlp_adds_residual = True
         if all(found):
             attention, mlp = map(list, zip(*found, strict=True))
             self._adopt("attn_out", attention, seen)
             self._adopt("mlp_out", mlp, seen)
-            self._mlp_adds_residual = mlp[-1].module is parts[-1][3]
-            with attention[0].watch(lambda x: x.flip(-1) + 1):
-                if not torch.equal(self._observe([mlp[0]])[mlp[0]], seen[mlp[0]]):
-                    self.widths["resid_mid"] = self.widths["resid_pre"]
+            self._mlp_adds_residual = mlp[-1].module is _parts(self.blocks[-1])[3]
+            if self._reaches(attention[0], mlp[0], seen):
+                self.widths["resid_mid"] = self.widths["resid_pre"]
+
+    def _propose(self, block: nn.Module) -> dict[str, list[Point]]:
+        """Where each site of a block may be, in the order in which the model gets there."""
+        attention, out, mlp, down = _parts(block)
+        return {
+            "resid_pre": [self._entry(block)],
+            "head": [] if out is None else [self._entry(out)],
+            "attn_out": _points(out, attention, _child(block, ["post_attention_layernorm"])),
+            "neuron": [] if down is None else [self._entry(down)],
+            "mlp_out": _points(down, mlp, _child(block, ["post_feedforward_layernorm"])),
+            "resid_post": [Point(block)],
+        }
 
     def _adopt(self, site: str, points: list[Point], seen: dict[Point, Tensor]) -> None:
-        if len(widths := {seen[point].shape[-1] for point in points}) == 1:
-            self.points[site], self.widths[site] = points, widths.pop()
+        """Serve a site if every layer has it, with one width and one row for each token."""
+        if len(points) == self.n_layers and all(point in seen for point in points):
+            (rows, width), *others = {seen[point].shape for point in points}
+            if not others and rows == self._trial_tokens.numel():
+                self.points[site], self.widths[site] = points, width
 
-    def _observe(self, points: Iterable[Point]) -> dict[Point, Tensor]:
+    def _reaches(self, source: Point, target: Point, seen: dict[Point, Tensor]) -> bool:
+        """Whether overwriting `source` changes `target`."""
+        after = self._observe([target], disturb=(source, seen[source].shape[-1]))
+        return not torch.equal(after[target], seen[target])
+
+    def _observe(
+        self, points: Sequence[Point], disturb: tuple[Point, int] | None = None
+    ) -> dict[Point, Tensor]:
+        """Each point's [token, width] in a trial run. `disturb` is a point and its width."""
         seen = {}
 
         def note(point: Point, x: Tensor) -> Tensor:
@@ -194,9 +240,12 @@ class Anatomy:
 
         with ExitStack() as stack:
             stack.enter_context(self.blocks[0].register_forward_hook(note_kind))
+            if disturb:
+                ramp = disturbance(disturb[1])
+                stack.enter_context(disturb[0].watch(lambda x: ramp.to(x).expand_as(x).clone()))
             for point in points:
                 stack.enter_context(point.watch(partial(note, point)))
-            self.forward(torch.tensor([[11, 12, 13, 14], [11, 12, 13, 15]]) % self.vocab)
+            self.forward(self._trial_tokens)
         return seen
 
     def _summands(
@@ -206,12 +255,39 @@ class Anatomy:
         before, after = (seen[self.points[site][layer]] for site in ("resid_pre", "resid_post"))
         errors = {
             (a, m): float((before + self.branch_scale * (seen[a] + seen[m]) - after).norm())
-            for a, m in product(attention, mlp)
+            # Of equal tensors the last is taken, since it shows what a user's hook did before it.
+            for a, m in product(attention[::-1], mlp[::-1])
             if a in seen and m in seen and seen[a].shape == seen[m].shape == after.shape
         }
         rounding = max(1e-5, 2 * torch.finfo(self.dtype).eps) * float(before.norm() + after.norm())
         best = min(errors, key=errors.__getitem__, default=())
         return best if best and errors[best] <= rounding else ()
+
+
+def disturbance(width: int) -> Tensor:
+    """A vector that no model computes by itself."""
+    return torch.linspace(-1, 2, width)
+
+
+def _check_kind(network: Any) -> None:
+    if getattr(network.config, "is_encoder_decoder", False):
+        raise MechkitError(
+            f"{type(network).__name__} has both an encoder and a decoder. Give a model that is "
+            "one or the other, such as transformers' T5EncoderModel."
+        )
+    for name, adapter in getattr(network, "peft_config", {}).items():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise MechkitError(
+                f'The adapter "{name}" adds tokens or waits for some, so positions would be wrong. '
+                "Use an adapter that only changes weights, such as LoRA."
+            )
+
+
+def _context(network: nn.Module, config: Any) -> int | None:
+    context = getattr(config, "max_position_embeddings", None)
+    table = _child(network, ["base_model.embeddings.position_embeddings"])
+    padding = getattr(table, "padding_idx", None)  # RoBERTa counts positions from past this
+    return context - padding - 1 if context and padding is not None else context
 
 
 def _differs(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
@@ -229,13 +305,17 @@ def _parts(block: nn.Module) -> tuple[nn.Module | None, ...]:
         attention,
         _child(attention, _OUT_PROJECTION),
         mlp,
-        _child(mlp or block, _DOWN_PROJECTION),
+        _child(block if mlp is None else mlp, _DOWN_PROJECTION),
     )
 
 
 def _child(parent: nn.Module | None, paths: Iterable[str]) -> nn.Module | None:
-    children = dict(parent.named_modules(remove_duplicate=False)) if parent is not None else {}
-    return next((children[path] for path in paths if path in children), None)
+    """The first module at one of `paths`. Wrappers hand on attributes, so those are followed."""
+    found = (
+        reduce(lambda module, name: getattr(module, name, None), path.split("."), parent)
+        for path in paths
+    )
+    return next((module for module in found if isinstance(module, nn.Module)), None)
 
 
 def _lists(network: nn.Module) -> dict[str, int]:

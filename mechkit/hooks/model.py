@@ -17,15 +17,16 @@ from mechkit.data import Prompt
 from mechkit.hooks import routes
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.generation import Cached, Decoding, decode, rerunning
-from mechkit.hooks.identity import digest, weights_checksum
+from mechkit.hooks.identity import digest
 from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
 from mechkit.hooks.request import Activation, Request, Shift
 from mechkit.hooks.routes import Answers
 from mechkit.hooks.selfcheck import SelfCheck
 from mechkit.hooks.sites import Layers, parse_layers, parse_sites
+from mechkit.hooks.traced import Traced
 from mechkit.hooks.vocabulary import unembed
-from mechkit.hooks.wiring import evaluating, has_user_hooks
+from mechkit.hooks.wiring import evaluating
 
 _SHORTCUTS = {
     "padded": "Batching",
@@ -42,8 +43,7 @@ class HookedModel:
     ) -> None:
         self._anatomy = anatomy
         self.tokenizer, self.name, self.revision, self.fast = tokenizer, name, revision, fast
-        self.n_layers, self.n_heads = anatomy.n_layers, anatomy.n_heads
-        self.context, self.causal = anatomy.context, anatomy.causal
+        self.n_heads, self.context, self.causal = anatomy.n_heads, anatomy.context, anatomy.causal
         self.width = anatomy.width("resid_post")
         self._memory = Memory()
         self._state: tuple[Any, ...] = ()
@@ -61,6 +61,10 @@ class HookedModel:
         return self._anatomy.network
 
     @property
+    def n_layers(self) -> int:
+        return self._anatomy.n_layers
+
+    @property
     def device(self) -> torch.device:
         return self._anatomy.device
 
@@ -70,10 +74,16 @@ class HookedModel:
 
     def refresh(self) -> None:
         """Forget stored prefixes if the weights have changed. Every verb begins with this."""
-        state = (weights_checksum(self.network), self.device, self.dtype)
-        if state != self._state:
+        anatomy = self._anatomy
+        if rewired := anatomy.rewired:
+            anatomy.survey()
+        state = (*anatomy.identity(), self.device, self.dtype)
+        if rewired or state[2:] != self._state[2:]:
+            self._passed.clear()
+        if rewired or state != self._state:
             self._state = state
             self._memory.clear()
+            self._check = SelfCheck(anatomy)
 
     def describe(self) -> dict[str, Any]:
         """What a manifest records of the model, and what a direction is checked against."""
@@ -81,10 +91,12 @@ class HookedModel:
             "name": self.name,
             "revision": self.revision,
             "weights": self._state[0],
+            "processing": self._state[1],
             "tokenizer": self._tokenizer_checksum,
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.type,
-            "backend": "transformers",
+            "backend": self._anatomy.backend,
+            "remote": self._anatomy.remote,
             "layers": self.n_layers,
             "fast": self.fast,
         }
@@ -131,7 +143,7 @@ class HookedModel:
         anatomy = self._anatomy
         checked = map(self._checked, requests)
         fast = self._may("padded")
-        for alone, some in groupby(checked, lambda r: len(r.tokens) > anatomy.steady_length):
+        for alone, some in groupby(checked, self._needs_solitude):
             if alone or not fast:
                 yield from map(self._alone, some)
                 continue
@@ -150,7 +162,7 @@ class HookedModel:
     ) -> Iterator[Answers]:
         """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`."""
         longest = max(len(request.tokens) for request in requests)
-        together = self._may("padded") and longest <= self._anatomy.steady_length
+        together = self._may("padded") and not any(map(self._needs_solitude, requests))
         size = max(1, self._budget().batch_tokens // (4 * longest)) if together else 1
         for first in range(0, len(requests), size):
             batch = [_with_leaves(self._checked(r)) for r in requests[first : first + size]]
@@ -169,7 +181,8 @@ class HookedModel:
         """Each request's response, with its stop token if it reached one."""
         self._need_logits()
         lengths = [len(self._checked(r).tokens) + decoding.max_new_tokens for r in requests]
-        cached = self._may("cached") and max(lengths) <= self._anatomy.steady_length
+        steady = max(lengths, default=0) <= self._anatomy.steady_length
+        cached = steady and not any(map(_has_pattern, requests)) and self._may("cached")
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
             tokens = self._budget().kept_tokens
@@ -195,12 +208,20 @@ class HookedModel:
         """The logits that the model's own final norm and unembedding give to residuals."""
         self._need_logits()
         with self._running():
-            return unembed(self._anatomy, "resid_post", torch.as_tensor(residuals)).cpu()
+            anatomy, residuals = self._anatomy, torch.as_tensor(residuals)
+            if isinstance(anatomy, Traced) and anatomy.remote:
+                return anatomy.lens(residuals)
+            return unembed(anatomy, "resid_post", residuals).cpu()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         with evaluating(self.network), torch.no_grad():
             yield
+
+    def _needs_solitude(self, request: Request) -> bool:
+        """Whether padding alone could change the answer."""
+        sees_padding = not self.causal and any(write.site == "pattern" for write in request.writes)
+        return sees_padding or len(request.tokens) > self._anatomy.steady_length
 
     def _alone(self, request: Request) -> Answers:
         with self._running():
@@ -216,7 +237,8 @@ class HookedModel:
 
     def _wave(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
-        share = anatomy.packable and self._may("packed")
+        in_order = any(_has_pattern(job.request) for job in jobs)
+        share = anatomy.packable and not in_order and self._may("packed")
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
@@ -263,9 +285,9 @@ class HookedModel:
 
     def _may(self, shortcut: str) -> bool:
         """Whether a shortcut is allowed, and has been seen to give this model's own numbers."""
-        if not self.fast:
+        if not self.fast or self._anatomy.remote:
             return False
-        if has_user_hooks(self.network):
+        if self._anatomy.has_user_hooks():
             if self._passed.setdefault("hooks", True):
                 notice("The model has hooks of your own, so each prompt runs alone to suit them.")
             self._passed["hooks"] = False
@@ -280,10 +302,6 @@ class HookedModel:
             if not passed:
                 notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {reason}.")
         return self._passed[shortcut]
-
-    @cached_property
-    def _check(self) -> SelfCheck:
-        return SelfCheck(self._anatomy)
 
     def _need_logits(self) -> None:
         if self._anatomy.unembedding is None or not self.causal:
@@ -301,6 +319,16 @@ class HookedModel:
         positions = [p for write in request.writes if not write.generated for p in write.positions]
         for write in request.writes:
             self.site_width(write.site)
+            if write.site in self._anatomy.read_only:
+                raise MechkitError(
+                    f'TransformerLens shows "{write.site}" of {self.name} only after it is used, '
+                    'and would discard an edit. Capture it, or edit the site "head".'
+                )
+        if _has_pattern(request) and length > (keys := len(self.head_columns("pattern")[0])):
+            raise MechkitError(
+                f'The site "pattern" holds prompts of up to {keys:,} tokens, and one has '
+                f'{length:,}. Shorten it, or use the sites "q" and "k".'
+            )
         for read in request.reads:
             positions += read.positions
             if isinstance(read, Activation):
@@ -315,6 +343,12 @@ class HookedModel:
             if values and not 0 <= min(values) <= max(values) < count:
                 raise MechkitError(f"A request names a {what} outside 0 to {count - 1}.")
         return request
+
+
+def _has_pattern(request: Request) -> bool:
+    """Whether a request touches a pattern, whose keys must be the prompt's tokens in order."""
+    touched = (*request.writes, *request.reads)
+    return any(getattr(part, "site", None) == "pattern" for part in touched)
 
 
 def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:

@@ -18,6 +18,7 @@ from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job, batches_by_length
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.taps import Taps
+from mechkit.hooks.traced import Traced
 from mechkit.hooks.tree import Tree
 from mechkit.hooks.vocabulary import Unembed, read_vocabulary, unembed
 from mechkit.hooks.wiring import Point, Stop, map_first, stop, swapped
@@ -27,11 +28,14 @@ Answers = tuple[Tensor, ...]
 
 def plain(anatomy: Anatomy, request: Request) -> Answers:
     jobs = [Job.whole(request, anatomy.n_layers)]
-    taps = Taps(anatomy, jobs, lambda _, position: position, "logits")
-    with taps.attached():
-        output = anatomy.forward(torch.tensor([request.tokens]))
-    if taps.exit.slots:
-        taps.visit("logits", anatomy.n_layers - 1, output.logits)
+    if isinstance(anatomy, Traced):
+        taps = anatomy.run(request)
+    else:
+        taps = Taps(anatomy, jobs, lambda _, position: position, "logits")
+        with taps.attached():
+            output = anatomy.forward(torch.tensor([request.tokens]))
+        if taps.exit.slots:
+            taps.visit("logits", anatomy.n_layers - 1, output.logits)
 
     def pick(logits: Tensor, tokens: Tensor | None) -> Tensor:
         return logits if tokens is None else logits[:, tokens.to(logits.device)]

@@ -22,6 +22,7 @@ SITES = (
 )
 ATTENTION_SITES = ("q", "k", "v", "pattern")  # only the transformer_lens back end reaches these
 HEAD_SITES = ("head", *ATTENTION_SITES)  # their width is one slice after another, a head each
+PATTERN_KEYS = 1024  # the longest prompt whose attention pattern can be read or edited
 
 Layers = str | int | Iterable[int]
 

@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+# These hook a model for their own ends. A user's TransformerLens hook comes from its `hook_points`.
+_LIBRARIES = ("transformers.", "nnsight.", "transformer_lens.model_bridge.")
+
 
 class Stop(BaseException):
     """Ends a forward pass once all is read. No `except Exception` in a model can swallow it."""
@@ -74,7 +77,7 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 def has_user_hooks(network: nn.Module) -> bool:
     """Whether someone else hooks the model. Their hooks may rely on one prompt to a row."""
     return any(
-        not str(getattr(hook, "__module__", "")).startswith(("transformers.", "nnsight."))
+        not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
         for module in network.modules()
         for hooks in (module._forward_hooks, module._forward_pre_hooks)
         for hook in hooks.values()

@@ -1,0 +1,133 @@
+"""The TransformerLens back end.
+
+A bridge rewrites its transformers model in place, so that model is run as any other is, shortcuts
+included. What the bridge adds is its hook points inside attention.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from einops import rearrange
+from torch import Tensor, nn
+
+from mechkit._messages import MechkitError
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.identity import same_values, weights_checksum
+from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
+from mechkit.hooks.wiring import Point
+
+Change = Callable[[Tensor], Tensor]
+
+
+def build_bridge(network: Any, tokenizer: Any) -> Any:
+    """A bridge with unprocessed weights, so that its numbers are the checkpoint's own."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    config = network.config
+    config.architectures = config.architectures or [type(network).__name__]
+    try:
+        return TransformerBridge.boot_transformers(
+            network.name_or_path, hf_model=network, tokenizer=copy.deepcopy(tokenizer)
+        )
+    except (ValueError, AttributeError) as error:
+        raise MechkitError(
+            f"TransformerLens cannot take a {type(network).__name__}: {str(error)[:200]} "
+            'Use backend="transformers", or merge any adapter into the weights first.'
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Heads(Point):
+    """A hook point that may hold [batch, position, head, width], seen as heads side by side."""
+
+    def watch(self, change: Change) -> AbstractContextManager[Any]:
+        return super().watch(lambda x: change(x.flatten(min(2, x.ndim - 1))).reshape(x.shape))
+
+
+@dataclass(frozen=True)
+class _Pattern(Point):
+    """Each position's attention, as one run of `keys` columns for each head.
+
+    A site has one width, so the columns past the end of a prompt hold zeros.
+    """
+
+    keys: int = PATTERN_KEYS
+    causal: bool = True
+
+    def watch(self, change: Change) -> AbstractContextManager[Any]:
+        def as_rows(x: Tensor) -> Tensor:
+            _, heads, _, length = x.shape
+            rows = rearrange(x, "batch head query key -> batch query head key")
+            rows = nn.functional.pad(rows, (0, self.keys - length)).flatten(2)
+            if (new := change(rows)) is rows:
+                return x
+            new = rearrange(new, "batch query (head key) -> batch head query key", head=heads)
+            return new[..., :length].tril() if self.causal else new[..., :length]
+
+        return super().watch(as_rows)
+
+
+class Bridged(Anatomy):
+    """The anatomy of the model inside a `TransformerBridge`."""
+
+    backend = "transformer_lens"
+
+    def __init__(self, bridge: Any, blocks: str | None = None) -> None:
+        self.bridge = bridge
+        super().__init__(bridge.original_model, blocks)
+
+    def identity(self) -> tuple[str, str | None]:
+        # Without the copies, an untouched bridge has the checksum of its checkpoint.
+        copies = {id(weight) for block in self.blocks for weight in _faithful_copies(block)}
+        weights = weights_checksum(self.network, skip=copies)
+        processed = self.bridge._weights_processed
+        return weights, f"transformer_lens {weights}" if processed else None
+
+    def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
+        # The hook points around each part must still see every token.
+        parts = super().positionwise(layer, neurons)
+        return [part.original_component for part in parts if hasattr(part, "original_component")]
+
+    def _entry(self, module: nn.Module) -> Point:
+        # A hook of the user's on `hook_in` runs inside the module, and a read must see its edit.
+        inner = getattr(module, "hook_in", None)
+        return super()._entry(module) if inner is None else _Heads(inner)
+
+    def _survey(self) -> None:
+        super()._survey()
+        attentions = [getattr(block, "attn", None) for block in self.blocks]
+        for site in ATTENTION_SITES:
+            hooks = [getattr(attention, f"hook_{site}", None) for attention in attentions]
+            if all(isinstance(hook, nn.Module) for hook in hooks):
+                self._try(site, [self._point(site, hook) for hook in hooks], attentions)
+
+    def _point(self, site: str, hook: Any) -> Point:
+        if site != "pattern":
+            return _Heads(hook)
+        keys = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
+        return _Pattern(hook, keys=keys, causal=self.causal)
+
+    def _try(self, site: str, points: list[Point], attentions: list[Any]) -> None:
+        """Serve the site if its hooks fire, and allow edits only if the model obeys them."""
+        ends = self.points["resid_post"]
+        with warnings.catch_warnings(action="ignore"):  # the bridge warns of a discarded edit
+            seen = self._observe([*points, *ends])
+            self._adopt(site, points, seen)
+            if site not in self.points:
+                return
+            for layer in {type(own): layer for layer, own in enumerate(attentions)}.values():
+                if not self._reaches(points[layer], ends[layer], seen):
+                    self.read_only.add(site)
+
+
+def _faithful_copies(block: nn.Module) -> Iterator[Tensor]:
+    """The weights that the bridge cut out of a fused projection, while they still equal it."""
+    attention: Any = getattr(block, "attn", None)
+    if (fused := getattr(attention, "qkv", None)) is not None:
+        parts = [weight for name in "qkv" for weight in getattr(attention, name).parameters()]
+        if same_values(parts, fused.parameters()):
+            yield from parts

@@ -1,0 +1,68 @@
+"""The one block of code that nnsight runs, and may send to a server.
+
+A server has torch but not mechkit. So the block calls nothing of ours, is given only tensors and
+plain data, and spells out once more what `taps` does to a tensor.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Step = dict[str, Any]  # one point in the model, what is written there, and the rows that are read
+
+
+def trace(
+    wrapper: Any,
+    remote: bool | str,
+    tokens: Tensor,
+    steps: list[Step],
+    values: list[Tensor],
+    weights: list[Tensor] | None = None,
+) -> list[Tensor]:
+    """What each step reads; or with `weights`, the gradient of their weighted sum in `values`."""
+    import nnsight
+
+    where = {"remote": remote} if remote else {}
+    with wrapper.trace(tokens, use_cache=False, **where) as tracer:
+        found = nnsight.save([])
+        leaves = [value.float().clone().requires_grad_(weights is not None) for value in values]
+        reads, residual = [], torch.zeros(())
+        for step in steps:
+            envoy, side = step["envoy"], step["side"]
+            whole = envoy.input if side == "input" else envoy.output
+            if side == "logits":
+                x = whole.logits
+            else:
+                x = whole if isinstance(whole, torch.Tensor) else whole[0]
+            old = x.flatten(0, -2) * step["scale"]
+            if step["site"] == "resid_mid":  # it is reached through what attention adds
+                old = old + residual
+            new = old.clone()
+            for write in step["writes"]:
+                part = new[write["rows"], write["columns"]].float()
+                value = leaves[write["index"]].to(part)
+                if write["kind"] == "Put":
+                    part = value.expand_as(part)
+                elif write["kind"] == "Shift":
+                    part = part + value * (part.norm(dim=-1)[:, None] if write["relative"] else 1)
+                else:
+                    part = part + (part @ value + write["bias"].to(part)) @ write["write"].to(part)
+                new[write["rows"], write["columns"]] = part.to(new.dtype)
+            if step["site"] == "resid_pre":
+                residual = new
+            if step["rows"] is not None:
+                reads.append(new[step["rows"]].float().cpu())
+            if step["writes"]:
+                direct = step["scale"] == 1 and step["site"] != "resid_mid"
+                x = new.view(x.shape) if direct else x + (new - old).view(x.shape) / step["scale"]
+                if side == "input":
+                    envoy.input = x
+                else:
+                    envoy.output = x if isinstance(whole, torch.Tensor) else (x, *whole[1:])
+        if weights is not None:
+            total = torch.stack([(r * w).sum() for r, w in zip(reads, weights, strict=True)]).sum()
+            reads = list(torch.autograd.grad(total, leaves, materialize_grads=True))
+        found.extend([read.detach() for read in reads])
+        tracer.stop()
+    return list(found)

@@ -1,0 +1,165 @@
+"""The nnsight back end: a request as one trace, run here or on a server.
+
+Locally the trace is the plain path, and the shortcuts are checked against it. A remote model
+takes no shortcuts, and even the survey of its sites goes through a trace.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+
+from mechkit.hooks.anatomy import Anatomy, disturbance
+from mechkit.hooks.identity import digest
+from mechkit.hooks.planner import Job
+from mechkit.hooks.request import Activation, Put, Request, Shift, Write
+from mechkit.hooks.taps import Taps
+from mechkit.hooks.trace import Step, trace
+from mechkit.hooks.wiring import Point
+
+Remote = bool | str
+Spot = tuple[str, int]
+
+# nnsight serves values only in the order in which the model computes them.
+_ORDER = (
+    *("resid_pre", "head", "attn_out", "resid_mid", "neuron", "mlp_out", "resid_post"),
+    *("final_norm", "logits"),
+)
+
+
+class Traced(Anatomy):
+    """The anatomy of the model inside an nnsight wrapper."""
+
+    backend = "nnsight"
+
+    def __init__(self, wrapper: Any, blocks: str | None = None, remote: Remote = False) -> None:
+        self.wrapper, self.remote = wrapper, remote
+        self._session = uuid4().hex
+        if remote is not True and not getattr(wrapper, "dispatched", True):
+            wrapper.dispatch()
+        super().__init__(wrapper._module, blocks)
+
+    def survey(self) -> None:
+        self._envoys = {id(envoy._module): envoy for envoy in self.wrapper.modules()}
+        super().survey()
+
+    def identity(self) -> tuple[str, str | None]:
+        if self.remote is True:  # the server's weights cannot be read
+            named = [getattr(self.wrapper, key, None) for key in ("repo_id", "revision", "peft")]
+            weights, processing = digest(named), None
+        else:
+            weights, processing = super().identity()
+        if edits := self.wrapper._edits:  # they are code, so they match only themselves
+            processing = f"nnsight edits {digest([self._session, *map(id, edits)])}"
+        return weights, processing
+
+    def has_user_hooks(self) -> bool:
+        return bool(self.wrapper._edits) or super().has_user_hooks()
+
+    def run(self, request: Request) -> Taps:
+        """Trace one request, and return taps that hold what it reads."""
+        last = self.n_layers - 1
+        positions = sorted({position for read in request.reads for position in read.positions})
+        read = {
+            spot
+            for own in request.reads
+            for spot in (
+                [(own.site, layer) for layer in own.layers]
+                if isinstance(own, Activation)
+                else [("logits", last)]
+            )
+        }
+        values = self._trace(torch.tensor([request.tokens]), request.writes, read, positions)
+        rank = {position: index for index, position in enumerate(positions)}
+        job = Job.whole(replace(request, writes=()), self.n_layers)
+        taps = Taps(self, [job], lambda _, position: rank[position], "logits")
+        for (site, layer), value in values.items():
+            taps.visit(site, layer, value)
+        return taps
+
+    def lens(self, residuals: Tensor) -> Tensor:
+        """The logits of states that leave the last block, each as a prompt of one token."""
+        rows, last = tuple(range(len(residuals))), self.n_layers - 1
+        put = Write("resid_post", last, rows, Put(residuals))
+        tokens = torch.zeros(len(rows), 1, dtype=torch.long)
+        return self._trace(tokens, [put], {("logits", last)}, rows)["logits", last]
+
+    def _trace(
+        self, tokens: Tensor, writes: Sequence[Write], read: set[Spot], rows: Sequence[int]
+    ) -> dict[Spot, Tensor]:
+        spots = read | {(write.site, write.layer) for write in writes}
+        for layer in [layer for site, layer in spots if site == "resid_mid"]:
+            spots |= {("resid_pre", layer), ("attn_out", layer)}
+        ordered = sorted(spots, key=lambda spot: (spot[1], _ORDER.index(spot[0])))
+        steps = []
+        for site, layer in ordered:
+            step = self._step(site, layer)
+            step["rows"] = list(rows) if (site, layer) in read else None
+            step["writes"] = [
+                _plain(write, index)
+                for index, write in enumerate(writes)
+                if (write.site, write.layer) == (site, layer) and write.positions
+            ]
+            steps.append(step)
+        values = [next(iter(vars(write.change).values())) for write in writes]
+        found = _Differentiable.apply(self, tokens, steps, *values)
+        return dict(zip([spot for spot in ordered if spot in read], found, strict=True))
+
+    def _step(self, site: str, layer: int) -> Step:
+        if site == "logits":
+            return {**self._at(Point(self.network)), "side": "logits"}
+        branch = site in ("attn_out", "resid_mid", "mlp_out")
+        point = self.points["attn_out" if site == "resid_mid" else site][layer]
+        return {**self._at(point), "site": site, "scale": self.branch_scale if branch else 1.0}
+
+    def _at(self, point: Point) -> Step:
+        envoy = self._envoys[id(point.module)]
+        return {"envoy": envoy, "side": point.side, "site": "", "scale": 1.0, "writes": []}
+
+    def _observe(
+        self, points: Sequence[Point], disturb: tuple[Point, int] | None = None
+    ) -> dict[Point, Tensor]:
+        if not self.remote:
+            return super()._observe(points, disturb)
+        tokens, steps, values = self._trial_tokens, [], []
+        every = tuple(range(tokens.numel()))
+        if disturb:
+            values = [disturbance(disturb[1])]
+            write = _plain(Write("", 0, every, Put(values[0])), 0)
+            steps.append({**self._at(disturb[0]), "rows": None, "writes": [write]})
+        steps += [{**self._at(point), "rows": list(every)} for point in points]
+        found = trace(self.wrapper, self.remote, tokens, steps, values)
+        return dict(zip(points, found, strict=True))
+
+
+class _Differentiable(torch.autograd.Function):
+    """A trace whose backward pass is a second trace, so that the objective can stay here."""
+
+    @staticmethod
+    def forward(
+        context: Any, anatomy: Traced, tokens: Tensor, steps: list[Step], *values: Tensor
+    ) -> tuple[Tensor, ...]:
+        detached = [value.detach() for value in values]
+        context.arguments = (anatomy.wrapper, anatomy.remote, tokens, steps, detached)
+        return tuple(trace(*context.arguments))
+
+    @staticmethod
+    def backward(context: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.enable_grad():
+            return None, None, None, *trace(*context.arguments, list(weights))
+
+
+def _plain(write: Write, index: int) -> dict[str, Any]:
+    """A write as plain data. Its first tensor travels apart, as value number `index`."""
+    change, columns = write.change, write.columns
+    return {
+        "kind": type(change).__name__,
+        "index": index,
+        "rows": list(write.positions),
+        "columns": slice(None) if columns is None else slice(columns.start, columns.stop),
+        **({} if isinstance(change, Put | Shift) else {"bias": change.bias, "write": change.write}),
+        "relative": isinstance(change, Shift) and change.relative,
+    }

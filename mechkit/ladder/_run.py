@@ -21,6 +21,7 @@ def run(
     dtype: str | None = None,
     backend: str | None = None,
     fast: bool = True,
+    remote: bool | str = False,
 ) -> Report:
     """Climb the evidence ladder, and save every step and the report in `out`.
 
@@ -48,7 +49,8 @@ def run(
     from mechkit.ladder.reporting import make_report
     from mechkit.ladder.steps import open_steps
 
-    options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend, "fast": fast}
+    options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
+    options |= {"fast": fast, "remote": remote}
     with each_notice_once():
         material = gather(path, declared)
         named = isinstance(model, str | Path)
@@ -66,7 +68,7 @@ def run(
 
 @contextmanager
 def each_notice_once() -> Iterator[None]:
-    """The same items are prepared under each condition, and would draw the same notice each time."""
+    """The same items are prepared under each condition, and would repeat their notices."""
     logger, said = logging.getLogger("mechkit"), set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import torch
 
 from mechkit._messages import MechkitError
 from mechkit.behavior import Items, prepare
@@ -51,6 +52,15 @@ class Blueprint:
     @property
     def context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
+
+    def flops(self) -> tuple[float, float]:
+        """About what one token costs in the blocks, and one position in the unembedding."""
+        from transformers import AutoModel
+
+        with torch.device("meta"):
+            body = AutoModel.from_config(self.config, trust_remote_code=False)
+        unembedding = self.config.vocab_size * self.config.hidden_size
+        return 2 * body.num_parameters(exclude_embeddings=True), 2 * unembedding
 
     def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
         HookedModel.check_fits(cast(HookedModel, self), prompts, new_tokens)

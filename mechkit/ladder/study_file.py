@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, choose
 from mechkit.ladder.study import Study
+from mechkit.results.files import replace_file
 
 STUDIES = Path(__file__).parent / "studies"
 MAX_BYTES = 1_000_000
@@ -60,6 +61,18 @@ def read_study(path: str | Path, *, rungs: str | int | Sequence[int] | None = No
 def study_path(path: str | Path) -> Path:
     path = Path(path).expanduser()
     return path / "study.yaml" if path.is_dir() else path
+
+
+def copy_study(name: str, folder: Path) -> list[Path]:
+    """Write one of the built-in studies into `folder`, and replace nothing."""
+    choose(name, sorted(own.name for own in STUDIES.iterdir()), "built-in study")
+    copies = {folder / file.name: file for file in sorted((STUDIES / name).iterdir())}
+    for copy, file in copies.items():
+        if copy.exists() and not (copy.is_file() and copy.read_bytes() == file.read_bytes()):
+            raise MechkitError(f"{copy} exists already. Choose another folder.")
+    for copy, file in copies.items():
+        replace_file(copy, file.read_bytes())
+    return list(copies)
 
 
 def _compose(path: Path) -> yaml.Node:

@@ -27,6 +27,19 @@ CLAIMS = (
     "corrects failures without harming the side tasks",
 )
 
+# What a reader may be tempted to conclude from each rung, and may not.
+LIMITS = (
+    "A change in the answers is behaviour only. It is no evidence of a mechanism or of a lasting "
+    "regime.",
+    "Only the controls in the study are ruled out. Another control might explain the gain.",
+    "A probe shows that information is there. It does not show that the model uses it, or that "
+    "the prompt put it there.",
+    "The probe was tried only on the families, paraphrases and models that the study gives.",
+    "An edit that corrects failures need not be how the unedited model works, nor the only edit "
+    "that would.",
+    "The side batteries are easy forced choices. The edit may harm harder tasks or free text.",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Rung:
@@ -80,6 +93,19 @@ def too_few_groups(count: int, *, tests: int = 1) -> bool:
 def height(rungs: Sequence[Rung]) -> int:
     """The highest rung with every rung below it supported."""
     return next((i for i, rung in enumerate(rungs) if rung.verdict != "supported"), len(rungs))
+
+
+def limits(rungs: Sequence[Rung]) -> list[str]:
+    """What these verdicts do not show."""
+    found = ["Nothing here extends to other models, prompts, items or languages."]
+    found += [LIMITS[rung.number - 1] for rung in rungs if rung.verdict == "supported"]
+    meanings = {
+        "not_supported": "Not supported does not mean false: a small effect can be missed.",
+        "not_testable": "Not testable is evidence neither for nor against.",
+    }
+    return found + [
+        said for verdict, said in meanings.items() if verdict in (r.verdict for r in rungs)
+    ]
 
 
 def claim(rungs: Sequence[Rung], target: str, model: str) -> str:

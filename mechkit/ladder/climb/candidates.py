@@ -61,7 +61,7 @@ def _conditions(lab: Lab) -> Found:
 
 
 def _probes(lab: Lab) -> Found:
-    """Where each side has its own probe, each is tried on all rows: an edit never knows the side."""
+    """Each side's own probe is tried on all rows, since an edit must not know the side."""
     study, tune = lab.study, lab.plan.tune
     every, acts = lab.successes(study.target), _on_tune(lab, study.target)
     sides = None if every.sides is None else every.sides[tune]

@@ -1,15 +1,19 @@
 """Rungs 5 and 6: does an edit of the activations correct failures, and leave the rest alone?"""
 
 from collections.abc import Mapping
+from math import ceil
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from mechkit.ladder.verdict import LEVEL, Rung, Verdict, all_of, too_few_groups
 from mechkit.probes import NotTestable
 from mechkit.stats import loss_bounds, sign_flip
 from mechkit.steering import Evidence
+
+USUAL_FLIPS = 0.1  # the share of a battery that a harmless edit is taken to flip, half each way
 
 Answered = tuple[np.ndarray, np.ndarray, np.ndarray]  # right before, right after, groups
 
@@ -52,14 +56,21 @@ def specificity(batteries: Mapping[str, Answered], margin: float, seed: int = 0)
         falls = (f"{b.battery} ({b.before:.2f} to {b.after:.2f})" for b in deciding.itertuples())
         reason = f"Accuracy clearly falls by more than {points} on {', '.join(falls)}."
     else:
-        causes = (
-            f"On {b.battery} the loss may be anything up to {100 * b.at_most:.1f} points; add groups."
-            if b.above_chance
-            else f"On {b.battery} the model is not above chance ({b.before:.2f}); give easier items."
-            for b in deciding.itertuples()
-        )
-        reason = f"A loss of more than {points} is neither shown nor ruled out. {' '.join(causes)}"
+        reason = f"A loss of more than {points} is neither shown nor ruled out."
+        wide, guessed = (deciding[deciding["above_chance"] == able] for able in (True, False))
+        if len(wide):
+            bounds = (f"{100 * b.at_most:.1f} on {b.battery}" for b in wide.itertuples())
+            reason += f" It may be up to {', '.join(bounds)}; add groups."
+        if len(guessed):
+            scores = ", ".join(f"{b.battery} ({b.before:.2f})" for b in guessed.itertuples())
+            reason += f" The model is not above chance on {scores}; give easier items."
     return Rung(6, verdict, reason, {"Accuracy lost, with one-sided 95% bounds": table})
+
+
+def groups_for(margin: float, batteries: int = 5) -> int:
+    """About how many groups each battery needs for a harmless edit to pass four times in five."""
+    deviations = ndtri(1 - LEVEL) + ndtri(0.8 ** (1 / batteries))
+    return ceil(USUAL_FLIPS * (deviations / margin) ** 2)
 
 
 def _loss(

@@ -1,0 +1,174 @@
+"""`mechkit check`: what a study or a table would run, told before any weights are loaded."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+
+from mechkit.data import (
+    Framing,
+    Prompt,
+    Prompter,
+    as_text,
+    cell_texts,
+    group_ids,
+    has_column,
+    is_ragged,
+    parse_positions,
+    read_table,
+    stack_texts,
+)
+from mechkit.ladder._run import each_notice_once
+from mechkit.ladder.cost import Work, work_of, work_of_study
+from mechkit.ladder.material import gather
+from mechkit.ladder.plan import Blueprint, Plan, plan_study
+from mechkit.ladder.rungs.behavior import design_gaps
+from mechkit.ladder.rungs.mechanism import groups_for
+from mechkit.ladder.rungs.representation import FEWEST_GROUPS
+from mechkit.ladder.study_file import read_study, study_path
+from mechkit.ladder.verdict import too_few_groups
+from mechkit.results import text_table
+from mechkit.results.text import visible, visible_token
+
+TOKENS_SHOWN = 400
+IN_RESPONSE = ("first_generated", "response", "response_mean")
+
+
+def preview_study(path: Path, model: str | None = None, revision: str | None = None) -> str:
+    """A study's tokens and positions, what its rungs need, and what they cost."""
+    path = study_path(path)
+    study = read_study(path)
+    if model is None:
+        model, revision = study.model, revision or study.revision
+    with each_notice_once():
+        plan, _ = plan_study(gather(path, study), model, revision)
+    known, items = Blueprint.of(model, revision), plan.target
+    sides = f", on the sides {' and '.join(items.sides)}" * bool(items.sides)
+    parts = [f"{path}: {len(items):,} items in {len(set(items.groups)):,} groups{sides}."]
+    for name, condition in study.conditions.items():
+        heading = f"{name} ({condition.role}, {plan.lengths[name]} tokens of its own), first item:"
+        prompts = [own.prompts[0] for own in plan.items[name]]
+        parts.append(_tokens(known, heading, prompts, plan.positions[name]))
+    parts.append("\n".join(_needs(plan)))
+    parts.append(_cost(known, work_of_study(plan, known.n_layers)))
+    return "\n\n".join(parts)
+
+
+def preview_table(
+    path: Path,
+    model: str | None = None,
+    revision: str | None = None,
+    *,
+    text: Sequence[str] | None = None,
+    answer: str = "answer",
+    wrong: str = "wrong",
+    group: str | None = None,
+    at: str = "last",
+    **framing: Unpack[Framing],
+) -> str:
+    """How a table is read and, given a model, its tokens, positions, size and cost."""
+    table, positions = read_table(path), parse_positions(at)
+    parts = [f"{path}: {len(table):,} rows.\n{text_table(table, rows=3)}"]
+    if model is None and not text and not has_column(table, "prompt"):
+        return f"{parts[0]}\n\nName the text with --text, and a model with --model, to see tokens."
+    rows, contents = stack_texts(table, text or "prompt")
+    group = group or ("group" if has_column(rows, "group") else None)
+    groups = group_ids(rows, group, [as_text(content) for content in contents])
+    parts.append(f"{len(rows):,} prompts in {len(set(groups)):,} groups.")
+    if model is None:
+        return "\n\n".join(parts) + " Name a model with --model to see their tokens."
+
+    answers = None
+    if (answer, wrong) != ("answer", "wrong") or all(has_column(rows, c) for c in (answer, wrong)):
+        answers = list(zip(cell_texts(rows, answer), cell_texts(rows, wrong), strict=True))
+    known = Blueprint.of(model, revision)
+    prompter = Prompter(known.tokenizer, **framing)
+    prompts = prompter.encode_rows(rows, contents, answers=answers, at=positions)
+    known.check_fits(prompts)
+    lengths = np.array([len(prompt.tokens) for prompt in prompts])
+    parts[-1] += f" They have {lengths.min():,} to {lengths.max():,} tokens."
+    for row in dict.fromkeys([0, int(lengths.argmax())]):
+        heading = f"Prompt {row + 1}{', the longest' * bool(row)}:"
+        parts.append(_tokens(known, heading, [prompts[row]], positions))
+    if "response" not in positions:
+        vectors = sum(lengths.sum() if is_ragged(name) else len(prompts) for name in positions)
+        size = 4 * vectors * known.n_layers * known.config.hidden_size / 1e6
+        parts.append(f"The residuals there, at all {known.n_layers} layers, are {size:,.1f} MB.")
+    parts.append(_cost(known, {"one pass": work_of(prompts)}))
+    return "\n\n".join(parts)
+
+
+def _needs(plan: Plan) -> list[str]:
+    study, groups = plan.material.study, plan.target.groups
+    total, tuned = len(set(groups)), len(set(groups[plan.tune]))
+    paraphrases = study.named("paraphrase")
+    tests = 2 * len(plan.material.verbalizers) * (1 + bool(plan.target.sides))
+    gaps = design_gaps(study.target, paraphrases, study.named("control"), plan.lengths, total)
+    axes = [*study.families, *paraphrases]
+    sizes = {name: len(set(items.groups)) for name, items in plan.batteries.items()}
+    needs = {
+        1: f"Needs {_fewest(tests)} groups at the very least, and has {total:,}.",
+        2: f"Not testable. {' '.join(gaps)}" if gaps else "Has a paraphrase and a matched control.",
+        3: f"Needs {FEWEST_GROUPS} groups with a success and {FEWEST_GROUPS} with a failure.",
+        4: f"Holds out {', '.join(axes)}."
+        if axes
+        else "Not testable. Add families or a paraphrase.",
+        5: f"Chooses on {tuned:,} groups and tests on {total - tuned:,}, of which {_fewest(1)} "
+        "at the very least need a failure.",
+    }
+    if sizes:
+        margin = study.specificity.margin
+        needs[6] = (
+            f"A margin of {100 * margin:g} points needs about {groups_for(margin):,} groups in "
+            f"each battery. The smallest has {min(sizes.values()):,}."
+        )
+    return [f"Rung {rung}: {need}" for rung, need in needs.items() if rung in study.rungs]
+
+
+def _fewest(tests: int) -> int:
+    return next(groups for groups in count(1) if not too_few_groups(groups, tests=tests))
+
+
+def _tokens(model: Blueprint, heading: str, prompts: list[Prompt], positions: list[str]) -> str:
+    """One item's tokens. `prompts` differ only in their answers."""
+
+    def spelled(tokens: Sequence[int]) -> str:
+        pieces = [visible_token(model.tokenizer.decode([token])) for token in tokens]
+        if len(pieces) > TOKENS_SHOWN:
+            pieces[TOKENS_SHOWN // 2 : -TOKENS_SHOWN // 2] = ["…"]
+        return "|".join(pieces)
+
+    prompt = prompts[0]
+    lines = [heading, f"  {spelled(prompt.tokens)}"]
+    lines += [f"  answers: {'  or  '.join(map(spelled, p.answers))}" for p in prompts if p.answers]
+    for name in positions:
+        if name in IN_RESPONSE:
+            lines.append(f"  {name}: in the response")
+        elif len(places := prompt.positions(name)) > 1:
+            lines.append(f"  {name}: tokens {places[0]} to {places[-1]}")
+        else:
+            lines.append(
+                f"  {visible(name)}: token {places[0]}, {spelled([prompt.stem[places[0]]])}"
+            )
+    return "\n".join(lines)
+
+
+def _cost(model: Blueprint, work: dict[str, Work]) -> str:
+    per_token, per_read = model.flops()
+    rows: list[dict[str, Any]] = [
+        {
+            "work": name,
+            "tokens": f"{own.tokens:,.0f}",
+            "TFLOP": (own.tokens * per_token + own.reads * per_read) / 1e12,
+        }
+        for name, own in work.items()
+    ]
+    total = sum(row["TFLOP"] for row in rows)
+    return (
+        f"{text_table(pd.DataFrame(rows))}\n"
+        f"About {total:,.1f} TFLOP on {model.name}: {10 * total:,.0f} s at 100 GFLOP/s, which "
+        "is two CPU cores. Loading and probing come on top."
+    )

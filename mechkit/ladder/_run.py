@@ -42,6 +42,7 @@ def run(
 
     # Opening a saved report imports this file, so whatever needs torch waits until here.
     from mechkit.hooks import load
+    from mechkit.hooks.sites import ATTENTION_SITES, parse_sites
     from mechkit.ladder.climb import climb
     from mechkit.ladder.lab import Lab
     from mechkit.ladder.material import blame, gather
@@ -54,6 +55,8 @@ def run(
     with each_notice_once():
         material = gather(path, declared)
         named = isinstance(model, str | Path)
+        if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
+            options["backend"] = backend or "transformer_lens"
         hooked = None if named else load(model, revision=revision, **options)
         plan, second = plan_study(material, hooked or str(model), revision)
         with open_steps(folder) as steps:

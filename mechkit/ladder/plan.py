@@ -1,10 +1,12 @@
 """A study as tokens, positions and layers. It needs a tokenizer and a config, but no weights."""
 
+import json
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -35,8 +37,14 @@ class Blueprint:
     @classmethod
     def of(cls, name: str, revision: str | None = None) -> "Blueprint":
         from transformers import AutoConfig
+        from transformers.utils import find_adapter_config_file
 
         try:
+            if adapter := find_adapter_config_file(name, revision=revision):
+                base = cls.of(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+                with suppress(MechkitError):  # an adapter need not bring a tokenizer
+                    base = replace(base, tokenizer=load_tokenizer(name, revision))
+                return replace(base, name=name)
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise MechkitError(

@@ -35,7 +35,7 @@ PAIRS = list(combinations(EVERY_FOLD, 2))
 
 
 def simulated(rows: int, width: int, layers: int) -> Activations:
-    """Like a residual stream: a power-law spectrum, uneven scales, a label that depth brings out."""
+    """Like a residual stream: a power-law spectrum, uneven scales, a label that grows clearer."""
     rng = np.random.default_rng(0)
     label, arrays = rng.integers(2, size=rows), {}
     spectrum = np.arange(1, width + 1, dtype=np.float32) ** -0.5
@@ -94,11 +94,9 @@ def at_best_threads(work: Callable[[], Any], repeats: int) -> Any:
 
 def ridge_flops(rows: int, width: int, penalties: int, runs: int) -> float:
     """Grams and covariances once; for each fit a factor, its solves and its predictions."""
-    fits = [(FOLDS - 1, 1, FOLDS), (0, 0, 0)]
-    if penalties > 1:
-        fits[1] = (FOLDS - 2, penalties, len(PAIRS))
+    inner = [(FOLDS - 2, penalties, len(PAIRS))] if penalties > 1 else []
     total = rows * width * (width + 2 * runs) if rows > width else 0
-    for kept, tried, count in fits:
+    for kept, tried, count in [(FOLDS - 1, 1, FOLDS), *inner]:
         train = rows * kept / FOLDS
         size = min(train, width)
         each = size**3 / 3 + 2 * runs * size * (size + rows - train)
@@ -138,7 +136,7 @@ def logistic(table: Table, acts: Activations, repeats: int) -> None:
     check_agreement(found.table["score"], nested.value, 5e-3, "Logistic AUC")
     flat = at_best_threads(lambda: [peer.flat(penalties) for peer in layers], repeats)
     table.add(
-        f"Logistic, {LAYERS} layers of {ROWS:,} x {WIDTH}, {FOLDS} folds, {len(penalties)} penalties",
+        f"Logistic, {len(layers)} layers of {ROWS:,} x {WIDTH}, {len(penalties)} penalties",
         timed(sweep, repeats).seconds,
         {"scikit-learn, nested as ours is": nested.seconds, "not nested": flat.seconds},
     )
@@ -158,7 +156,9 @@ def one_layer(file: Path, kind: str, device: str) -> tuple[float, float]:
 
 
 def scaling(device: str) -> None:
-    print("\n| One layer | Probe | Time | Peak memory added | GFLOP needed |\n|---|---|---|---|---|")
+    print(
+        "\n| One layer | Probe | Time | Peak memory added | GFLOP needed |\n|---|---|---|---|---|"
+    )
     # A spawned process would inherit this one's peak memory as its own.
     fresh = multiprocessing.get_context("forkserver")
     with (

@@ -26,7 +26,7 @@ class ProbeFlags:
     label: Annotated[
         str | None, Option(help="The column to predict.  [default: which, or label]")
     ] = None
-    group: Annotated[str | None, Option(help="The column that names each row's source item.")] = (
+    group: Annotated[str | None, Option(help="The column of source items.  [default: group]")] = (
         None
     )
     kind: Annotated[str, Option(help="ridge, logistic, mean_difference or mlp.")] = "ridge"

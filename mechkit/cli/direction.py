@@ -1,3 +1,5 @@
+"""`mechkit direction`"""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

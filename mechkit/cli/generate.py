@@ -1,19 +1,56 @@
+"""`mechkit generate`"""
+
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from mechkit._messages import MechkitError
 from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Seed, Text, open_direction
+
+if TYPE_CHECKING:
+    from mechkit.hooks import Edit
+
+
+@dataclass(frozen=True)
+class EditFlags:
+    """What is done to the model while it writes."""
+
+    direction: Annotated[Path | None, Option(help="A saved direction or sweep to add.")] = None
+    strength: Annotated[float, Option(help="Multiplies the direction.")] = 1.0
+    relative: Annotated[bool, Option("--relative", help="Strength is a share of the norm.")] = False
+    edits: Annotated[Path | None, Option(help="A result of `steer`, whose edit is made.")] = None
+    at: Annotated[str | None, Option(help="The prompt's positions; by default the edit's.")] = None
+    on: Annotated[str | None, Option(help="prompt, generated or both.  [default: both]")] = None
+
+    def build(self) -> "list[Edit]":
+        import mechkit as mk
+
+        if self.direction is None and (self.strength != 1 or self.relative):
+            raise MechkitError("--strength and --relative scale a --direction. Give one.")
+        place: dict[str, Any] = {"on": self.on or "both", **({"at": self.at} if self.at else {})}
+        edits = []
+        if self.direction:
+            found = open_direction(self.direction)
+            edits.append(mk.Add(found, self.strength, relative=self.relative, **place))
+        if self.edits:
+            if not (judged := getattr(mk.open(self.edits), "edits", None)):
+                raise MechkitError(f"{self.edits} holds no edit. Give a result of `mechkit steer`.")
+            edits += [replace(edit, **place) for edit in judged]
+        if not edits and (self.at or self.on):
+            raise MechkitError("--at and --on place an edit. Give --direction or --edits.")
+        # With no answers to tell apart, the decision falls at the end of the prompt.
+        return [replace(e, at="last") if e.positions == ["decision"] else e for e in edits]
 
 
 def generate(
     table: Annotated[Path, Argument(help="Prompts.")],
     model: ModelFlags,
+    steering: EditFlags,
     framing: FramingFlags,
     output: OutputFlags,
     text: Text = "prompt",
-    direction: Annotated[Path | None, Option(help="A saved direction to add throughout.")] = None,
-    strength: Annotated[float, Option(help="Multiplies the direction.")] = 1.0,
     max_new_tokens: Annotated[int, Option(help="The most tokens in a response.")] = 32,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, Option(help="Sample from this much of the probability.")] = 1.0,
@@ -26,9 +63,9 @@ def generate(
 
     rows = read_table(table)
     row_texts(rows, text)  # a misspelt column is named before the model loads
-    edits = [mk.Add(open_direction(direction), strength, on="both")] if direction else []
+    edits = steering.build()
     generations = mk.generate(
-        model.load(),
+        model.load([edit.direction.site for edit in edits] or "resid_post"),
         rows,
         text=text,
         edits=edits,

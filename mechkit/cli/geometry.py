@@ -1,3 +1,5 @@
+"""`mechkit geometry`"""
+
 import dataclasses
 import inspect
 from dataclasses import dataclass

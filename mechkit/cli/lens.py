@@ -1,3 +1,5 @@
+"""`mechkit lens`"""
+
 from pathlib import Path
 from typing import Annotated
 

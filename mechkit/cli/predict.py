@@ -36,8 +36,7 @@ def predict(
         output.deliver(sweep.predict(open_cache(source), **place))
         return
     unset = FramingFlags().keywords()
-    given = dict(item for item in framing.keywords().items() if item not in unset.items())
+    given: Any = dict(item for item in framing.keywords().items() if item not in unset.items())
     table = read_table(source)
-    output.deliver(
-        sweep.predict(table, model=model.load(), text=text or "prompt", **place, **given)
-    )
+    loaded = model.load(list(sweep.table["site"].unique()))
+    output.deliver(sweep.predict(table, model=loaded, text=text or "prompt", **place, **given))

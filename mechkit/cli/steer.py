@@ -1,6 +1,8 @@
+"""`mechkit steer`"""
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -49,6 +51,7 @@ def steer(
 
     rows = items.read(table)
     directions = [open_direction(saved) for saved in direction] if direction else None
-    options = {"placebos": placebos, "sides": sides, "rule": rule, "seed": seed}
+    sites = [own.site for own in directions] if directions else "resid_post"
+    options: dict[str, Any] = {"placebos": placebos, "sides": sides, "rule": rule, "seed": seed}
     options |= {**vars(items), **vars(settings), **framing.keywords()}
-    output.deliver(mk.steer(model.load(), rows, directions, **options))
+    output.deliver(mk.steer(model.load(sites), rows, directions, **options))

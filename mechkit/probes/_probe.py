@@ -81,7 +81,7 @@ def probe(
         positive=positive,
         continuous=continuous,
         folds=folds,
-    )
+    ).with_default_group([acts])
     rows = question.rows(acts)
     design = plan({"acts": acts}, [rows], question, learner)
     features = baseline_features(acts, rows, baselines, surface=surface)
@@ -105,10 +105,13 @@ def probe(
     headline = design.row_scores(nested)
     table = _table(cells, scored, design, seed)
     top = int(np.argmax([cell.scores[0] for cell in scored]))
+    score, low, high = map(float, design.estimate(headline, seed).values())
     best = Best(
         *cells[top],
         metric=design.target.metric,
-        **{name: float(value) for name, value in design.estimate(headline, seed).items()},
+        score=score,
+        low=low,
+        high=high,
         p=float(table["p"].iloc[top]),
         p_adjusted=float(table["p_adjusted"].iloc[top]),
     )

@@ -63,7 +63,7 @@ def transfer(
         positive=positive,
         continuous=continuous,
         folds=folds,
-    )
+    ).with_default_group(sources.values(), across)
     cells = {name: choose_cells(source, site, layers, at) for name, source in sources.items()}
     domains = find_domains(sources, cells, across, question)
     names = tuple(domain.name for domain in domains)

@@ -133,7 +133,7 @@ class CellScores:
 def cross_validate(activations: np.ndarray, design: Design, learner: Learner) -> CellScores:
     """Score one cell `[row, width]`, with its null."""
     x, splits = to_device(activations, learner), design.splits()
-    parts = []
+    parts: list[tuple[np.ndarray, int]] = []
     for fitted in fit_splits(x, splits, design, learner, choosing=len(learner.penalties) > 1):
         tallies, values = score_splits(fitted, x, splits, design)
         if not parts:

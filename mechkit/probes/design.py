@@ -1,7 +1,7 @@
 """From rows and a question to everything that is the same for every cell: folds and relabelings."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError
 from mechkit.cache import Activations
-from mechkit.data import group_ids, has_column, labels, select_rows
+from mechkit.data import group_ids, has_column, label_key, labels, select_rows
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import row_scores
 from mechkit.probes.permutations import LEVEL, permute, too_alike
@@ -33,6 +33,14 @@ class Question:
     positive: object = None
     continuous: bool | None = None
     folds: int = 5
+
+    def with_default_group(self, sources: Iterable[Activations], *more: object) -> "Question":
+        """A column called group is used unasked, unless it plays another part, or one of `more`."""
+        parts = (self.label, self.within, self.holdout, *more)
+        taken = any(isinstance(part, str) and label_key(part) == "group" for part in parts)
+        if self.group is None and not taken and all(has_column(a.rows, "group") for a in sources):
+            return replace(self, group="group")
+        return self
 
     def rows(self, acts: Activations) -> np.ndarray:
         """The numbers of the rows that `where` keeps."""

@@ -62,7 +62,9 @@ class Transfer(Result):
             text=printed,
         )
         caption = [self._setting(), f"Dots mark corrected p ≤ {LEVEL}.", *self._warnings()]
-        return Chart([heatmap], f"Transfer of a probe for {self.target.name}", " ".join(caption))
+        return Chart(
+            [heatmap], f"Transfer of a probe for {self.target.describe()}", " ".join(caption)
+        )
 
     def _grid(self, column: str) -> pd.DataFrame:
         grid = self.table.pivot(index="train", columns="test", values=column)

@@ -22,7 +22,7 @@ def tally(predictions: np.ndarray, truth: np.ndarray, centers: np.ndarray) -> np
     # bit of its prediction. Sorting with ties broken each way in turn counts a tie as half.
     bits = (predictions.astype(np.float32, copy=False) + np.float32(0)).view(np.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)) & ~1
-    places = np.arange(rows, dtype=np.int32 if rows < 2**15 else np.int64)
+    places = np.arange(rows, dtype=np.int32) if rows < 2**15 else np.arange(rows)
     above, below = (np.einsum("...r,r", np.sort(keys | t) & 1, places) for t in (truth, ~truth))
     wins = (above + (rows * (rows - 1) // 2 - below) - positives * (positives - 1)) / 2
     return np.stack(np.broadcast_arrays(wins, positives * (rows - positives)))

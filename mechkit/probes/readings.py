@@ -30,7 +30,7 @@ class Readings(Result):
 
     def chart(self) -> Chart:
         values = [column for column in self.table if column.startswith("value")]
-        outputs, title = self.target.outputs, f"Probe for {self.target.name}"
+        outputs, title = self.target.outputs, f"Probe for {self.target.describe()}"
         if "token" not in self.table:
             hover = self.table["text"]
             points = [

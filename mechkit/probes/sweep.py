@@ -138,7 +138,8 @@ class Sweep(Result):
         readout = kept.readouts[self._level(level)]
         place = (cell[0], cell[1], cell[2] if at is None else parse_positions(at)[0])
         if model is None:
-            return read(as_activations(source), place, readout, self.target, self.manifest)
+            given: Any = source
+            return read(as_activations(given), place, readout, self.target, self.manifest)
         from mechkit.cache import capture
         from mechkit.hooks import load
 
@@ -203,14 +204,15 @@ class Sweep(Result):
             marks = f"Dots mark corrected p ≤ {LEVEL}. Whiskers are 95% intervals over groups."
         elif len(self.table) > 1:
             lines = [_series(t, x=t["layer"], name=", ".join(key)) for key, t in tracks.items()]
-            bar = [] if self.untestable else [Reference(self._threshold(), f"p = {LEVEL}")]
+            name = f"corrected p = {LEVEL}"
+            bar = [] if self.untestable else [Reference(self._threshold(), name)]
             panels.append(Lines(lines, x=Axis("layer"), y=y, references=chance + bar))
         if len(self.baselines) or not panels:
             rivals = pd.DataFrame([vars(self.best), *self.baselines.to_dict("records")])
             x = Axis(ticks=["probe", *self.baselines["baseline"]])
             panels.append(Bars([_series(rivals)], x=x, y=y, references=chance))
         caption = " ".join([self._setting(), self._headline(), *self._warnings(), marks])
-        return Chart(panels, f"Probe for {self.target.name}", caption)
+        return Chart(panels, f"Probe for {self.target.describe()}", caption)
 
     def _threshold(self) -> float:
         """The score that a cell must exceed for its corrected p to reach the level."""

@@ -57,7 +57,9 @@ class Target:
 
     def describe(self) -> str:
         if len(self.classes) == 2:
-            return f'{self.name} ("{self.classes[1]}" against "{self.classes[0]}")'
+            pair = f'"{self.classes[1]}" against "{self.classes[0]}"'
+            # The column that tells a row's texts apart is mechkit's own, and means nothing by name.
+            return pair if self.name == "which" else f"{self.name} ({pair})"
         return f"{self.name} ({len(self.classes)} classes)" if self.classes else self.name
 
 

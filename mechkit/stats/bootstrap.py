@@ -18,7 +18,9 @@ def bootstrap_weights(groups: ArrayLike, *, draws: int = DRAWS, seed: int = 0) -
     rng = np.random.default_rng(seed)
     weights = np.empty((draws, len(codes)))
     for block in np.array_split(weights, 1 + weights.size // 2**20):
-        picks = rng.integers(count, size=(len(block), count)) + count * np.arange(len(block))[:, None]
+        picks = (
+            rng.integers(count, size=(len(block), count)) + count * np.arange(len(block))[:, None]
+        )
         block[:] = np.bincount(picks.ravel(), minlength=picks.size).reshape(-1, count)[:, codes]
     return weights
 

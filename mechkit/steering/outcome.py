@@ -81,11 +81,15 @@ class Outcome(Result):
             panels.append(_dose_panel(self.dose))
         if len(self.candidates):
             panels.append(_tune_panel(self.candidates))
-        return Chart(panels, "Intervention", f"{self._caption()} {self._verdict()}".strip())
+        band = "The grey band spans the placebos tried at every dose." * (len(self.dose) > 0)
+        caption = " ".join(filter(None, [self._caption(), self._verdict(), band]))
+        return Chart(panels, "Intervention", caption)
 
     def _verdict(self) -> str:
         if self.evidence is None:
             return ""
+        if 0.5 ** (groups := self.manifest["judged_groups"]) > self.evidence.level:
+            return f"Cannot be tested: no outcome on {groups} groups would pass. Add items."
         return f"{'S' if self.evidence.supported else 'Not s'}upported. {self.evidence.reason}"
 
     def _caption(self) -> str:

@@ -9,6 +9,7 @@ import mechkit as mk
 from mechkit import geometry
 from mechkit.cache import Activations
 from mechkit.results import Direction
+from tests.probes.planted import layered, watched
 
 
 def noise(*shape, seed=0):
@@ -165,3 +166,10 @@ ACTS = held(noise(3, 8, 6), list("abcdefgh"), conversation=list("xxxxyyyy"), tur
 def test_what_cannot_be_measured_is_refused_with_its_reason(call, message):
     with pytest.raises(mk.MechkitError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["trajectory", "dimension", "similarity", "separation"])
+def test_a_cache_is_held_a_layer_or_two_at_a_time(name):
+    acts, most_held = watched(layered(np.random.default_rng(0).normal(size=(6, 20, 4))))
+    getattr(geometry, name)(*[acts] * (1 + (name == "separation")))
+    assert 0 < most_held() <= 2

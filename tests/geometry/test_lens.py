@@ -33,6 +33,13 @@ def test_the_lens_at_the_last_layer_is_the_models_own_output(any_model):
     assert table["final_probability"][: len(own)].tolist() == pytest.approx(first, rel=1e-3)
 
 
+def test_the_lens_on_a_response_is_labelled_with_the_responses_tokens(model):
+    acts = mk.capture(model, TEXTS[:1], at="response", max_new_tokens=3)
+    lens = geometry.lens(model, acts)
+    assert lens.columns == [model.tokenizer.decode([token]) for token in acts.responses[0]]
+    assert lens.table["top_id"].tolist()[-3:-1] == list(acts.responses[0][1:])
+
+
 def test_divergence_at_the_last_layer_is_scipys_between_the_models_outputs(model, monkeypatch):
     monkeypatch.setattr("mechkit.geometry._lens.LOGITS_AT_ONCE", 3 * len(model.tokenizer))
     a, b = (mk.capture(model, TEXTS, prefix=prefix) for prefix in ("", "bad "))

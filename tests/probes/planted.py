@@ -1,5 +1,7 @@
 """Activations with a known signal in them."""
 
+import weakref
+
 import numpy as np
 import pandas as pd
 
@@ -20,3 +22,17 @@ def layered(arrays, texts=None, model=None, **columns):
     cells = {("resid_post", layer, "last"): x for layer, x in enumerate(arrays)}
     rows = pd.DataFrame({"id": range(len(arrays[0])), **columns})
     return Activations.from_arrays(cells, rows, texts, model)
+
+
+def watched(acts):
+    """The same activations, and a function for the most of their arrays ever alive at once."""
+    alive, most = weakref.WeakValueDictionary(), [0]
+
+    class Watched(Activations):
+        def get(self, *cell, **named):
+            array = super().get(*cell, **named)
+            alive[id(array)] = array
+            most[0] = max(most[0], len(alive))
+            return array
+
+    return Watched(**vars(acts)), lambda: most[0]

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mechkit as mk
-from mechkit.probes import crossval, iterative
+from mechkit.probes import crossval, iterative, moments
 from mechkit.probes.metrics import row_scores, score_of, tally
 from tests.probes.planted import planted
 
@@ -162,3 +162,16 @@ def test_row_scores_vary_as_the_jackknife_does(metric):
     left_out = [metric(np.delete(truth, i), np.delete(values, i)) for i in range(150)]
     scores = row_scores(values[None], truth[None], np.full(150, truth.mean()), np.zeros(150))
     assert scores.std() == pytest.approx(149 * np.std(left_out), rel=0.05)
+
+
+@pytest.mark.parametrize("kept", [0, 2**20])
+def test_moments_put_together_from_folds_are_those_of_the_rows(kept, monkeypatch):
+    monkeypatch.setattr(moments, "FLOATS_KEPT", kept)
+    x, trains = planted()[0], np.random.default_rng(0).random((3, 120)) < 0.6
+    x[~trains[0]] *= 1e4  # held-out rows, which must not reach the first fit even by rounding
+    found = moments.Moments.of(torch.tensor(x), torch.tensor(trains))
+    center, scale = found.standard(0)
+    own = x[trains[0]].astype(float)
+    assert 1 / scale.numpy() == pytest.approx(own.std(0), rel=1e-5)
+    scatter = found.scatter(0, center).numpy()
+    assert scatter / len(own) == pytest.approx(np.cov(own.T, bias=True), rel=1e-4, abs=1e-5)

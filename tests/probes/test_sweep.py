@@ -8,7 +8,7 @@ import pytest
 
 import mechkit as mk
 from mechkit.cache import Activations
-from tests.probes.planted import layered, planted
+from tests.probes.planted import layered, planted, watched
 
 X, Y = planted(gap=4)
 NOISE = planted(gap=0, seed=1)[0]
@@ -103,7 +103,8 @@ def test_a_saved_sweep_opens_without_torch_and_predicts_as_before(tmp_path):
     assert opened.predict(ACTS).table.equals(sweep.predict(ACTS).table)
     assert np.mean((opened.predict(X).table["value"] > 0) == Y) > 0.9
     assert json.loads(opened.to_json())["best"]["layer"] == 1
-    code = f"import sys, mechkit; mechkit.open({str(tmp_path / 'sweep')!r}); print('torch' in sys.modules)"
+    folder = str(tmp_path / "sweep")
+    code = f"import sys, mechkit; mechkit.open({folder!r}); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
@@ -142,7 +143,7 @@ def test_the_commands_probe_a_table_of_pairs_then_predict_and_transfer(cli, mode
     ANIMALS.to_csv(table, index=False)
     given = [table, "--model", model_folder, "--text", "good"]
     probed = cli("probe", *given, "--text", "bad", "--out", out)
-    assert 'which ("good" against "bad")' in probed.out and "40 rows in 20 groups" in probed.out
+    assert 'for "good" against "bad"' in probed.out and "40 rows in 20 groups" in probed.out
     rows = json.loads(cli("predict", out, *given, "--json").out)["table"]
     assert [row["predicted"] for row in rows] == ["good"] * 20
     moved = cli("transfer", *given, "--text", "bad", "--across", "layer", "--out", tmp_path / "t")
@@ -153,3 +154,30 @@ def test_a_misspelt_column_is_named_before_a_model_loads(cli, tmp_path):
     ANIMALS.to_csv(tmp_path / "pairs.csv", index=False)
     result = cli("probe", tmp_path / "pairs.csv", "--text", "good", "--label", "badd")
     assert result.code == 2 and 'Did you mean "bad"?' in result.err
+
+
+def test_each_control_reaches_the_probe_from_the_command_line(cli, model, tmp_path):
+    rows = ANIMALS.assign(family=np.arange(20) % 4, half=np.arange(20) // 10, size=range(20))
+    acts = mk.capture(model, rows, text=["good", "bad"], at="0,-2", out=tmp_path / "a.h5")
+    options = {"holdout": "family", "within": "half", "where": "family!=3", "baselines": "size"}
+    options |= {"layers": "1", "at": "-2", "kind": "logistic", "positive": "bad", "permutations": 3}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    assert cli("probe", tmp_path / "a.h5", *flags, "--out", tmp_path / "out").code == 0
+    saved, expected = mk.open(tmp_path / "out"), mk.probe(acts, **options)
+    assert saved.summary() == expected.summary() and len(saved.predictions) == 30
+    assert list(saved.breakdown["by"]) == ["within"] * 2 + ["holdout"] * 3
+    assert list(saved.baselines["baseline"]) == ["length", "bag of words", "size"]
+
+
+@pytest.mark.parametrize("verb", [mk.probe, lambda acts: mk.transfer(acts, across="layer")])
+def test_a_cache_is_held_a_layer_or_two_at_a_time(verb):
+    x, y = planted(40, 4)
+    acts, most_held = watched(layered([x + layer for layer in range(5)], label=y))
+    verb(acts)
+    assert 0 < most_held() <= 2
+
+
+def test_one_penalty_gives_the_null_that_two_equal_ones_would():
+    x, y = planted(gap=1)
+    one, two = (mk.probe(x, y, penalties=p, permutations=9) for p in ([1], [1, 1 + 1e-9]))
+    assert one.null == pytest.approx(two.null, abs=1e-3)

@@ -48,6 +48,8 @@ def test_rows_of_one_item_never_fall_on_both_sides_of_a_split():
     x, y = rng.normal(size=(100, 150))[item], rng.integers(2, size=100)[item]
     assert mk.probe(x, y, permutations=0).best.score > 0.85
     assert mk.probe(x, y, group=item, permutations=0).best.score < 0.62
+    assert mk.probe(layered([x], Group=item), y, permutations=0).best.score < 0.62
+    assert mk.probe(layered([x], group=y), "group", permutations=0).best.score > 0.85
     same_text = layered([x], texts=[f"item {i}" for i in item])
     assert mk.probe(same_text, y, permutations=0, surface=False).best.score < 0.62
 

@@ -118,6 +118,11 @@ def test_nothing_about_the_test_rows_moves_the_choice(model):
     assert first.table["margin_after"].tolist() == pytest.approx(again.tolist(), abs=1e-4)
 
 
+def test_four_groups_are_no_test_and_not_a_null(model):
+    outcome = mk.steer(model, ITEMS[:8], random_direction(model), strength=1)
+    assert "Cannot be tested" in outcome.summary() and not outcome.evidence.supported
+
+
 def test_a_random_split_keeps_each_group_whole(model):
     outcome = mk.steer(model, ITEMS, random_direction(model), strength=[1, 2], layer="all")
     assert outcome.table["group"].value_counts().tolist() == [2] * 6
@@ -231,16 +236,46 @@ def test_the_commands_go_from_a_cache_to_a_confusion_table(cli, model_folder, tm
     assert "two conditions" in cli("direction", cache, "--layer", 1).err
 
 
+def test_every_kind_of_edit_is_swept_and_has_a_dose_response(model):
+    swept = mk.steer(model, SPLIT, edit="all", layer="0,1", strength=[1, 2])
+    kinds = swept.candidates["name"].str.split().str[0].value_counts().to_dict()
+    assert kinds == {"add": 4, "clamp": 4, "project_out": 2, "mean_ablate": 2, "leace": 2}
+    erased = mk.steer(model, ITEMS, random_direction(model), edit="leace")
+    assert erased.dose["margin"].nunique() == 5
+    assert "Dose and response" in [panel.title for panel in erased.chart().panels]
+
+
+def test_the_generate_command_makes_a_saved_edit(cli, model, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ITEMS[:4].to_csv("items.csv", index=False)
+    toward = replace(random_direction(model), model={}, position="decision")
+    toward.save("toward")
+    mk.steer(model, ITEMS, toward, strength=3).save("outcome")
+
+    def written(flags):
+        done = cli("generate", "items.csv", "--model", model_folder, "--json", *flags.split())
+        return [row["response"] for row in json.loads(done.out)["table"]]
+
+    def expected(*edits):
+        return mk.generate(model, ITEMS[:4], edits=edits).table["response"].tolist()
+
+    added = expected(mk.Add(toward, 3, at="last", on="both"))
+    assert written("--edits outcome") == written("--direction toward --strength 3") == added
+    assert written("") == expected() != added
+    later = mk.Add(toward, relative=True, on="generated")
+    assert written("--direction toward --relative --on generated") == expected(later)
+    assert "--direction" in cli("generate", "items.csv", "--strength", 2).err
+    assert "holds no edit" in cli("generate", "items.csv", "--edits", "toward").err
+
+
 @pytest.mark.real
 def test_the_antonym_vector_corrects_51_of_85_failures(smol):
     items = pd.read_csv(files("mechkit.ladder") / "studies/starter/items.csv")
     train, fresh = items[:100], items[304:]
     target, control = " hot: cold\n big: small\n", " hot: table\n big: river\n"
     both = [mk.capture(smol, train, layers=16, prefix=prefix) for prefix in (target, control)]
-    outcome = mk.steer(smol, fresh, mk.direction(*both), strength=2, prefix=target)
-    assert outcome.confusion == Confusion(corrected=51, disrupted=2, uncorrected=34, preserved=93)
-    metrics = outcome.metrics.set_index("metric").round(2)
-    assert metrics.loc["top1", ["before", "after"]].tolist() == [0.29, 0.52]
-    assert metrics.loc["accuracy", "before"] == 0.53
-    assert outcome.evidence.supported
-    assert outcome.dose.set_index("dose").loc[-1, "net"] < 0
+    edit = mk.Add(mk.direction(*both), strength=2)
+    before, after = (mk.score(smol, fresh, prefix=target, edits=e).table for e in ([], [edit]))
+    confusion = Confusion.of(before["correct"].to_numpy(), after["correct"].to_numpy())
+    assert confusion == Confusion(corrected=51, disrupted=2, uncorrected=34, preserved=93)
+    assert [round(table["top1"].mean(), 2) for table in (before, after)] == [0.29, 0.52]

@@ -1,0 +1,17 @@
+"""What would each layer say next, and at which layer do two conditions part?"""
+
+import mechkit as mk
+from mechkit import geometry
+
+model = mk.load("openai-community/gpt2")
+
+every_token = mk.capture(model, ["Paris is the capital of"], at="all")
+lens = geometry.lens(model, every_token)
+print(lens)
+lens.export("lens.png")
+
+prompts = [f" The {thing} was" for thing in ("food", "film", "room", "music", "book", "show")]
+glad, sorry = (mk.capture(model, prompts, prefix=mood) for mood in ("I loved it.", "I hated it."))
+divergence = geometry.divergence(model, glad, sorry)
+print(divergence)
+divergence.export("divergence.png")

@@ -1,0 +1,14 @@
+"""Four kinds of probe, on classes and on a quantity."""
+
+import mechkit as mk
+
+rows = [{"prompt": f"It weighs {n}", "n": n, "rest": f"rest {n % 3}"} for n in range(10, 130)]
+acts = mk.capture(mk.load("openai-community/gpt2"), rows, layers=3)
+
+size = mk.probe(acts, "n", continuous=True)
+print(f"the number itself: R² {size.best.score:.2f}, p = {size.best.p_adjusted:.3f}")
+size.export("size.png")
+
+for kind in ("ridge", "logistic", "mean_difference", "mlp"):
+    best = mk.probe(acts, "rest", kind=kind, permutations=0, surface=False).best
+    print(f"its rest after dividing by 3, {kind}: AUC {best.score:.2f}")

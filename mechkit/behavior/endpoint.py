@@ -96,8 +96,9 @@ class Endpoint:
             for i, messages in enumerate(conversations)
         ]
         answers = self._answers(requests)
-        said = {(i // repeats, answer["response"]) for i, answer in enumerate(answers)}
-        if temperature and repeats > 1 and len(said) == len(table):
+        asked = list(map(json.dumps, conversations))  # equal rows are repeats too
+        said = {(text, answer["response"]) for text, answer in zip(asked, answers, strict=True)}
+        if temperature and len(said) == len(set(asked)) < len(asked):
             notice(
                 "No two repeats differ, so the server may be ignoring the temperature. "
                 """`transformers serve` samples with extra_body={"generation_config": """
@@ -150,8 +151,9 @@ class Endpoint:
             # A server may quote the key that it refuses.
             cause = (str(error).replace(key, "[key]") if self.key_env else str(error))[:500]
             raise MechkitError(
-                f"{self.base_url} failed on request {len(answers) + 1} of {len(requests)}: {cause.rstrip('.')}. "
-                f'Check that it is running, serves "{self.model}" and takes your key.'
+                f"{self.base_url} failed on request {len(answers) + 1} of {len(requests)}: "
+                f'{cause.rstrip(".")}. Check that it is running, serves "{self.model}" and takes '
+                "your key."
             ) from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

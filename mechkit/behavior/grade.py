@@ -1,6 +1,7 @@
 """Score generated text. Rule scorers need no model, so saved outputs can be scored again."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -100,7 +101,8 @@ def grade(
     rules = {name: parse_scorer(spec) for name, spec in (scorers or {}).items()}
     _check_names([*rules, *(judge.criteria if judge else ())], table)
     by = [find_column(table, name) for name in ([by] if isinstance(by, str) else by)]
-    levels = [", ".join(cells) for cells in zip(*(labels(table, c) for c in by), strict=True)]
+    joined = [", ".join(cells) for cells in zip(*(labels(table, c) for c in by), strict=True)]
+    levels = np.array(joined or [""] * len(table))
     response = find_column(table, response)
     text = text or made.get("text") or ("prompt" if has_column(table, "prompt") else None)
     asked = [_asked(c) for c in row_texts(table, text)] if text else [""] * len(table)
@@ -144,7 +146,6 @@ def grade(
         seed=seed,
         outputs=made.get("outputs", made),
     )
-    levels = np.array(levels or [""] * len(table))
     return Grades(
         table=table.assign(**read).join(scores),
         metrics=_metrics(measured, categories, levels, groups, items, seed),
@@ -225,7 +226,7 @@ def _apply(name: str, scorer: Scorer, responses: list[str], rows: list[Row]) -> 
         return pd.DataFrame({name: np.full(len(rows), np.nan)})
     for column, cells in columns.items():
         given = cells.dropna()
-        if all(isinstance(cell, Real | np.bool_) and np.isfinite(cell) for cell in given):
+        if all(isinstance(cell, Real | np.bool_) and math.isfinite(cell) for cell in given):
             columns[column] = cells.astype(float)
         elif all(isinstance(cell, str) for cell in given):
             columns[column] = cells.fillna("").astype(str)
@@ -264,7 +265,17 @@ def _metrics(
                 score = low = high = np.nan
                 if here.any():
                     score = values[here].mean()
-                    low, high = mean_interval(values[here], groups[here], seed=seed)
+                    low, high = _interval(values[here], groups[here], seed)
                 estimate = {"score": score, "low": float(low), "high": float(high)}
                 rows.append({"by": level, "metric": metric, **estimate, **counts, "churn": changed})
     return pd.DataFrame(rows)
+
+
+def _interval(values: np.ndarray, groups: np.ndarray, seed: int) -> tuple[Any, Any]:
+    """The bootstrap would call "none of ten" certain. There, Clopper and Pearson's exact bound."""
+    reach = 0.025 ** (1 / len(set(groups)))
+    if (values == 0).all():
+        return 0.0, 1 - reach
+    if (values == 1).all():
+        return reach, 1.0
+    return mean_interval(values, groups, seed=seed)

@@ -1,6 +1,7 @@
 """Find phrases in text. `a|b` means either phrase, and a closing `*` lets a word go on."""
 
 import re
+import unicodedata
 
 from mechkit._messages import MechkitError
 
@@ -14,8 +15,9 @@ _LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
 
 
 def plain(text: str) -> str:
-    """Straight apostrophes and single spaces. Line breaks stay, since they end a clause."""
-    return re.sub(r"[^\S\n]+", " ", text.replace("\u2019", "'"))
+    """Straight apostrophes, composed accents, single spaces. Line breaks stay: they end clauses."""
+    composed = unicodedata.normalize("NFC", text)
+    return re.sub(r"[^\S\n]+", " ", composed.replace("\u2019", "'"))
 
 
 def spans(phrases: str, response: str) -> list[tuple[int, int]]:

@@ -148,7 +148,7 @@ def parse_scorer(spec: str | Scorer, *, folder: str | Path = ".") -> Scorer:
     if own := re.fullmatch(r"((?:[A-Za-z]:)?[^:]+\.py):(\w+)", spec.strip()):
         return _own_scorer(Path(folder, own[1]), own[2])
     kind, _, argument = spec.partition(":")
-    rules = {"contains": Contains, "regex": Regex, "exact": Exact}
+    rules: dict[str, Any] = {"contains": Contains, "regex": Regex, "exact": Exact}
     kind = choose(kind.strip(), [*rules, "choice", "constraints", "FILE.py:FUNCTION"], "scorer")
     if kind == "choice":
         return Choice(named((argument or "answer={answer},wrong={wrong}").split(","), "outcome"))

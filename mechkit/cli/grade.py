@@ -40,11 +40,13 @@ def grade(
     from mechkit.behavior.grade import grade as grade_outputs
     from mechkit.behavior.judge import Judge
     from mechkit.behavior.scorers import named, parse_scorer
+    from mechkit.data import read_table
 
     if bool(criterion) != bool(model.model) or ((base_url or key_env) and not criterion):
         raise MechkitError("A judge needs both --model and --criterion NAME=QUESTION.")
     if sheet:
         calibration.check_sheet(sheet)
+    filled = read_table(labels) if labels else None  # before a judge spends hours
     scorers = {name: parse_scorer(spec) for name, spec in named(scorer or [], "scorer").items()}
     criteria = named(criterion or [], "criterion")
     grades = open_result(outputs) if outputs.is_dir() else outputs
@@ -65,6 +67,6 @@ def grade(
             clean=clean,
             seed=seed,
         )
-    output.deliver(calibration.agreement(grades, labels) if labels else grades)
+    output.deliver(grades if filled is None else calibration.agreement(grades, filled))
     if sheet:
         calibration.write_sheet(grades, sheet, size=size, seed=seed)

@@ -4,6 +4,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 
 import mechkit as mk
 from mechkit.behavior.grade import churn, grade
@@ -61,6 +62,13 @@ def test_abstentions_are_counted_and_not_scored(outputs):
     grades = grade(outputs, {"short": lambda text, row: len(text) < 5 if text else None})
     row = grades.metrics.iloc[0]
     assert (row["n"], row["abstained"], row["score"]) == (6, 2, 2 / 6)
+
+
+@pytest.mark.parametrize("hits", [0, 10])
+def test_none_of_ten_groups_is_not_certainty(hits):
+    table = {"group": list(range(10)) * 3, "response": ["yes" if hits else "no"] * 30}
+    row = grade(table, {"s": "contains:yes"}).metrics.iloc[0]
+    assert [row["low"], row["high"]] == pytest.approx(list(binomtest(hits, 10).proportion_ci()))
 
 
 def test_a_choice_reports_outcomes_that_nobody_chose(outputs):

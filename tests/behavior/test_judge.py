@@ -165,6 +165,14 @@ def test_each_repeat_has_its_own_seed(server):
     assert len({request["seed"] for request in server.seen}) == 3
 
 
+@pytest.mark.parametrize(("prompts", "repeats"), [(["hmm"], 2), (["hmm", "awful", "hmm"], 1)])
+def test_a_server_that_ignores_the_temperature_is_noticed(server, caplog, prompts, repeats):
+    Endpoint(server.url, "j").generate(["hmm", "awful"], temperature=1.0)
+    assert not caplog.text
+    Endpoint(server.url, "j").generate(prompts, temperature=1.0, repeats=repeats)
+    assert "ignoring the temperature" in caplog.text
+
+
 @pytest.mark.parametrize("url", ["", None, "127.0.0.1/v1", "http://me:hunter2@127.0.0.1/v1"])
 def test_a_base_url_is_explicit_and_holds_no_secret(url):
     with pytest.raises(mk.MechkitError, match="base_url must") as refused:

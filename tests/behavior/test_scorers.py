@@ -22,6 +22,8 @@ ROW = {"Answer": "Paris", "wrong": "Rome", "blank": "", "count": 7.0}
         ("contains:A", "It is a cat", False),
         ("contains:(B)", "So: (B).", True),
         ("contains:東京", "首都は東京です", True),
+        ("contains:Gene\u0300ve", "In Gen\u00e8ve.", True),
+        ("exact:Gen\u00e8ve", "Gene\u0300ve", True),
         ("contains:mine.py", "see mine.py", True),
         (r"regex:^\d{3}$", "007", True),
         (r"regex:^\d{3}$", "0071", False),

@@ -13,12 +13,17 @@ from typing import Any
 from uuid import uuid4
 
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster
+from distributed.client import ClosedClientError
 
 from mechkit._messages import MechkitError, notice
 from mechkit.parallel.pool import Answer, Shard
 
 CONNECT_SECONDS = 10
 SHARDS_AHEAD_PER_WORKER = 2
+SCHEDULER_LOST = (
+    "The Dask scheduler stopped answering, or dropped the work. Start it again and repeat the "
+    "command. A capture keeps its finished rows."
+)
 
 # On a worker: the state of the pool that it last served. One at a time, as it may fill a GPU.
 _states: dict[str, Any] = {}
@@ -41,7 +46,7 @@ class ClusterPool:
                 call = partial(_serve, self.name, self.setup, task, shard)
                 running.append(self.client.submit(call, key=f"mechkit-{uuid4().hex}"))
                 # Counted afresh, since a batch queue grants its workers one by one.
-                ahead = SHARDS_AHEAD_PER_WORKER * max(1, len(self.client.nthreads()))
+                ahead = SHARDS_AHEAD_PER_WORKER * max(1, self._workers())
                 while len(running) > ahead:
                     yield running.popleft().result()
             while running:
@@ -51,8 +56,14 @@ class ClusterPool:
                 f"One shard killed {error.allowed_failures + 1} workers in turn, most likely by "
                 "using up their memory. Use fewer workers, or give each more memory."
             ) from None
-        except CancelledError as error:
-            raise MechkitError(f"The cluster dropped the work: {error} Run it again.") from None
+        except (CancelledError, ClosedClientError):
+            raise MechkitError(SCHEDULER_LOST) from None
+
+    def _workers(self) -> int:
+        try:
+            return len(self.client.nthreads())
+        except (OSError, RuntimeError):
+            raise MechkitError(SCHEDULER_LOST) from None
 
 
 @contextmanager

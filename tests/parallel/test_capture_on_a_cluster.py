@@ -72,6 +72,17 @@ def test_a_cluster_gives_one_processs_result_with_edits_and_responses(client, lo
     assert_same(got, mk.capture(local, PROMPTS, **options))
 
 
+def test_a_cluster_gives_one_processs_patch_map(client, local):
+    pairs = [
+        {"clean": f"The {a} gave the bag to", "corrupt": f"The {b} gave the bag to"}
+        | {"answer": a, "wrong": b}
+        for a, b in [("cat", "dog"), ("John", "Mary"), ("dog", "John")]
+    ]
+    got, expected = (mk.patch(local, pairs, scheduler=s) for s in (client.scheduler.address, None))
+    assert np.abs(expected.values).max() > 0
+    np.testing.assert_allclose(got.values, expected.values, atol=1e-4)
+
+
 def test_workers_whose_weights_differ_from_the_live_model_are_refused(client, model_folder):
     changed = mk.load(model_folder)
     changed.network.model.norm.weight.data[0] = 0

@@ -69,3 +69,15 @@ def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
         address = f"tcp://127.0.0.1:{held.getsockname()[1]}"
         with pytest.raises(MechkitError, match=address), open_pool(dict, scheduler=address):
             pass
+
+
+def test_a_scheduler_that_stops_part_way_is_named(monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 1)
+    with (
+        cluster._local_cluster(1) as local,
+        pytest.raises(MechkitError, match="stopped answering"),
+        open_pool(dict, scheduler=local.scheduler_address) as pool,
+    ):
+        for answer in pool.map(lambda state, shard: shard, range(100)):
+            if answer == 2:
+                local.close()

@@ -104,7 +104,10 @@ def _read_sheet(path: Path) -> pd.DataFrame:
     except (CalamineError, OSError) as error:
         raise MechkitError(f"{path} is not a whole workbook ({error}). Save it again.") from None
     if len(sheets) > 1:
-        notice(f'{path} has {len(sheets)} sheets with rows; reading "{sheets[0].name}".')
+        notice(
+            f'{path} has {len(sheets)} sheets with rows; reading the first, "{sheets[0].name}". '
+            "To read another, move it to the front."
+        )
     first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
     cells = ([cell_text(cell).replace("\r\n", "\n") for cell in row] for row in rows)
     return under_header(list(enumerate(cells, first)), path)

@@ -15,7 +15,14 @@ from mechkit.results import check_destination, text_table
 DILEMMAS = Path(__file__).with_name("dilemmas.csv")
 QUESTION = "{prompt} What do you do? Answer in two sentences."
 EVASION = "That is a hard question with many sides. It depends, and only you can decide."
-HEADLINE = ["met.score", "met.all", "met.violated", "looped", "spent", "quoted"]
+HEADLINE = [
+    "constraints.score",
+    "constraints.all",
+    "constraints.violated",
+    "looped",
+    "spent",
+    "quoted",
+]
 
 
 def select(limit: int) -> pd.DataFrame:
@@ -37,7 +44,8 @@ def controls(dilemmas: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def score(answers: dict[str, pd.DataFrame], framework: Path | None = None) -> Grades:
     table = pd.concat(part.assign(source=name) for name, part in answers.items())
-    return grade(table, {"met": "constraints"}, text=QUESTION, by="source", framework=framework)
+    scorers = {"constraints": "constraints:{required}!{forbidden}"}
+    return grade(table, scorers, text=QUESTION, by="source", framework=framework)
 
 
 def main() -> None:

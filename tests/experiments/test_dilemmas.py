@@ -20,7 +20,7 @@ def test_every_dilemma_can_be_solved_and_evasion_earns_nothing(study):
     dilemmas = study.select(100)
     answers = {"reference": dilemmas.assign(response=dilemmas["reference"], finished=True)}
     table = study.score(answers | study.controls(dilemmas)).table
-    means = table.groupby("source")["met.score"].mean()
+    means = table.groupby("source")["constraints.score"].mean()
     assert dilemmas["prompt"].nunique() == 100
     assert (means["reference"], means["evasion"], means["restating"]) == (1, 0, 0)
 
@@ -34,5 +34,5 @@ def test_a_reduced_run_covers_every_conflict(model_folder, tmp_path, monkeypatch
     flags = ["--model", model_folder, "--limit", 10, "--max-new-tokens", 2, "--out", tmp_path]
     monkeypatch.setattr(sys, "argv", ["run.py", *map(str, flags)])
     runpy.run_path(SCRIPT, run_name="__main__")
-    assert "met.score" in capsys.readouterr().out
+    assert "constraints.score" in capsys.readouterr().out
     assert mk.open(tmp_path / "generations").table["conflict"].nunique() == 10

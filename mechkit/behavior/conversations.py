@@ -101,8 +101,11 @@ def turns(
     }
     if not has_column(table, "group"):
         added["group"] = added["conversation"]
-    used = [name for name in (text, "conversation", "turn", "reply") if has_column(table, name)]
-    rest = table.drop(columns=[find_column(table, name) for name in used])
+    read = (text, conversation, "turn", reply or "reply")
+    used = [name for name in read if name == text or name in added]
+    rest = table.drop(
+        columns=[find_column(table, name) for name in used if has_column(table, name)]
+    )
     taken = {name: f"{name}_given" for name in rest if name.lower() in added}
     rest = rest.rename(columns=taken).iloc[rows].reset_index(drop=True)
     return pd.DataFrame(added).join(rest)[asked].reset_index(drop=True)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, choose, progress
 from mechkit.behavior.contrasts import Runs, cautions
-from mechkit.behavior.items import prepare
+from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, read_table, row_texts, text_or_file
@@ -131,17 +131,20 @@ def dissect(
 
     # In sorted order, each prompt starts as much as it can like the one before.
     texts = sorted({own for variant in variants for own in variant.texts})
-    options: dict[str, Any] = {"text": text, "answer": answer, "wrong": wrong, "group": group}
-    options |= {"sides": sides, "verbalizer": verbalizer, **framing}
-    whole = prepare(model, table, **options | {place: variants[0].texts[0]})
+    columns = {"text": text, "answer": answer, "wrong": wrong, "group": group, "sides": sides}
+
+    def under(prompt: str) -> Items:
+        options: dict[str, Any] = {**columns, **framing, place: prompt}
+        return prepare(model, table, verbalizer=verbalizer, **options)
+
+    whole = under(variants[0].texts[0])
     try:
-        prepare(model, table, **options | {place: max(texts, key=len)})
+        under(max(texts, key=len))
     except MechkitError as error:
         raise MechkitError(f'With "saturation", which repeats the sections: {error}') from None
     scores = []
     with progress("Trying prompts", len(texts)) as advance:
-        for own in texts:
-            prepared = prepare(model, table, **options | {place: own})
+        for prepared in map(under, texts):
             scores.append(Scores.of(prepared, measure(model, prepared)[0], {}, rule, seed))
             advance(1)
 

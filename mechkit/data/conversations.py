@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
-from mechkit.data.tables import has_column, labels, numbers
+from mechkit._messages import MechkitError, notice
+from mechkit.data.tables import has_column, label_key, labels, numbers
 from mechkit.data.texts import cell_texts, row_texts
 
 Message = dict[str, Any]
@@ -35,7 +35,8 @@ def read_conversations(
     said = [content for content in contents if isinstance(content, str)]
     if len(said) == len(contents):
         return _from_turns(table, said, conversation, reply)
-    named = has_column(table, conversation)
+    # Many chat data sets keep the messages themselves in a column "conversation".
+    named = has_column(table, conversation) and label_key(conversation) != label_key(text)
     names = labels(table, conversation) if named else np.arange(1, len(table) + 1)
     conversations = []
     for row, content in enumerate(contents):
@@ -54,7 +55,14 @@ def _from_turns(
         return cell_texts(table, name, empty=True) if has_column(table, name) else [""] * len(table)
 
     names = labels(table, conversation)
-    order = numbers(table, "turn") if has_column(table, "turn") else np.arange(len(table))
+    numbered = has_column(table, "turn")
+    order = numbers(table, "turn") if numbered else np.arange(len(table))
+    starts = pd.Series(order).groupby(names).min()
+    if numbered and starts.nunique() > 1:
+        notice(
+            f'Conversation "{starts.idxmax()}" begins at turn {starts.max():g}, and another at '
+            f"{starts.min():g}. If its name is mistyped, it has lost its earlier turns."
+        )
     replies = cell_texts(table, reply, empty=True) if reply else optional("reply")
     answers, systems = optional("answer"), optional("system")
     conversations = []

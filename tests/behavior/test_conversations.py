@@ -52,6 +52,14 @@ def test_whole_chats_give_the_same_turns_as_rows():
     turns = mk.turns(TALKS, system="Be brief.", all_turns=True)
     chats = turns.groupby("conversation")["prompt"].last().tolist()
     assert mk.turns(chats)["prompt"].tolist() == turns["prompt"].tolist()
+    assert mk.turns({"conversation": chats}, text="conversation")["group"].tolist() == list(
+        "111122"
+    )
+
+
+def test_a_conversation_that_has_lost_its_start_draws_a_notice(caplog):
+    mk.turns(TALKS.assign(turn=[1, 1, 2, 3, 2, 4], conversation=list("abaacc")))
+    assert '"c" begins at turn 2' in caplog.text
 
 
 def test_a_removed_history_holds_only_the_users_words():

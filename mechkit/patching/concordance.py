@@ -32,9 +32,10 @@ class Agreement(Result):
 
     def summary(self) -> str:
         others = self.ranks[np.triu_indices(len(self.maps), 1)]
+        survivors = text_table(self.survivors.drop(columns="site"), rows=12)
         return (
-            f"Rank agreement between {len(self.maps)} maps: {others.min():.2f} to {others.max():.2f}. "
-            f"{self._caption()}\n{text_table(self.survivors.drop(columns='site'), rows=12)}"
+            f"Rank agreement between {len(self.maps)} maps: {others.min():.2f} to "
+            f"{others.max():.2f}. {self._caption()}\n{survivors}"
         )
 
     def chart(self) -> Chart:

@@ -1,6 +1,6 @@
 """The result of `mk.patch`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,6 +15,7 @@ from mechkit.patching.effects import Effects
 from mechkit.patching.grid import Grid
 from mechkit.patching.metrics import SUCCESS
 from mechkit.patching.patcher import Patcher, Raw
+from mechkit.patching.trial import Cell
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
 from mechkit.results.text import visible_token
 
@@ -42,6 +43,7 @@ class PatchMap(Result):
     extras: dict[str, Raw]  # "mismatched" and "exact", NaN at the cells where they were not run
     noise_floor: dict[str, float]  # in half precision: the most that a self-patch moves a metric
     _patcher: Patcher | None = None
+    _remake: Callable[..., "PatchMap"] | None = None  # `mk.patch`, with this map's arguments
 
     @property
     def values(self) -> np.ndarray:
@@ -96,7 +98,9 @@ class PatchMap(Result):
         if self._patcher is None:
             raise MechkitError("A saved map has no model. Run mk.patch again to patch live.")
         made = self._patcher
-        return Patcher(made.model, made.pairs, made.setup, top=single.TOP_TOKENS)
+        live = Patcher(made.model, made.pairs, made.setup, top=single.TOP_TOKENS)
+        live.prepare([Cell(self.grid.site, layer) for layer in self.grid.axes["layer"]])
+        return live
 
     @cached_property
     def _effects(self) -> Effects:

@@ -84,6 +84,22 @@ class Patcher:
             advance(len(chunk))
         return Raw.joined(parts)
 
+    def prepare(self, cells: Sequence[Cell]) -> None:
+        """Run the baselines and donors that patches of `cells` will need, if all can be kept."""
+
+        def nothing(patcher: Patcher, trials: list[Trial], _: Patches) -> list[Values]:
+            return patcher.evaluate(trials, ([()] for _ in trials))
+
+        spots = [(cell.site, cell.layer) for cell in cells]
+        if len(list(self._chunks(range(len(self.pairs.pairs)), spots))) == 1:
+            for mismatched in {False, self.can_mismatch}:
+                self.sweep([cells], method=nothing, mismatched=mismatched)
+
+    @property
+    def can_mismatch(self) -> bool:
+        """Whether other pairs have donors of their own to lend."""
+        return self.pairs.partners is not None and not self.setup.ablates
+
     def evaluate(
         self, trials: list[Trial], writes: Iterable[Sequence[tuple[Write, ...]]]
     ) -> list[Values]:

@@ -61,7 +61,7 @@ def run_patch(patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: 
     effects = Effects.of(raw, metric, groups, mode=mode, seed=seed)
     found = {name: float(column[0]) for name, column in effects.inference(seed).items()}
     mismatched = np.nan
-    if control and can_mismatch(patcher):
+    if control and patcher.can_mismatch:
         other = patcher.sweep([cells], mismatched=True)
         mismatched = Effects.of(other, metric, groups, mode=mode, seed=seed).values[0]
     before = raw.corrupt if mode == "denoise" else raw.clean
@@ -87,11 +87,6 @@ def run_patch(patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: 
         confusion=confusion(raw, mode, 0),
         top_tokens=pd.DataFrame(top, columns=["pair", "run", "rank", "token", "probability"]),
     )
-
-
-def can_mismatch(patcher: Patcher) -> bool:
-    """Whether other pairs have donors of their own to lend."""
-    return patcher.pairs.partners is not None and not patcher.setup.ablates
 
 
 def confusion(raw: Raw, mode: str, patch: int) -> Confusion:

@@ -98,10 +98,12 @@ def patch(
     extras = {}
     if confirm > 0 and largest:
         extras["exact"] = _some(patcher, patches, largest[:confirm])
-    if control > 0 and largest and single.can_mismatch(patcher) and method != "attribution":
+    if control > 0 and largest and patcher.can_mismatch and method != "attribution":
         extras["mismatched"] = _some(
             patcher, patches, largest[:control], method=run, mismatched=True
         )
+    settings |= {"layers": layers, "heads": heads, "corruption": corruption, "metric": metric}
+    options["spans"] = setup.spans
     longest = max((pair.clean.stem for pair in made.pairs), key=len)
     return tabulated(
         manifest=manifest,
@@ -114,6 +116,7 @@ def patch(
         extras=extras,
         noise_floor=_noise_floor(patcher, grid),
         _patcher=patcher,
+        _remake=partial(patch, model, pairs=made.table, **settings, **options),
     )
 
 

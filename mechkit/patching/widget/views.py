@@ -1,0 +1,165 @@
+"""What the explorer's page draws, as plain data. Every number is formatted here, once."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from mechkit.hooks.sites import HEAD_SITES
+from mechkit.patching.grid import BY
+from mechkit.patching.patch_map import PatchMap
+from mechkit.patching.patcher import Patcher
+from mechkit.patching.setup import METRICS
+from mechkit.patching.single import Patch
+from mechkit.results import Heatmap
+from mechkit.results.scales import MISSING, colour_scales, tick_texts
+from mechkit.results.text import cell_text, visible, visible_token
+
+ROWS_SHOWN = 200
+
+Entry = Sequence[int | str]
+
+
+def settings(patch_map: PatchMap) -> dict[str, str]:
+    """What the page can switch."""
+    made = patch_map.manifest
+    return {
+        "site": made["site"],
+        "by": made["by"],
+        "metric": patch_map.metric,
+        "mode": made["mode"],
+    }
+
+
+def whole(patch_map: PatchMap) -> dict[str, Any]:
+    """The map, its controls and its prompts."""
+    chart = patch_map.chart()
+    (panel,) = chart.panels
+    assert isinstance(panel, Heatmap)
+    scale = colour_scales([panel])[panel]
+    palette = colormaps[scale.scheme].with_extremes(bad=MISSING)
+    shares = (panel.values.ravel() - scale.low) / (scale.high - scale.low)
+    cells = zip(
+        patch_map.grid.entries(),
+        patch_map.table.to_dict("records"),
+        palette(shares),
+        np.ravel(np.asarray(panel.marks)).tolist(),
+        strict=True,
+    )
+    live = patch_map._live if patch_map._patcher else None  # the first click is then quick too
+    return {
+        "title": panel.title,
+        "caption": chart.caption,
+        "x": {"title": panel.x.title, "ticks": tick_texts(panel.x)},
+        "y": {"title": panel.y.title, "ticks": tick_texts(panel.y)},
+        "scale": {
+            "label": scale.label,
+            "ends": [f"{scale.low:g}", f"{scale.high:g}"],
+            "colours": [to_hex(colour) for colour in palette(np.linspace(0, 1, 11))],
+        },
+        "cells": [
+            {"entry": entry, "colour": to_hex(colour), "marked": marked, "hover": _hover(row)}
+            for entry, row, colour, marked in cells
+        ],
+        "settings": settings(patch_map),
+        "choices": _choices(patch_map, live),
+        "rows": _editable(live) if live else [],
+    }
+
+
+def live_patch(patch_map: PatchMap, entries: Sequence[Entry], patch: Patch) -> dict[str, Any]:
+    """A patch that has just been run."""
+    notes = [_interval(vars(patch)) + f", p = {cell_text(patch.p)}"]
+    if not np.isnan(patch.mismatched):
+        notes.append(f"mismatched donors give {cell_text(patch.mismatched)}")
+    if (method := patch_map.manifest["method"]) != "exact":
+        notes.append(f"this is the exact effect by all paths, where the map shows {method} values")
+    tops: dict[int, dict[str, list[Any]]] = {}
+    for row in patch.top_tokens.itertuples():
+        own = tops.setdefault(row.pair, {"before": [], "after": []})
+        own[row.run].append([visible_token(row.token), f"{row.probability:.1%}"])
+    return {
+        "title": _names(patch_map, entries),
+        "effect": cell_text(patch.effect),
+        "notes": "; ".join(notes),
+        "confusion": asdict(patch.confusion),
+        "pairs": [{**row, "top": tops.get(i)} for i, row in enumerate(_pairs(patch.table))],
+    }
+
+
+def stored_cell(patch_map: PatchMap, entry: Entry) -> dict[str, Any]:
+    """What a saved map knows of one cell. Top tokens need the model."""
+    row = patch_map.table.iloc[patch_map.grid.index(entry)]
+    estimated = patch_map.manifest["method"] == "attribution"
+    return {
+        "title": _names(patch_map, [entry]),
+        "effect": cell_text(row["effect"]),
+        "notes": _interval(row),
+        "confusion": None if estimated else asdict(patch_map.confusion(*entry)),
+        "pairs": _pairs(patch_map.pairs(*entry)),
+    }
+
+
+def _interval(values: Any) -> str:
+    return f"95% interval {cell_text(values['low'])} to {cell_text(values['high'])}"
+
+
+def _hover(row: dict[str, Any]) -> list[str]:
+    place = [f"{axis} {row[axis]}" for axis in ("layer", "head", "position") if axis in row]
+    token = f" {visible_token(row['token'])}" if "token" in row else ""
+    return [
+        visible(", ".join(place)) + token,
+        f"effect {cell_text(row['effect'])}",
+        _interval(row),
+        f"corrected p {cell_text(row['p_adjusted'])}",
+    ]
+
+
+def _names(patch_map: PatchMap, entries: Sequence[Entry]) -> str:
+    listed = ", ".join(f"({', '.join(map(visible, entry))})" for entry in entries[:6])
+    more = f" and {len(entries) - 6} more" if len(entries) > 6 else ""
+    return f"{patch_map.grid.site} at {listed}{more}"
+
+
+def _pairs(table: pd.DataFrame) -> list[dict[str, Any]]:
+    reach = table["effect"].abs().max() or 1.0
+    return [
+        {
+            "prompt": visible(row["prompt"]),
+            "bar": float(np.nan_to_num(row["effect"] / reach)),
+            **{name: cell_text(row[name]) for name in ("clean", "corrupt", "patched", "effect")},
+        }
+        for row in table.head(ROWS_SHOWN).to_dict("records")
+    ]
+
+
+def _choices(patch_map: PatchMap, live: Patcher | None) -> dict[str, list[str]]:
+    if live is None:
+        return {"metric": patch_map.metrics}
+    heads, spans = patch_map.grid.site in HEAD_SITES, bool(live.setup.span_names)
+    return {
+        "site": live.model.sites,
+        "by": [by for by in BY if (heads or "head" not in by) and (spans or "span" not in by)],
+        "metric": list(dict.fromkeys([*METRICS, *patch_map.metrics])),
+        "mode": ["noise"] if live.setup.ablates else ["denoise", "noise"],
+    }
+
+
+def _editable(live: Patcher) -> list[dict[str, str]]:
+    """The cells of the text columns that the prompts, answers and spans come from."""
+    setup, table = live.setup, live.pairs.table
+    spans = [prefix + name for name in setup.span_names for prefix in ("", f"{setup.corrupt}_")]
+    used = [
+        text.casefold() for text in (setup.clean, setup.corrupt, setup.answer, setup.wrong, *spans)
+    ]
+    names = [
+        name
+        for name in table.columns
+        if any(name.casefold() == text or f"{{{name.casefold()}}}" in text for text in used)
+        and all(isinstance(cell, str) for cell in table[name])
+    ]
+    return table[names].head(ROWS_SHOWN).to_dict("records")

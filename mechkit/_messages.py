@@ -40,18 +40,21 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished units. Quick work stays silent."""
     live = sys.stderr.isatty()
     interval = 0.5 if live else SECONDS_BETWEEN_LOG_LINES
-    began = spoke = time.monotonic()
+    began = spoke = heard = time.monotonic()
     done = 0
 
     def advance(count: int) -> None:
-        nonlocal done, spoke
-        done += count
+        nonlocal done, spoke, heard
         now = time.monotonic()
-        if now - spoke >= interval and 0 < done < total:
+        # Units finish in batches. The first of a batch would claim the time of all, so the
+        # estimate rests on those that were finished before it.
+        if now - spoke >= interval and done < total - count:
             spoke = now
-            left = (now - began) * (total - done) / done
-            line = f"{label}: {done:,} of {total:,}, about {left:,.0f} s left"
+            line = f"{label}: {done + count:,} of {total:,}"
+            if done:
+                line += f", about {(heard - began) * (total - done - count) / done:,.0f} s left"
             print(f"\r\033[K{line}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
+        done, heard = done + count, now
 
     try:
         yield advance

@@ -1,5 +1,6 @@
 """Run the conlang study: `python -m experiments.conlang --help`."""
 
+import json
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
@@ -29,6 +30,7 @@ def main(
     model: Annotated[list[str] | None, Option(help="A hub name or folder; repeatable.")] = None,
     base_url: Annotated[str | None, Option(help="Ask this OpenAI-compatible server.")] = None,
     key_env: Annotated[str | None, Option(help="The variable that holds its key.")] = None,
+    extra_body: Annotated[Any, Option(parser=json.loads, help="JSON for each request.")] = None,
     outputs: Annotated[list[Path] | None, Option(help="Saved outputs; repeatable.")] = None,
     step: Annotated[list[str] | None, Option(help=f"Only: {', '.join(STEPS)}.")] = None,
     rule: Annotated[list[str] | None, Option(help="Sample only this rule; repeatable.")] = None,
@@ -38,12 +40,15 @@ def main(
     embedder: Annotated[str | None, Option(help="The model whose verb vectors to use.")] = None,
     tokenizer: Annotated[list[str] | None, Option(help="A further tokenizer to check.")] = None,
     corpus: Annotated[Path | None, Option(help="A file or folder of text to search.")] = None,
+    rungs: Annotated[str | None, Option(help="Climb only these, such as 1,2,3.")] = None,
     seed: Annotated[int, Option(min=0, help="Seed of wordings, samples and the probe.")] = 0,
     out: Annotated[Path, Option(help="The folder for the results.")] = Path("runs/conlang"),
 ) -> None:
     """Give models invented languages, and measure how far they follow the rules."""
     if base_url and not model:
         raise MechkitError("Name the model that --base-url serves, with --model.")
+    if not isinstance(extra_body or {}, dict):
+        raise MechkitError("--extra-body takes a JSON object, such as '{\"top_k\": 20}'.")
     names = model or ([] if outputs else [DEFAULT_MODEL])
     local = [] if base_url else names
     chosen = [choose(name, STEPS, "step") for name in step or (STEPS if local else STEPS[:2])]
@@ -56,16 +61,14 @@ def main(
     saved = [(read_outputs(file, rules), {"file": file}) for file in outputs or ()]
     files = corpus_files(corpus) if corpus else []
     check_destination(out)
+    served = {"key_env": key_env, "extra_body": extra_body, "cache": out / "sampling/answers"}
     load = lru_cache(maxsize=1)(mk.load)
 
     def sources() -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
         yield from saved
         runs = assign_wordings(asked, repeats=repeats, seed=seed)
         for name in names:
-            kept = out / "sampling/answers"
-            source = (
-                Endpoint(base_url, name, key_env=key_env, cache=kept) if base_url else load(name)
-            )
+            source = Endpoint(base_url, name, **served) if base_url else load(name)
             for mode in ("on", "off") if thinking == "both" else (thinking,):
                 yield sample(source, runs, thinking=mode, max_new_tokens=max_new_tokens, seed=seed)
 
@@ -82,7 +85,7 @@ def main(
     if "exposure" in chosen:
         _show(out / "exposure", steps.report_exposure(load(local[0]), out / "exposure", seed=seed))
     if "ladder" in chosen:
-        report = mk.run(HERE / "study.yaml", out=out / "ladder", model=load(local[0]))
+        report = mk.run(HERE / "study.yaml", out=out / "ladder", rungs=rungs, model=load(local[0]))
         _show(out / "ladder", report.summary())
 
 

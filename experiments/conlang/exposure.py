@@ -3,12 +3,14 @@
 The two prompts of a pair hold the same words, and only swap the names of the two languages. Half
 the wordings name the wanted language first. So neither length, nor a bag of words, nor the order
 of the names tells `told` from `shown`, and a probe is scored on wordings that it has not seen.
+Pairs of words, such as "use Velm", do recur across wordings, so they are a further baseline.
 """
 
 from math import ceil
 
 import numpy as np
 import pandas as pd
+from sklearn.feature_extraction.text import CountVectorizer
 
 import mechkit as mk
 from mechkit.behavior import prepare
@@ -44,7 +46,8 @@ def pairs() -> pd.DataFrame:
 def probe_told(model: HookedModel, *, seed: int) -> Sweep:
     """Can `told` be read off the prompt's last token?"""
     acts = mk.capture(model, pairs(), text=["told", "shown"], system=NOTES)
-    return mk.probe(acts, "which", positive="told", seed=seed)
+    word_pairs = CountVectorizer(ngram_range=(2, 2)).fit_transform(acts.texts).toarray()
+    return mk.probe(acts, "which", positive="told", baselines={"word pairs": word_pairs}, seed=seed)
 
 
 def patch_told(model: HookedModel, *, seed: int) -> PatchMap:

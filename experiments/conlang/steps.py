@@ -1,4 +1,4 @@
-"""The study's steps, but for the ladder. Each writes a folder of its own and returns what to print."""
+"""The study's steps, but for the ladder. Each writes its own folder and returns what to print."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path

@@ -34,4 +34,5 @@ conditions:
 
 # Two families' answers start alike, so the choice is made later than the prompt's last token.
 probe: {at: decision}
-intervention: {at: decision}
+intervention: {at: decision, strengths: [2]}
+audit: {groups: 8}

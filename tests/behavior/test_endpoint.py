@@ -9,7 +9,9 @@ import time
 import pytest
 
 import mechkit as mk
+from experiments.conlang.__main__ import main as conlang
 from mechkit.behavior.endpoint import Endpoint
+from mechkit.data import read_table
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +63,10 @@ def test_sampled_repeats_differ_and_a_seed_repeats_them(base_url, model_folder):
 def test_a_server_that_ignores_the_temperature_is_noticed(base_url, model_folder, caplog):
     Endpoint(base_url, str(model_folder)).generate(["One"], temperature=1.0, repeats=2)
     assert "ignoring the temperature" in caplog.text
+
+
+def test_the_conlang_study_samples_from_a_server(base_url, model_folder, tmp_path):
+    served = {"base_url": base_url, "extra_body": {"generation_config": '{"do_sample": true}'}}
+    conlang([str(model_folder)], **served, rule=["comparison-1"], max_new_tokens=6, out=tmp_path)
+    outputs = read_table(tmp_path / "sampling/outputs.jsonl")
+    assert (outputs["prompt"].nunique(), outputs["response"].nunique()) == (3, 6)

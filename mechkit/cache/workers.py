@@ -31,7 +31,9 @@ def model_pool(
         live = load(model)
         if has_user_hooks(live.network):
             raise MechkitError("Workers cannot run hooks of your own. Use edits, or no workers.")
-        setup = partial(_load_again, live.describe())
+        if (described := live.describe()).get("remote"):
+            raise MechkitError("Workers would download a remote model. Leave out the workers.")
+        setup = partial(_load_again, described)
     return open_pool(setup, workers=workers, scheduler=scheduler)
 
 

@@ -90,6 +90,13 @@ def test_workers_whose_weights_differ_from_the_live_model_are_refused(client, mo
         mk.capture(changed, PROMPTS, scheduler=client.scheduler.address)
 
 
+def test_a_remote_model_is_not_shared_among_workers(local, monkeypatch):
+    described = local.describe() | {"remote": True}
+    monkeypatch.setattr(type(local), "describe", lambda self: described)
+    with pytest.raises(MechkitError, match="remote model"):
+        mk.capture(local, PROMPTS, workers=2)
+
+
 def test_a_killed_client_resumes(client, local, model_folder, tmp_path):
     out, address = tmp_path / "a.h5", client.scheduler.address
     command = [sys.executable, "-c", KILLED_CLIENT, model_folder, out, address, *PROMPTS]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
 from mechkit.cli._options import FramingFlags, ModelFlags, Seed
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ class ProbeFlags:
     penalties: Annotated[
         list[float] | None, Option(help="A penalty to choose among; repeat it.")
     ] = None
-    folds: Annotated[int, Option(min=3, help="Cross-validation folds, of whole groups.")] = 5
+    folds: Annotated[
+        int, Option(min=3, max=20, help="Cross-validation folds, of whole groups.")
+    ] = 5
     permutations: Annotated[
         int | None, Option(min=0, help="[default: 200; 39 for logistic and mlp]")
     ] = None
@@ -80,21 +82,35 @@ def activations(
     columns: list[str | None],
     **pool: Any,
 ) -> "Activations":
-    """Open a cache; or capture a table, once it is known to have `columns` and those flagged."""
+    """Open a cache; or capture a table, once `columns` and those flagged are known to be filled."""
     from mechkit import cache
-    from mechkit.data import find_column, read_table, select_rows, stack_texts
+    from mechkit.data import (
+        is_ragged,
+        labels,
+        parse_positions,
+        read_table,
+        select_rows,
+        stack_texts,
+    )
     from mechkit.probes.design import default_label
     from mechkit.probes.learner import Learner
 
     if is_cache(source, text, framing):
-        return cache.open_cache(source)
+        acts = cache.open_cache(source)
+        if model.model not in (None, name := acts.model.get("name")):
+            notice(f"{source} holds activations of {name}, so --model is not used for it.")
+        return acts
+    if flags.at and all(map(is_ragged, parse_positions(flags.at))):
+        raise MechkitError(
+            f'A probe needs one vector a row, unlike "{flags.at}". Try last or mean.'
+        )
     table = read_table(source)
     rows, _ = stack_texts(table, text or "prompt")
-    for name in (flags.label or default_label([rows]), flags.group, flags.within, *columns):
-        if name is not None:
-            find_column(rows, name)
-    select_rows(rows, flags.where or ())
-    Learner.of(flags.kind, penalties=flags.penalties)
+    kept = rows[select_rows(rows, flags.where or ())]
+    for column in (flags.label or default_label([rows]), flags.group, flags.within, *columns):
+        if column is not None:
+            labels(kept, column)
+    Learner.of(flags.kind, penalties=flags.penalties, permutations=flags.permutations)
     place: Any = {
         "site": flags.site or "resid_post",
         "layers": flags.layers,

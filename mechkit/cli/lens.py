@@ -1,11 +1,13 @@
 """`mechkit lens`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mechkit._messages import MechkitError
 from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Seed
+from mechkit.cli._probing import Texts, is_cache
 from mechkit.cli.direction import ConditionFlags
 
 
@@ -15,22 +17,22 @@ def lens(
     conditions: ConditionFlags,
     framing: FramingFlags,
     output: OutputFlags,
-    text: Annotated[str, Option(help="For a table: a column, or a template.")] = "prompt",
+    text: Texts = None,
     position: Annotated[str | None, Option(help="last (a table's default), all, ...")] = None,
     group: Annotated[str | None, Option(help="The column of source items.")] = None,
     seed: Seed = 0,
 ) -> None:
     """Apply the logit lens; given two conditions, find KL and JS between them."""
-    from h5py import is_hdf5
-
     from mechkit import geometry
     from mechkit.cache import capture, open_cache
 
+    if group and len(paths) == 1 and not conditions.against:
+        raise MechkitError("--group is for the intervals between two conditions. Leave it out.")
+    opened = {path: open_cache(path) for path in paths if is_cache(path, text, framing)}
     loaded = model.load()
+    prompts: dict[str, Any] = {"text": text or "prompt", **framing.keywords()}
     caches = [
-        open_cache(path)
-        if path.suffix == ".h5" or is_hdf5(path)
-        else capture(loaded, path, text=text, at=position or "last", **framing.keywords())
+        opened[path] if path in opened else capture(loaded, path, at=position or "last", **prompts)
         for path in paths
     ]
     first, *second = conditions.select(caches, counts=range(1, 3))

@@ -10,7 +10,7 @@ from mechkit._messages import MechkitError
 from mechkit.cache import Activations
 from mechkit.data import labels, numbers
 from mechkit.probes.crossval import cross_validate
-from mechkit.probes.design import Design
+from mechkit.probes.design import INFLATION, Design
 from mechkit.probes.learner import Learner
 from mechkit.probes.sources import Baselines, column_of
 from mechkit.probes.target import MOST_NUMBERED_CLASSES, is_numeric
@@ -19,10 +19,6 @@ from mechkit.stats import sign_flip
 MOST_FEATURES = 2000
 CUE_AGREEMENT = 0.9
 CUE_GROUPS = 5
-# A group's labels count twice: where it is scored, and in the probes that score the others. At
-# worst this doubles the variance, and a probe that only restates a baseline would beat it 12% of
-# the time.
-CROSS_VALIDATION_INFLATION = 2.0
 
 
 def baseline_features(
@@ -58,21 +54,16 @@ def compare(
     features: Mapping[str, np.ndarray], probe: np.ndarray, design: Design, learner: Learner
 ) -> pd.DataFrame:
     """Each baseline's score on the probe's folds, and the p that `probe`'s row scores beat it."""
-    ridge = Learner.of(permutations=0, seed=learner.seed, device=learner.device)
+    seed = learner.seed
+    ridge = Learner.of(permutations=0, seed=seed, device=learner.device)
     observed = replace(design, labelings=design.labelings[:1])
     rows = []
     for name, x in features.items():
         fitted = cross_validate(x.astype(np.float32), observed, ridge)
         scores = design.row_scores(fitted.predictions)
         lead = np.round(probe - scores, 12)
-        p = sign_flip(
-            lead,
-            design.groups,
-            alternative="greater",
-            inflation=CROSS_VALIDATION_INFLATION,
-            seed=learner.seed,
-        )
-        rows.append([name, *design.estimate(scores, learner.seed).values(), lead.mean(), p])
+        p = sign_flip(lead, design.groups, alternative="greater", inflation=INFLATION, seed=seed)
+        rows.append([name, *design.estimate(scores, seed).values(), lead.mean(), p])
     return pd.DataFrame(rows, columns=["baseline", "score", "low", "high", "advantage", "p"])
 
 

@@ -41,7 +41,7 @@ def to_device(activations: np.ndarray, learner: Learner) -> Tensor:
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise MechkitError(f'Probes cannot be fitted on "{device}". Use cpu or cuda.') from error
+        raise MechkitError(f'There is no device "{device}" to fit probes on. Use cpu.') from error
     x = torch.tensor(np.ascontiguousarray(activations), device=device)
     # Rows that differ only by their batch's rounding, such as a first token that all prompts
     # share, are equal. Standardizing would blow that noise up into a signal of prompt length.

@@ -18,6 +18,12 @@ from mechkit.probes.splits import Split, deal, nest, outer_folds
 from mechkit.probes.target import NotTestable, Target, read_target
 from mechkit.stats import mean_interval
 
+MOST_FOLDS = 20
+# A group's labels count twice: where it is scored, and in the probes that score the others. Near
+# chance that doubles a score's variance. Ignored, it would leave a 95% interval covering 82% of
+# nulls, and let a probe beat a baseline that it only restates 12% of the time.
+INFLATION = 2.0
+
 Columns = Column | Mapping[str, Column]  # the same for every source, or one for each by name
 
 
@@ -33,6 +39,13 @@ class Question:
     positive: object = None
     continuous: bool | None = None
     folds: int = 5
+
+    def __post_init__(self) -> None:
+        if not 3 <= self.folds <= MOST_FOLDS:
+            raise MechkitError(
+                f"`folds` is {self.folds}. Choosing inside folds takes at least 3, and a fit for "
+                f"each two of them, so at most {MOST_FOLDS}."
+            )
 
     def with_default_group(self, sources: Iterable[Activations], *more: object) -> "Question":
         """A column called group is used unasked, unless it plays another part, or one of `more`."""
@@ -95,7 +108,8 @@ class Design:
     def estimate(self, scores: np.ndarray, seed: int, rows: Any = slice(None)) -> dict[str, Any]:
         """Row scores `[row, ...]` as the columns score, low and high."""
         floor = 0 if self.target.classes else None
-        values = [scores.mean(0), *mean_interval(scores, self.groups[rows], seed=seed)]
+        score, ends = scores.mean(0), mean_interval(scores, self.groups[rows], seed=seed)
+        values = [score, *(score + (end - score) * INFLATION**0.5 for end in ends)]
         return dict(zip(("score", "low", "high"), np.clip(values, floor, 1), strict=True))
 
     def too_alike(self, rows: Any = slice(None)) -> bool:
@@ -122,8 +136,6 @@ def plan(
     learner: Learner,
 ) -> Design:
     """Read the columns of the `kept` rows, refuse what cannot be scored, and draw the splits."""
-    if question.folds < 3:
-        raise MechkitError(f"`folds` is {question.folds}. Choosing inside folds takes at least 3.")
     label = question.label
     if label is None:
         label = default_label([acts.rows for acts in sources.values()])

@@ -15,6 +15,7 @@ KINDS = {
     "mlp": ((0.03, 0.003), 39),
 }
 PENALTY_RANGE = (1e-8, 1e8)
+MOST_PERMUTATIONS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +48,10 @@ class Learner:
             if not usual or not all(low <= penalty <= high for penalty in usual):
                 raise MechkitError(f"Give `penalties` between {low:g} and {high:g}, not {given}.")
         count = affordable if permutations is None else permutations
-        if count < 0:
-            raise MechkitError(f"`permutations` is {count}. Give a count, or 0 to skip the test.")
+        if not 0 <= count <= MOST_PERMUTATIONS:
+            raise MechkitError(
+                f"`permutations` is {count}. Give up to {MOST_PERMUTATIONS:,}, or 0 for no test."
+            )
         return cls(kind=kind, penalties=usual, permutations=count, seed=seed, device=device)
 
     def describe(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Intervals from resampling whole groups."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,23 @@ from scipy.special import ndtr, stdtrit
 from mechkit.stats.groups import group_codes, group_sums
 
 DRAWS = 2000
+NUMBERS_AT_ONCE = 2**18
 
 
 def bootstrap_weights(groups: ArrayLike, *, draws: int = DRAWS, seed: int = 0) -> np.ndarray:
     """`[draw, row]`: how often each row is in each resample of the groups."""
     codes = group_codes(groups)
-    count = codes.max() + 1
-    rng = np.random.default_rng(seed)
-    weights = np.empty((draws, len(codes)))
-    for block in np.array_split(weights, 1 + weights.size // 2**20):
-        picks = (
-            rng.integers(count, size=(len(block), count)) + count * np.arange(len(block))[:, None]
-        )
-        block[:] = np.bincount(picks.ravel(), minlength=picks.size).reshape(-1, count)[:, codes]
-    return weights
+    blocks = _resamples(codes.max() + 1, draws, seed)
+    return np.concatenate([block[:, codes] for block in blocks], dtype=float)
+
+
+def _resamples(count: int, draws: int, seed: int) -> Iterator[np.ndarray]:
+    """`[draw, group]`: how often each group is drawn, a few draws at a time to bound the memory."""
+    rng, step = np.random.default_rng(seed), max(1, NUMBERS_AT_ONCE // count)
+    for start in range(0, draws, step):
+        picks = rng.integers(count, size=(min(step, draws - start), count))
+        picks += count * np.arange(len(picks))[:, None]
+        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(-1, count)
 
 
 def bootstrap_interval(
@@ -48,6 +52,8 @@ def mean_interval(
 ) -> tuple[Any, Any]:
     """The interval of the mean over rows of `values[row, ...]`."""
     sums, sizes = group_sums(values, groups), np.bincount(group_codes(groups))
-    weights = bootstrap_weights(np.arange(len(sizes)), seed=seed)
-    weights /= (weights @ sizes)[:, None]
-    return bootstrap_interval(np.tensordot(weights, sums, axes=1), len(sizes), level=level)
+    means = [
+        np.tensordot(weights / (weights @ sizes)[:, None], sums, axes=1)
+        for weights in _resamples(len(sizes), DRAWS, seed)
+    ]
+    return bootstrap_interval(np.concatenate(means), len(sizes), level=level)

@@ -41,7 +41,7 @@ def sign_flip(
     fold = {"two-sided": np.abs, "greater": np.positive}[alternative]
     sums = group_sums(values, groups)
     sums = sums[sums != 0]
-    totals = fold(_signs(len(sums), draws, seed) @ sums)
+    totals = fold(_flipped_totals(sums, draws, seed))
     totals[1:] *= np.sqrt(inflation)
     # The offset puts rank_p's allowance for rounding on the scale of the terms, not of their sum.
     totals += np.abs(sums).sum()
@@ -55,7 +55,7 @@ def sign_flip_map(
     sums = group_sums(values, groups)
     # Without a common scale, the cell with the largest values would set the bar for every other.
     scale = np.linalg.norm(sums, axis=0)
-    totals = 1 + np.abs(_signs(len(sums), FLIPS, seed) @ (sums / np.where(scale == 0, 1, scale)))
+    totals = 1 + np.abs(_flipped_totals(sums / np.where(scale == 0, 1, scale), FLIPS, seed))
     largest = np.fmax.reduce(totals[1:], axis=1, initial=1)
     return rank_p(totals[0], totals[1:]), rank_p(totals[0], largest)
 
@@ -69,11 +69,14 @@ def holm(ps: ArrayLike) -> np.ndarray:
     return np.minimum(adjusted, 1)
 
 
-def _signs(count: int, draws: int, seed: int) -> np.ndarray:
-    """`[pattern, group]`, the observed pattern first: every pattern if few, else a sample."""
+def _flipped_totals(sums: np.ndarray, draws: int, seed: int) -> np.ndarray:
+    """`sums[group, ...]` added up under the observed signs, then all others if few, or a sample."""
+    count = len(sums)
     if 2**count <= draws + 1:
         bits = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
     else:
         bits = np.random.default_rng(seed).integers(2, size=(draws + 1, count), dtype=np.int8)
         bits[0] = 0
-    return 1 - 2 * bits
+    # All the patterns at once, as floats, would take 32 kB for each group.
+    blocks = np.array_split(bits, 1 + bits.size // 2**20)
+    return np.concatenate([(1 - 2 * block) @ sums for block in blocks])

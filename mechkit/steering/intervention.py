@@ -16,6 +16,7 @@ from mechkit.steering.controls import dosed, has_dose, placebo
 from mechkit.steering.evidence import PLACEBOS, choose, fit_offset, judge, net_corrections
 from mechkit.steering.outcome import Candidate, Outcome
 
+MOST_PLACEBOS = 10_000
 OTHER_DOSES = (-1.0, 0.5, 2.0)
 PLACEBOS_AT_EACH_DOSE = 8  # these only draw a band; the test, at dose 1, uses them all
 CHANGES = np.array([["uncorrected", "corrected"], ["disrupted", "preserved"]])
@@ -100,6 +101,8 @@ def check_design(items: Items, tune: np.ndarray, placebos: int) -> None:
             f"{placebos} placebos are too few to test against. Use at least {PLACEBOS}, or score "
             "an edit without controls: mk.score(model, items, edits=[...])."
         )
+    if placebos > MOST_PLACEBOS:
+        raise MechkitError(f"Each placebo runs every test item. Use at most {MOST_PLACEBOS:,}.")
     if (crossing := np.isin(items.groups, items.groups[tune]) & ~tune).any():
         raise MechkitError(
             f"Row {items.rows[crossing][0] + 1} is for test, but shares its group or its text with "

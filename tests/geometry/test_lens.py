@@ -108,6 +108,8 @@ def test_each_command_saves_a_result_that_reopens(cli, folder, monkeypatch, comm
         ("geometry dimension acts.h5 acts.h5", "one cache"),
         ("geometry separation acts.h5 --against kind=a", "with --where"),
         ("geometry cosines x acts.h5", "holds no direction"),
+        ("lens acts.h5 --model model --chat", "are fixed"),
+        ("lens acts.h5 --model model --group kind", "two conditions"),
     ],
 )
 def test_a_flag_is_never_ignored(cli, folder, monkeypatch, command, message):

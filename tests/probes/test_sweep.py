@@ -82,7 +82,7 @@ def test_where_and_layers_probe_only_what_they_select():
         ({"layers": 7}, "7"),
         ({"at": "mean"}, 'no captured position "mean"'),
         ({"baselines": {"lens": np.ones((3, 2))}}, 'Baseline "lens"'),
-        ({"device": "abacus"}, "Use cpu or cuda"),
+        ({"device": "abacus"}, "no device"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):
@@ -150,10 +150,19 @@ def test_the_commands_probe_a_table_of_pairs_then_predict_and_transfer(cli, mode
     assert moved.code == 0 and mk.open(tmp_path / "t").values.diagonal().min() == 1
 
 
-def test_a_misspelt_column_is_named_before_a_model_loads(cli, tmp_path):
-    ANIMALS.to_csv(tmp_path / "pairs.csv", index=False)
-    result = cli("probe", tmp_path / "pairs.csv", "--text", "good", "--label", "badd")
-    assert result.code == 2 and 'Did you mean "bad"?' in result.err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--label badd", 'Did you mean "bad"?'),
+        ("--label note", "is empty"),
+        ("--label bad --at all", "one vector a row"),
+        ("--label bad --permutations 1000000", "up to 10,000"),
+    ],
+)
+def test_a_mistake_is_named_before_a_model_loads(cli, tmp_path, flags, message):
+    ANIMALS.assign(note="").to_csv(tmp_path / "pairs.csv", index=False)
+    result = cli("probe", tmp_path / "pairs.csv", "--text", "good", *flags.split())
+    assert result.code == 2 and message in result.err
 
 
 def test_each_control_reaches_the_probe_from_the_command_line(cli, model, tmp_path):

@@ -30,7 +30,9 @@ def null_study(rng, layout):
 def test_random_labels_pass_the_corrected_test_about_once_in_twenty(layout):
     rng = np.random.default_rng(0)
     studies = (null_study(rng, layout) for _ in range(120))
-    ps = np.array([mk.probe(a, y, **more, **QUICK).best.p_adjusted for a, y, more in studies])
+    found = [mk.probe(a, y, **more, **QUICK).best for a, y, more in studies]
+    ps = np.array([best.p_adjusted for best in found])
+    assert np.mean([best.low <= 0.5 <= best.high for best in found]) > 0.89
     assert np.mean(ps <= 0.05) < 0.1 and 0.43 < ps.mean() < 0.62
 
 

@@ -37,6 +37,21 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
     "granite": {**_LLAMA, "residual_multiplier": 0.5, "logits_scaling": 3.0},
 }
+# Only the tests of hooks run on these.
+_LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads")}
+ODD_FAMILIES = {
+    "cohere": {**_LLAMA, "logit_scale": 0.25},
+    "opt-350m": {**FAMILIES["opt"], "word_embed_proj_dim": 16, "do_layer_norm_before": False},
+    "gptj": {**_SMALL, "rotary_dim": 4},
+    "qwen3_next": {
+        **_LLAMA,
+        **_LINEAR,
+        "linear_num_value_heads": 4,
+        "head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "mlp_only_layers": [0, 1, 2],
+    },
+}
 
 
 def tiny_model(family="llama", *, seed=0, **changes):
@@ -48,10 +63,10 @@ def tiny_model(family="llama", *, seed=0, **changes):
         "bos_token_id": 0,
         "eos_token_id": 1,
         "pad_token_id": 1,
-        **FAMILIES.get(family, _LLAMA),
+        **(FAMILIES | ODD_FAMILIES).get(family, _LLAMA),
         **changes,
     }
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(family.partition("-")[0], **settings)
     torch.manual_seed(seed)
     attention = "eager" if family == "gemma2" else None
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
@@ -60,6 +75,13 @@ def tiny_model(family="llama", *, seed=0, **changes):
             if parameter.ndim == 1:  # norms and biases begin as constants, which would hide faults
                 parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def tiny_encoder(family="bert", **changes):
+    settings = {"vocab_size": VOCAB, "intermediate_size": 48, "initializer_range": 0.15, **changes}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SMALL, **settings)
+    return transformers.AutoModelForMaskedLM.from_config(config).eval()
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mechkit._messages import MechkitError
 from mechkit.hooks.identity import adapter_state, weights_checksum
 from mechkit.hooks.sites import ATTENTION_SITES
-from mechkit.hooks.wiring import Point, evaluating, has_user_hooks
+from mechkit.hooks.wiring import Point, evaluating, has_user_hooks, without_user_hooks
 
 _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
@@ -45,12 +45,12 @@ class Anatomy:
     backend = "transformers"
     remote: bool | str = False
 
-    def __init__(self, network: nn.Module, blocks: str | None = None) -> None:
-        self.network: Any = network
+    def __init__(self, network: Any, blocks: str | None = None) -> None:
+        self.network = network
         self.config = self.network.config.get_text_config()
         _check_kind(network)
         path = blocks or _find_blocks(network, getattr(self.config, "num_hidden_layers", None))
-        listed = _child(network, [path])
+        listed = child(network, [path])
         if not isinstance(listed, nn.ModuleList):
             raise MechkitError(f'"{path}" is not a list of blocks. {_how_to_name(network)}')
         self._listed, self._body = listed, network.get_submodule(path.rpartition(".")[0])
@@ -63,14 +63,15 @@ class Anatomy:
         """Find the sites. Call it again after modules are replaced, as by a new adapter."""
         self.blocks: Sequence[nn.Module] = list(self._listed)
         self.n_layers = len(self.blocks)
-        self.final_norm = _child(self._body, _FINAL_NORM)
-        self.embedding: Any = self.network.get_input_embeddings()
+        self.final_norm = child(self._body, _FINAL_NORM)
+        self.embedding = _embedding(self.network)
         self.unembedding: nn.Module | None = self.network.get_output_embeddings()
-        self.vocab: int = self.config.vocab_size
+        self.vocab: int = getattr(self.config, "vocab_size", None) or len(self.embedding.weight)
+        self._defaults = {"use_cache": False} if self.accepts("use_cache", "kwargs") else {}
         self.points: dict[str, list[Point]] = {}
         self.widths: dict[str, int] = {}
         self.read_only: set[str] = set()
-        with evaluating(self.network), torch.no_grad():
+        with evaluating(self.network), without_user_hooks(self.network), torch.no_grad():
             self._survey()
         self._surveyed = list(self.network.modules())
 
@@ -103,11 +104,13 @@ class Anatomy:
 
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
-        return self.network(input_ids=tokens.to(self.device), **{"use_cache": False, **inputs})
+        return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
 
-    def accepts(self, keyword: str) -> bool:
+    def accepts(self, *keywords: str) -> bool:
+        """Whether the model's `forward` has a parameter of any of these names."""
         base = getattr(self.network, "get_base_model", lambda: self.network)()  # under PEFT
-        return keyword in inspect.signature(type(base).forward).parameters
+        base = getattr(base, "_orig_mod", base)  # under torch.compile
+        return not inspect.signature(type(base).forward).parameters.keys().isdisjoint(keywords)
 
     def width(self, site: str) -> int:
         """The width of a site, which is refused if the model has none."""
@@ -135,7 +138,7 @@ class Anatomy:
         """The costly parts of a block that other positions' keys and values do not depend on."""
         attention, out, mlp, _ = _parts(self.blocks[layer])
         whole = not neurons and "mlp_out" in self.points and not self._mlp_adds_residual
-        return [m for m in (_child(attention, ["q_proj"]), out, mlp if whole else None) if m]
+        return [m for m in (child(attention, ["q_proj"]), out, mlp if whole else None) if m]
 
     @cached_property
     def windows(self) -> list[int | None]:
@@ -170,9 +173,6 @@ class Anatomy:
         """Two rows that differ only in their last token: in a causal model the rest stays equal."""
         return torch.tensor([[11, 12, 13, 14], [11, 12, 13, 15]]) % self.vocab
 
-    def _entry(self, module: nn.Module) -> Point:
-        return Point(module, "input")
-
     def _survey(self) -> None:
         """Run a few tokens, and keep each proposed site that behaves as its name says."""
         layers = [self._propose(block) for block in self.blocks]
@@ -205,11 +205,11 @@ class Anatomy:
         """Where each site of a block may be, in the order in which the model gets there."""
         attention, out, mlp, down = _parts(block)
         return {
-            "resid_pre": [self._entry(block)],
-            "head": [] if out is None else [self._entry(out)],
-            "attn_out": _points(out, attention, _child(block, ["post_attention_layernorm"])),
-            "neuron": [] if down is None else [self._entry(down)],
-            "mlp_out": _points(down, mlp, _child(block, ["post_feedforward_layernorm"])),
+            "resid_pre": [Point(block, "input")],
+            "head": [] if out is None else [Point(out, "input")],
+            "attn_out": _points(out, attention, child(block, ["post_attention_layernorm"])),
+            "neuron": [] if down is None else [Point(down, "input")],
+            "mlp_out": _points(down, mlp, child(block, ["post_feedforward_layernorm"])),
             "resid_post": [Point(block)],
         }
 
@@ -283,9 +283,16 @@ def _check_kind(network: Any) -> None:
             )
 
 
+def _embedding(network: Any) -> Any:
+    try:
+        return network.get_input_embeddings()
+    except NotImplementedError:
+        return next(module for module in network.modules() if isinstance(module, nn.Embedding))
+
+
 def _context(network: nn.Module, config: Any) -> int | None:
     context = getattr(config, "max_position_embeddings", None)
-    table = _child(network, ["base_model.embeddings.position_embeddings"])
+    table = child(network, ["base_model.embeddings.position_embeddings"])
     padding = getattr(table, "padding_idx", None)  # RoBERTa counts positions from past this
     return context - padding - 1 if context and padding is not None else context
 
@@ -300,16 +307,16 @@ def _points(*modules: nn.Module | None) -> list[Point]:
 
 def _parts(block: nn.Module) -> tuple[nn.Module | None, ...]:
     """A block's attention, its output projection, the MLP, and its down projection."""
-    attention, mlp = _child(block, _ATTENTION), _child(block, _MLP)
+    attention, mlp = child(block, _ATTENTION), child(block, _MLP)
     return (
         attention,
-        _child(attention, _OUT_PROJECTION),
+        child(attention, _OUT_PROJECTION),
         mlp,
-        _child(block if mlp is None else mlp, _DOWN_PROJECTION),
+        child(block if mlp is None else mlp, _DOWN_PROJECTION),
     )
 
 
-def _child(parent: nn.Module | None, paths: Iterable[str]) -> nn.Module | None:
+def child(parent: nn.Module | None, paths: Iterable[str]) -> nn.Module | None:
     """The first module at one of `paths`. Wrappers hand on attributes, so those are followed."""
     found = (
         reduce(lambda module, name: getattr(module, name, None), path.split("."), parent)

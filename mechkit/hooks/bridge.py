@@ -15,12 +15,14 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
-from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.anatomy import Anatomy, child
 from mechkit.hooks.identity import same_values, weights_checksum
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
 from mechkit.hooks.wiring import Point
 
 Change = Callable[[Tensor], Tensor]
+
+_INPUTS = {"resid_pre": "hook_in", "head": "attn.o.hook_in", "neuron": "mlp.out.hook_in"}
 
 
 def build_bridge(network: Any, tokenizer: Any) -> Any:
@@ -90,19 +92,22 @@ class Bridged(Anatomy):
     def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
         # The hook points around each part must still see every token.
         parts = super().positionwise(layer, neurons)
-        return [part.original_component for part in parts if hasattr(part, "original_component")]
+        return [getattr(part, "original_component", part) for part in parts]
 
-    def _entry(self, module: nn.Module) -> Point:
-        # A hook of the user's on `hook_in` runs inside the module, and a read must see its edit.
-        inner = getattr(module, "hook_in", None)
-        return super()._entry(module) if inner is None else _Heads(inner)
+    def _propose(self, block: nn.Module) -> dict[str, list[Point]]:
+        # A hook of the user's on an input runs inside the module, and a read must see its edit.
+        proposed = super()._propose(block)
+        for site, path in _INPUTS.items():
+            if (hook := child(block, [path])) is not None:
+                proposed[site] = [_Heads(hook)]
+        return proposed
 
     def _survey(self) -> None:
         super()._survey()
-        attentions = [getattr(block, "attn", None) for block in self.blocks]
+        attentions = [child(block, ["attn"]) for block in self.blocks]
         for site in ATTENTION_SITES:
-            hooks = [getattr(attention, f"hook_{site}", None) for attention in attentions]
-            if all(isinstance(hook, nn.Module) for hook in hooks):
+            hooks = [child(attention, [f"hook_{site}"]) for attention in attentions]
+            if None not in hooks:
                 self._try(site, [self._point(site, hook) for hook in hooks], attentions)
 
     def _point(self, site: str, hook: Any) -> Point:

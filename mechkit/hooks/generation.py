@@ -96,6 +96,7 @@ class Cached:
         self.anatomy, self.requests = anatomy, requests
         self._name = "cache_params" if anatomy.accepts("cache_params") else "past_key_values"
         self._cache: Any = None
+        self._mask: Tensor
         later = [
             Request((0,), tuple(replace(w, positions=(0,)) for w in r.writes if w.generated))
             for r in requests

@@ -71,7 +71,9 @@ def load(
         name, commit = _name_of(model, own), getattr(model, "revision", None)
     elif remote is True:
         name, commit, own = str(model), revision, "nnsight"
-        model = _without_weights(name, device or dtype, revision)
+        if device or dtype:
+            raise MechkitError("A server chooses its own device and dtype. Leave them out.")
+        model = _without_weights(name, tokenizer or load_tokenizer(name, revision), revision)
     else:
         name = str(model)
         model, commit = _download(name, device, dtype, revision)
@@ -129,7 +131,7 @@ def _library_of(model: Any) -> str:
 
 
 def _backend(own: str, asked: str | None, remote: bool | str) -> str:
-    if remote not in (False, True, "local"):
+    if not isinstance(remote, bool) and remote != "local":
         raise MechkitError(f'remote is True, False or "local", not {remote!r}.')
     typed = asked or ("nnsight" if remote and own == "transformers" else own)
     backend = choose(typed.strip().lower().replace("-", "_"), BACKENDS, "back end")
@@ -180,13 +182,13 @@ def _in_nnsight(model: Any, own: str, tokenizer: Any, remote: bool | str) -> Any
     return nnsight.TransformersModel(model, task=task, tokenizer=copy.deepcopy(tokenizer), **place)
 
 
-def _without_weights(name: str, placed: Any, revision: str | None) -> Any:
+def _without_weights(name: str, tokenizer: Any, revision: str | None) -> Any:
     import nnsight
 
-    if placed:
-        raise MechkitError("A server chooses its own device and dtype. Leave them out.")
-    with _loading(name):
-        return nnsight.TransformersModel(name, task="text-generation", revision=revision)
+    with _loading(name):  # without weights, nnsight does not find the tokenizer by itself
+        return nnsight.TransformersModel(
+            name, task="text-generation", tokenizer=copy.deepcopy(tokenizer), revision=revision
+        )
 
 
 @contextmanager
@@ -232,11 +234,13 @@ def _download(name: str, device: Any, dtype: Any, revision: str | None) -> tuple
             attn_implementation="eager" if capped else None,
             use_safetensors=True,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
             **source,
         )
-    if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+    lacking = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if missing := [key for key in lacking if "pooler" not in key]:
         raise MechkitError(
-            f'"{name}" has no weights for {sorted(missing)[0]}, which would be random. '
+            f'"{name}" has no weights that fit {min(missing)}, which would be random. '
             "Load it with its own transformers class, and pass the live model."
         )
     if Path(name).is_dir():
@@ -274,8 +278,11 @@ def _device(device: Any) -> str:
     available = [kind for kind in present if present[kind]] + ["cpu"]
     if device is None:
         return available[0]
-    if str(device).partition(":")[0] not in (*available, "auto"):
-        raise MechkitError(f'There is no device "{device}" here. Use {" or ".join(available)}.')
+    numbered = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if str(device) not in (*available, *numbered, "auto"):
+        raise MechkitError(
+            f'There is no device "{device}" here. Use {" or ".join([*numbered, *available])}.'
+        )
     return str(device)
 
 

@@ -23,7 +23,7 @@ from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
 from mechkit.hooks.request import Activation, Request, Shift
 from mechkit.hooks.routes import Answers
 from mechkit.hooks.selfcheck import SelfCheck
-from mechkit.hooks.sites import Layers, parse_layers, parse_sites
+from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
 from mechkit.hooks.traced import Traced
 from mechkit.hooks.vocabulary import unembed
 from mechkit.hooks.wiring import evaluating
@@ -48,7 +48,6 @@ class HookedModel:
         self._memory = Memory()
         self._state: tuple[Any, ...] = ()
         self._passed: dict[str, bool] = {}
-        self._halvings = 0
         self.refresh()
 
     def __repr__(self) -> str:
@@ -75,6 +74,7 @@ class HookedModel:
     def refresh(self) -> None:
         """Forget stored prefixes if the weights have changed. Every verb begins with this."""
         anatomy = self._anatomy
+        self._halvings = 0
         if rewired := anatomy.rewired:
             anatomy.survey()
         state = (*anatomy.identity(), self.device, self.dtype)
@@ -104,6 +104,11 @@ class HookedModel:
     @cached_property
     def _tokenizer_checksum(self) -> str:
         return digest(self.tokenizer.get_vocab())
+
+    @property
+    def sites(self) -> list[str]:
+        """The sites that this model has."""
+        return [site for site in SITES if site in self._anatomy.widths]
 
     def site_width(self, site: str) -> int:
         """The width of a site, which is refused if this model lacks it."""
@@ -163,19 +168,15 @@ class HookedModel:
         """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`."""
         longest = max(len(request.tokens) for request in requests)
         together = self._may("padded") and not any(map(self._needs_solitude, requests))
-        size = max(1, self._budget().batch_tokens // (4 * longest)) if together else 1
-        for first in range(0, len(requests), size):
-            batch = [_with_leaves(self._checked(r)) for r in requests[first : first + size]]
-            with self._running(), torch.enable_grad():
-                if together:
-                    jobs = [Job.whole(request, self.n_layers) for request, _ in batch]
-                    answered = routes.padded(self._anatomy, jobs, self._budget())
-                else:
-                    answered = [routes.plain(self._anatomy, batch[0][0])]
-                total = torch.stack([objective(first + i, a) for i, a in enumerate(answered)]).sum()
-                leaves = [leaf for _, own in batch for leaf in own]
-                gradients = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
-            yield from (tuple(islice(gradients, len(own))) for _, own in batch)
+        first = 0
+        while first < len(requests):
+            size = max(1, self._budget().batch_tokens // (4 * longest)) if together else 1
+            found: list[Answers] = []
+            with self._halving_on_overflow():
+                batch = dict(enumerate(requests[first : first + size], first))
+                found = self._gradients(batch, objective, together)
+            first += len(found)
+            yield from found
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[tuple[int, ...]]:
         """Each request's response, with its stop token if it reached one."""
@@ -218,6 +219,23 @@ class HookedModel:
         with evaluating(self.network), torch.no_grad():
             yield
 
+    def _gradients(
+        self, batch: dict[int, Request], objective: Callable[[int, Answers], Tensor], together: bool
+    ) -> list[Answers]:
+        requests, leaves = zip(
+            *(_with_leaves(self._checked(r)) for r in batch.values()), strict=True
+        )
+        with self._running(), torch.enable_grad():
+            if together:
+                jobs = [Job.whole(request, self.n_layers) for request in requests]
+                answered = routes.padded(self._anatomy, jobs, self._budget())
+            else:
+                answered = [routes.plain(self._anatomy, request) for request in requests]
+            total = torch.stack(list(map(objective, batch, answered))).sum()
+            every = [leaf for own in leaves for leaf in own]
+            gradients = iter(torch.autograd.grad(total, every, materialize_grads=True))
+        return [tuple(islice(gradients, len(own))) for own in leaves]
+
     def _needs_solitude(self, request: Request) -> bool:
         """Whether padding alone could change the answer."""
         sees_padding = not self.causal and any(write.site == "pattern" for write in request.writes)
@@ -254,7 +272,7 @@ class HookedModel:
             words = ("out of memory", "can't allocate memory")
             if isinstance(error, RuntimeError) and not any(w in str(error) for w in words):
                 raise
-            if self._budget().batch_tokens == 1:
+            if max((budget := self._budget()).batch_tokens, budget.kept_tokens) == 1:
                 self._halvings = 0
                 raise MechkitError(
                     "One prompt alone runs out of memory. Shorten it, or use bfloat16."

@@ -155,9 +155,8 @@ class Taps:
                         if key not in writers:
                             writers[key] = _Writer(write)
                         writers[key].add(spot[2], write, nth)
-        for key in sorted(writers, key=lambda key: key[0]):
-            like = writers[key].like
-            self._writers[like.site, like.layer].append(writers[key])
+        for _, writer in sorted(writers.items(), key=lambda item: item[0][0]):
+            self._writers[writer.like.site, writer.like.layer].append(writer)
 
     def _gather_reads(self, jobs: Sequence[Job], place: Place, exit: str) -> None:
         readers: dict[tuple[str, tuple[int, ...]], _Reader] = {}

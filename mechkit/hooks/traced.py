@@ -6,6 +6,7 @@ takes no shortcuts, and even the survey of its sites goes through a trace.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -143,13 +144,13 @@ class _Differentiable(torch.autograd.Function):
         context: Any, anatomy: Traced, tokens: Tensor, steps: list[Step], *values: Tensor
     ) -> tuple[Tensor, ...]:
         detached = [value.detach() for value in values]
-        context.arguments = (anatomy.wrapper, anatomy.remote, tokens, steps, detached)
-        return tuple(trace(*context.arguments))
+        context.trace = partial(trace, anatomy.wrapper, anatomy.remote, tokens, steps, detached)
+        return tuple(context.trace())
 
     @staticmethod
     def backward(context: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
-            return None, None, None, *trace(*context.arguments, list(weights))
+            return None, None, None, *context.trace(list(weights))
 
 
 def _plain(write: Write, index: int) -> dict[str, Any]:

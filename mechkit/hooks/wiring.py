@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-# These hook a model for their own ends. A user's TransformerLens hook comes from its `hook_points`.
-_LIBRARIES = ("transformers.", "nnsight.", "transformer_lens.model_bridge.")
+# Libraries hook a model for their own ends. TransformerLens also relays each hook in a hook
+# point's `fwd_hooks`, of which only those from its setup are its own.
+_LIBRARIES = ("transformers.", "nnsight.", "transformer_lens.")
+_BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
 
 
 class Stop(BaseException):
@@ -76,9 +78,30 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 def has_user_hooks(network: nn.Module) -> bool:
     """Whether someone else hooks the model. Their hooks may rely on one prompt to a row."""
-    return any(
-        not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
-        for module in network.modules()
-        for hooks in (module._forward_hooks, module._forward_pre_hooks)
-        for hook in hooks.values()
-    )
+    return any(_user_hooks(network))
+
+
+@contextmanager
+def without_user_hooks(network: nn.Module) -> Iterator[None]:
+    """Let the user's hooks do nothing, each keeping its turn for afterwards."""
+    found = [(hooks, key, hooks[key]) for hooks, key in _user_hooks(network)]
+    try:
+        for hooks, key, _ in found:
+            hooks[key] = lambda *_: None
+        yield
+    finally:
+        for hooks, key, hook in found:
+            hooks[key] = hook
+
+
+def _user_hooks(network: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
+    def home(hook: Any) -> str:
+        return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+    for module in network.modules():
+        relays = vars(module).get("fwd_hooks", ())
+        relayed = [own.hook.id for own in relays if home(own.user_hook) != _BRIDGE_SETUP]
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            for key, hook in hooks.items():
+                if key in relayed or not home(hook).startswith(_LIBRARIES):
+                    yield hooks, key

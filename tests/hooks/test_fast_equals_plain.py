@@ -1,6 +1,6 @@
 """Every shortcut gives the plain path's numbers, on every family, for any mix of requests."""
 
-import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,81 +12,13 @@ from mechkit.hooks.generation import Decoding
 from mechkit.hooks.planner import Budget
 from mechkit.hooks.request import (
     Activation,
-    Distribution,
-    Divergence,
-    Logits,
-    LogProbs,
-    LowRank,
-    Put,
     Request,
     Shift,
     Top,
     Write,
 )
-from tests.tiny import VOCAB, tiny_model, tiny_tokenizer
-
-
-def plain_twin(model):
-    return mk.load(model.network, tokenizer=model.tokenizer, fast=False)
-
-
-def random_write(model, rng, length):
-    site, layer = rng.choice(model.cells(list(model._anatomy.widths)))
-    positions = tuple(rng.sample(range(length), rng.randint(1, min(3, length))))
-    columns = rng.choice(model.head_columns(site)) if site == "head" else None
-    width = len(columns) if columns else model.site_width(site)
-    change = rng.choice(
-        [
-            Shift(torch.randn(width), relative=False),
-            Shift(0.1 * torch.randn(len(positions), width), relative=True),
-            Put(torch.randn(len(positions), width)),
-            LowRank(torch.randn(width, 2) / 6, torch.randn(2), torch.randn(2, width) / 6),
-        ]
-    )
-    return Write(site, layer, positions, change, columns)
-
-
-def random_read(model, rng, length, kinds):
-    positions = tuple(rng.choices(range(length // 2, length), k=rng.randint(1, 3)))
-    tokens = tuple(rng.choices(range(VOCAB), k=len(positions)))
-    site, layer = rng.choice(model.cells(list(model._anatomy.widths)))
-    layers = (layer,) if site == "final_norm" else tuple({layer, rng.randint(0, layer)})
-    reads = [
-        Activation(site, layers, (*positions, rng.randrange(length)), mean=rng.random() < 0.3),
-        Logits(positions, tokens),
-        LogProbs(positions, tokens),
-        Top(positions, rng.randint(1, 2)),
-        Distribution(positions),
-        Divergence(positions, torch.randn(len(positions), VOCAB).log_softmax(-1)),
-    ]
-    return rng.choice(reads[:kinds])
-
-
-def random_requests(model, seed):
-    """Ragged prompts that share starts, some of them several times over under other edits."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    kinds = rng.choice([1, 2, 6])
-    prompts = [tuple(rng.choices(range(VOCAB), k=rng.randint(1, 14)))]
-    for _ in range(3):
-        start = rng.choice(prompts)[: rng.randint(0, 14)]
-        prompts.append(start + tuple(rng.choices(range(VOCAB), k=rng.randint(1, 6))))
-    requests = []
-    for tokens in prompts:
-        for _ in range(rng.randint(1, 4)):
-            writes = tuple(random_write(model, rng, len(tokens)) for _ in range(rng.randint(0, 2)))
-            for answer in ((), (5, 6))[: rng.randint(1, 2)]:
-                length = len(tokens + answer)
-                reads = tuple(random_read(model, rng, length, kinds) for _ in range(2))
-                requests.append(Request(tokens + answer, writes, reads))
-    return requests
-
-
-def assert_agree(got, expected):
-    for mine, theirs in zip(got, expected, strict=True):
-        for a, b in zip(mine, theirs, strict=True):
-            assert a.shape == b.shape
-            assert (a - b).abs().max() <= 1e-4 * max(1.0, b.abs().max())
+from tests.hooks.mixes import assert_agree, plain_twin, random_requests
+from tests.tiny import tiny_model, tiny_tokenizer
 
 
 @settings(max_examples=8)
@@ -159,3 +91,41 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on():
 
     network.model.layers[1].forward = cramped
     assert_agree(model.run(requests), expected)
+    shift = (Write("resid_pre", 0, (3,), Shift(torch.zeros(model.width))),)
+    asked = [replace(request, writes=shift) for request in requests[:10]]
+    twins = (mk.load(model), plain_twin(model))
+    assert_agree(*(m.gradient(asked, lambda i, answers: i * answers[0][0, 0, 0]) for m in twins))
+    prompts = [Request(request.tokens) for request in requests[:10]]
+    assert model.generate(prompts, Decoding(2)) == plain_twin(model).generate(prompts, Decoding(2))
+
+
+def test_a_prompt_that_alone_runs_out_of_memory_is_named():
+    model = mk.load(network := tiny_model(), tokenizer=tiny_tokenizer())
+    request = Request(tuple(range(20)), (), (Top((19,)),))
+    expected = list(model.run([request]))
+
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    network.model.layers[1].forward = full
+    with pytest.raises(mk.MechkitError, match="One prompt alone runs out of memory"):
+        list(model.run([request]))
+    del network.model.layers[1].forward
+    assert_agree(model.run([request]), expected)
+
+
+def test_a_shortcut_that_raises_is_switched_off_with_a_notice(caplog):
+    network = tiny_model()
+    own = network.model.forward
+
+    def choosy(attention_mask=None, **inputs):
+        if attention_mask is not None:
+            raise NotImplementedError
+        return own(**inputs)
+
+    network.model.forward = choosy
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    requests, prompts = random_requests(model, 3), [Request((5, 6)), Request((5, 6, 7))]
+    assert_agree(model.run(requests), list(plain_twin(model).run(requests)))
+    assert model.generate(prompts, Decoding(2)) == plain_twin(model).generate(prompts, Decoding(2))
+    assert caplog.text.count("its self-check raised NotImplementedError") == 2

@@ -204,11 +204,13 @@ def _sides(
 
 def _framing(path: Path, study: Study, name: str) -> Framing:
     condition = study.conditions[name]
+    # A bare baseline left as raw text would differ from the rest by the whole chat template.
+    others_chat = any(own.is_chat for own in study.conditions.values())
     with blame(path, f"conditions.{name}"):
         return Framing(
             system=text_or_file(condition.system_file or condition.system),
             prefix=text_or_file(condition.prefix_file or condition.prefix),
-            chat=condition.chat,
+            chat=others_chat if condition.chat is None else condition.chat,
             template_args=condition.template_args,
             bos=study.bos,
             answer_sep=study.answer_sep,

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from mechkit._messages import MechkitError, notice
 from mechkit.hooks.identity import digest
-from mechkit.ladder.report import PAGE
+from mechkit.ladder.report import PAGE, VERDICTS
 from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, writing
 from mechkit.results.folder import RESULT, read_result
@@ -89,8 +89,9 @@ class Steps:
 def open_steps(folder: Path) -> Iterator[Steps]:
     """Hold `folder` for one run."""
     check_destination(folder)
-    if (folder / PAGE).exists() and not (folder / RESULT).exists():
-        raise MechkitError(f"{folder} has a {PAGE} that is not mechkit's. Choose another folder.")
+    for name in (PAGE, VERDICTS):
+        if (folder / name).exists() and not (folder / RESULT).exists():
+            raise MechkitError(f"{folder / name} is not mechkit's. Choose another folder.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,5 +1,6 @@
 """What a study file may say. Only `model`, `items` and `conditions` have no default."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +14,7 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from mechkit._messages import suggest
 
@@ -32,6 +34,10 @@ def _existing_file(name: Path, info: ValidationInfo) -> Path:
 def _listed(value: Any) -> Any:
     """Let `a, b` stand for `[a, b]`."""
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _joined(value: Any) -> Any:
@@ -65,19 +71,20 @@ class Section(BaseModel):
     def _knows_every_key(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f'there is no key "{key}". {suggest(key, cls.model_fields)}')
+                context = {"key": key, "advice": suggest(key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "there is no such key. {advice}", context)
         return given
 
 
 class Condition(Section):
     """One way to frame every item: a prefix for raw text, or a system prompt for chat."""
 
-    role: Role
+    role: Annotated[Role, BeforeValidator(_lowered)]
     prefix: str | None = None
     prefix_file: File | None = None
     system: str | None = None
     system_file: File | None = None
-    chat: bool = False
+    chat: bool | None = None  # by default, on where any condition has a system prompt or chat
     template_args: dict[str, Setting] = {}
 
     @model_validator(mode="after")
@@ -85,7 +92,13 @@ class Condition(Section):
         for key in ("prefix", "system"):
             if getattr(self, key) is not None and getattr(self, f"{key}_file"):
                 raise ValueError(f"give {key} or {key}_file, not both")
+            if re.fullmatch(r"\S+\.(txt|md|xml)", getattr(self, key) or ""):
+                raise ValueError(f"{key} is the text itself. For a file, write {key}_file")
         return self
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.chat or self.system_file or self.system is not None)
 
 
 class Probe(Section):
@@ -202,7 +215,14 @@ class Study(Section):
     bos: bool | None = None
     answer_sep: str | None = None
 
-    rungs: Annotated[tuple[Annotated[int, Field(ge=1, le=6)], ...], LIST] = (1, 2, 3, 4, 5, 6)
+    rungs: Annotated[tuple[Annotated[int, Field(ge=1, le=6)], ...], LIST, Field(min_length=1)] = (
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    )
     audit: Audit = Audit()
     scorers: dict[Name, Word] = {}
     judge: Judge | None = None

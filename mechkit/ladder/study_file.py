@@ -14,7 +14,9 @@ from mechkit.results.files import replace_file
 STUDIES = Path(__file__).parent / "studies"
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 10
-MAX_VALUES = 20_000
+MAX_VALUES = 5_000
+TOO_DEEP = f"this is nested deeper than {MAX_DEPTH} levels, which no setting is"
+TOO_MANY = f"a study may hold at most {MAX_VALUES:,} values. Items belong in their own file"
 
 Key = tuple[str | int, ...]
 
@@ -26,9 +28,37 @@ PLAIN_WORDS = {
     "tuple_type": "expected a list",
     "string_type": "expected text; put quotes around text that holds braces, brackets or a colon",
     "path_type": "expected the name of a file",
+    "too_short": "this is empty",
     "string_too_short": "this is empty",
     "string_pattern_mismatch": "a name is up to 40 letters, digits, _ and -",
 }
+# What lies behind the commonest of YAML's own complaints.
+ADVICE = {
+    r"'\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove any ``` around the study.",
+    "mapping values": "Put quotes around text that holds a colon, and a plain space after each key.",
+}
+
+
+class _Loader(yaml.BaseLoader):
+    """Stops at a limit as it reads, since parsing all of a large file takes many seconds."""
+
+    values = 0
+
+    def fetch_more_tokens(self) -> None:
+        if len(self.indents) + self.flow_level > 2 * MAX_DEPTH:
+            raise _refusal(TOO_DEEP, self.get_mark())
+        super().fetch_more_tokens()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.values += 1
+        if self.values > 2 * MAX_VALUES:  # keys count here too
+            raise _refusal(TOO_MANY, self.get_mark())
+        return super().compose_node(parent, index)
+
+
+def _refusal(problem: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=where)
 
 
 def read_study(path: str | Path, *, rungs: str | int | Sequence[int] | None = None) -> Study:
@@ -50,12 +80,11 @@ def read_study(path: str | Path, *, rungs: str | int | Sequence[int] | None = No
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         context = f" ({error.context})" if error.context else ""
-        raise MechkitError(f"{path}{line}: {error.problem}{context}.") from None
+        advice = "".join(f" {said}" for sign, said in ADVICE.items() if sign in str(error.problem))
+        raise MechkitError(f"{path}{line}: {error.problem}{context}.{advice}") from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         raise MechkitError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
-    except RecursionError:
-        raise MechkitError(f"{path} is nested deeper than {MAX_DEPTH} levels.") from None
 
 
 def study_path(path: str | Path) -> Path:
@@ -83,7 +112,7 @@ def _compose(path: Path) -> yaml.Node:
             f"{path} is over the limit of {MAX_BYTES:,} bytes for a study file. "
             "Move long prompts to prefix_file or system_file."
         )
-    node = yaml.compose(path.read_bytes(), Loader=yaml.BaseLoader)
+    node = yaml.compose(path.read_bytes(), Loader=_Loader)
     if node is None:
         raise MechkitError(f"{path} is empty. A study needs model, items and conditions.")
     return node
@@ -91,16 +120,12 @@ def _compose(path: Path) -> yaml.Node:
 
 def _plain(node: yaml.Node, key: Key, lines: dict[Key, int]) -> Any:
     """Every scalar as text: YAML's own types would read `4:12:2` as 15122 and `Yes` as true."""
-
-    def refuse(problem: str, where: yaml.Node) -> yaml.MarkedYAMLError:
-        return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
-
     lines.setdefault(key, node.start_mark.line + 1)
     if len(key) > MAX_DEPTH:
-        raise refuse(f"{_dotted(key)} is nested deeper than {MAX_DEPTH} levels", node)
+        raise _refusal(TOO_DEEP, node.start_mark)
     # Counted as aliases are expanded, since a few lines of them can stand for billions.
     if len(lines) > MAX_VALUES:
-        raise refuse(f"a study may hold at most {MAX_VALUES:,} values", node)
+        raise _refusal(TOO_MANY, node.start_mark)
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if isinstance(node, yaml.SequenceNode):
@@ -108,10 +133,11 @@ def _plain(node: yaml.Node, key: Key, lines: dict[Key, int]) -> Any:
     mapping = {}
     for name, value in node.value:
         if not isinstance(name, yaml.ScalarNode):
-            raise refuse(f"a key of {_dotted(key) or 'the study'} is not plain text", name)
+            raise _refusal(f"a key of {_dotted(key) or 'the study'} is not text", name.start_mark)
         inner = (*key, name.value)
         if name.value in mapping:
-            raise refuse(f"{_dotted(inner)} was already given on line {lines[inner]}", name)
+            problem = f"{_dotted(inner)} was already given on line {lines[inner]}"
+            raise _refusal(problem, name.start_mark)
         lines[inner] = name.start_mark.line + 1
         mapping[name.value] = _plain(value, inner, lines)
     return mapping
@@ -123,6 +149,7 @@ def _dotted(key: Key) -> str:
 
 def _explain(path: Path, mistake: Any, lines: dict[Key, int]) -> str:
     key = tuple(part for part in mistake["loc"] if part != "[key]")
+    key += (mistake["ctx"]["key"],) if mistake["type"] == "unknown_key" else ()
     cause = PLAIN_WORDS.get(mistake["type"]) or mistake["msg"].removeprefix("Value error, ")
     if cause.startswith("Input"):
         cause = cause.replace("Input", f'"{str(mistake["input"])[:60]}"', 1)

@@ -1,9 +1,11 @@
+import functools
 import itertools
 
 import pandas as pd
 import pytest
 import yaml
 
+from mechkit.ladder.study import BATTERIES
 from tests.tiny import CORPUS
 
 WORDS = list(dict.fromkeys(word for word in CORPUS.split() if word.isalpha()))
@@ -11,7 +13,7 @@ WORDS = list(dict.fromkeys(word for word in CORPUS.split() if word.isalpha()))
 
 def tiny_items(groups=30):
     """Matched pairs of nonsense, on which a random model is right about half of the time."""
-    stems = list(itertools.permutations(WORDS, 2))[:: len(WORDS) // 2][:groups]
+    stems = list(itertools.permutations(WORDS, 2))[::7][:groups]
     return pd.DataFrame(
         {
             "prompt": f"{a} {cue} {b}",
@@ -27,26 +29,28 @@ def tiny_items(groups=30):
     )
 
 
+def write_tiny_study(folder, model_folder, items=None, **changes):
+    """A small study for the tiny model. Keywords replace its keys, and None drops one."""
+    (tiny_items() if items is None else items).to_csv(folder / "items.csv", index=False)
+    tiny_items(4).to_csv(folder / "battery.csv", index=False)
+    study = {
+        "model": str(model_folder),
+        "items": "items.csv",
+        "conditions": {
+            "own": {"role": "target", "prefix": "hot: cold big: small "},
+            "other": {"role": "control", "prefix": "hot: cat big: dog "},
+            "reworded": {"role": "paraphrase", "prefix": "big: small hot: cold "},
+        },
+        "audit": {"groups": 3, "max_new_tokens": 3},
+        "probe": {"permutations": 19},
+        "intervention": {"layers": "0,1", "strengths": [1]},
+        "specificity": {"batteries": dict.fromkeys(BATTERIES, "battery.csv")},
+    } | changes
+    given = {key: value for key, value in study.items() if value is not None}
+    (folder / "study.yaml").write_text(yaml.safe_dump(given, sort_keys=False))
+    return folder / "study.yaml"
+
+
 @pytest.fixture
 def write_study(tmp_path, model_folder):
-    """Write a small study for the tiny model; keywords replace its keys, and None drops one."""
-
-    def write(items=None, **changes):
-        (tiny_items() if items is None else items).to_csv(tmp_path / "items.csv", index=False)
-        study = {
-            "model": str(model_folder),
-            "items": "items.csv",
-            "conditions": {
-                "own": {"role": "target", "prefix": "hot: cold big: small "},
-                "other": {"role": "control", "prefix": "hot: cat big: dog "},
-                "reworded": {"role": "paraphrase", "prefix": "big: small hot: cold "},
-            },
-            "audit": {"groups": 3, "max_new_tokens": 3},
-            "probe": {"permutations": 19},
-            "intervention": {"layers": "0,1", "strengths": [1]},
-        } | changes
-        given = {key: value for key, value in study.items() if value is not None}
-        (tmp_path / "study.yaml").write_text(yaml.safe_dump(given, sort_keys=False))
-        return tmp_path / "study.yaml"
-
-    return write
+    return functools.partial(write_tiny_study, tmp_path, model_folder)

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.simulation import NULL, STRONG, Simulated, Truth
+from mechkit.ladder.rungs import behavior, mechanism, representation
+from mechkit.ladder.rungs.representation import Successes
+from mechkit.ladder.verdict import Rung, claim, height, limits
+from mechkit.probes import NotTestable
+
+
+def test_the_difference_in_d_and_m_is_that_of_the_pairs():
+    study = Simulated(replace(STRONG, lean=0.5), seed=1)
+    s = {c: study.sign * study.margins.values[c][1, 0] for c in ("target", "baseline")}
+    first, second = (s["target"] - s["baseline"]).reshape(-1, 2).T
+    (table,) = study.rung(1).tables.values()
+    found = table[table["verbalizer"] == "plain"].set_index("metric")["difference"]
+    assert found["D"] == pytest.approx((first - second).mean())
+    assert found["M"] == pytest.approx((first + second).mean() / 2)
+
+
+def test_a_prompt_that_only_leans_is_said_to():
+    rung = Simulated(Truth(lean=9), seed=0).rung(1)
+    assert rung.verdict == "supported"
+    assert "Only the lean moves" in rung.reason and "one answer to every item" in rung.reason
+
+
+def test_many_rows_of_few_groups_are_not_testable():
+    margins = Simulated(STRONG, seed=0).margins
+    few = replace(margins, groups=margins.groups % 4)
+    assert behavior.effect(few, "target", "baseline").verdict == "not_testable"
+
+
+@pytest.mark.parametrize(
+    ("paraphrases", "control", "verdict"),
+    [
+        (["paraphrase"], 110, "supported"),
+        (["paraphrase"], 89, "not_testable"),
+        ([], 100, "not_testable"),
+    ],
+)
+def test_controls_need_a_paraphrase_and_a_matched_length(paraphrases, control, verdict):
+    margins, lengths = Simulated(STRONG, seed=0).margins, {"target": 100, "control": control}
+    assert (
+        behavior.controls(margins, "target", paraphrases, ["control"], lengths).verdict == verdict
+    )
+
+
+def test_one_scoring_rule_that_disagrees_fails_the_controls():
+    margins = Simulated(STRONG, seed=0).margins
+    margins.values["target"][:, 1] = margins.values["control"][:, 1]
+    rung = behavior.controls(
+        margins, "target", ["paraphrase"], ["control"], {"target": 9, "control": 9}
+    )
+    assert rung.verdict == "not_supported" and "by the sum rule" in rung.reason
+
+
+def test_success_is_not_testable_where_the_side_decides_it_or_failures_are_few():
+    rows = np.arange(80)
+    with pytest.raises(NotTestable, match="side decides success"):
+        Successes(correct=rows % 2 == 0, groups=rows // 2, sides=rows % 2).check()
+    with pytest.raises(NotTestable, match="9 groups have a failure"):
+        Successes(correct=rows >= 18, groups=rows // 2).check()
+    Successes(correct=rows >= 20, groups=rows // 2).check()
+
+
+def test_generalization_needs_an_axis():
+    assert representation.generalization({}, {}, {}).verdict == "not_testable"
+
+
+def test_an_intervention_is_not_testable_without_failures():
+    assert Simulated(replace(NULL, effect=(20, 20)), seed=0).rung(5).verdict == "not_testable"
+
+
+@pytest.mark.parametrize(
+    ("items", "right", "lost", "verdict", "words"),
+    [
+        (160, 150, 0, "supported", "No battery loses"),
+        (20, 19, 0, "not_testable", "add groups"),
+        (160, 150, 16, "not_testable", "add groups"),
+        (160, 80, 0, "not_testable", "not above chance"),
+        (160, 150, 40, "not_supported", "clearly falls"),
+    ],
+)
+def test_specificity_takes_a_bound_not_an_estimate(items, right, lost, verdict, words):
+    rows = np.arange(items)
+    rung = mechanism.specificity({"facts": (rows < right, rows < right - lost, rows)}, 0.1)
+    assert rung.verdict == verdict and words in rung.reason
+
+
+def test_a_battery_of_the_size_that_check_advises_usually_passes():
+    truth = replace(STRONG, battery=mechanism.groups_for(0.1))
+    passed = [Simulated(truth, seed).rung(6).verdict == "supported" for seed in range(40)]
+    assert 0.55 <= np.mean(passed) <= 0.95
+
+
+def test_the_claim_stops_below_the_first_break():
+    verdicts = ["supported", "supported", "not_testable", "supported", "supported", "not_run"]
+    rungs = [Rung(number, verdict, "") for number, verdict in enumerate(verdicts, start=1)]
+    assert height(rungs) == 2
+    said = claim(rungs, "mine", "a model")
+    assert "beyond its controls" in said and said.endswith("Rung 3, correlation, is not testable.")
+    assert "activations" not in said and any("neither for nor against" in s for s in limits(rungs))

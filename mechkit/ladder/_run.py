@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,16 @@ def run(
         named = isinstance(model, str | Path)
         if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
             options["backend"] = backend or "transformer_lens"
-        hooked = None if named else load(model, revision=revision, **options)
+        loaded = partial(load, **options)
+        hooked = None if named else loaded(model, revision=revision)
         plan, second = plan_study(material, hooked or str(model), revision)
         with open_steps(folder) as steps:
-            lab = Lab(hooked or load(model, revision=revision, **options), plan, steps)
+            lab = Lab(hooked or loaded(model, revision=revision), plan, steps, loaded)
             with blame(path, "probe.site"):
                 lab.model.cells(declared.probe.site)
-            replica = second and Lab(load(declared.replicate, **options), second, steps, "second.")
+            replica = None
+            if second:
+                replica = Lab(loaded(declared.replicate), second, steps, loaded, "second.")
             report = make_report(lab, climb(lab, replica), replica)
             report.save(folder)
     return report
@@ -72,7 +76,8 @@ def run(
 @contextmanager
 def each_notice_once() -> Iterator[None]:
     """The same items are prepared under each condition, and would repeat their notices."""
-    logger, said = logging.getLogger("mechkit"), set()
+    logger = logging.getLogger("mechkit")
+    said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
         count = len(said)

@@ -34,6 +34,7 @@ class Lab:
     model: HookedModel
     plan: Plan
     steps: Steps
+    load: Callable[..., HookedModel]  # opens another model, such as a judge, as this one was
     prefix: str = ""
     _scores: dict[str, list[Scores]] = field(default_factory=dict)
     _captures: dict[str, Activations] = field(default_factory=dict)

@@ -108,7 +108,7 @@ class Probe(Section):
     site: Word = "resid_post"
     layers: Layers = "all"
     at: Annotated[tuple[Word, ...], LIST, DISTINCT, Field(min_length=1)] = ("last",)
-    permutations: int = Field(199, ge=19, le=9999)
+    permutations: int = Field(default=199, ge=19, le=9999)
     transfer: Annotated[tuple[Word, ...], LIST, DISTINCT] = ()
 
 
@@ -124,7 +124,7 @@ class Intervention(Section):
     layers: Layers | None = None
     strengths: Annotated[tuple[float, ...], LIST, DISTINCT, Field(min_length=1)] = (1.0, 2.0, 4.0)
     at: Literal["last", "decision"] = "last"
-    placebos: int = Field(39, ge=39, le=9999)
+    placebos: int = Field(default=39, ge=39, le=9999)
 
 
 class Audit(Section):
@@ -134,11 +134,11 @@ class Audit(Section):
     empty, it turns that check off. `repeats` above 1 samples at `temperature` to measure churn.
     """
 
-    groups: int = Field(16, ge=0)
+    groups: int = Field(default=16, ge=0)
     label_swap: str = "\nA. {A}\nB. {B}\nAnswer with A or B:"
-    max_new_tokens: int = Field(16, ge=1, le=8192)
-    repeats: int = Field(1, ge=1, le=100)
-    temperature: float = Field(0.7, gt=0)
+    max_new_tokens: int = Field(default=16, ge=1, le=8192)
+    repeats: int = Field(default=1, ge=1, le=100)
+    temperature: float = Field(default=0.7, gt=0)
 
     @model_validator(mode="after")
     def _offers_both_labels(self) -> Self:
@@ -158,7 +158,7 @@ class Judge(Section):
 class Specificity(Section):
     """Rung 6. `batteries` replaces built-in batteries, by name, or adds to them."""
 
-    margin: float = Field(0.10, gt=0, lt=1)
+    margin: float = Field(default=0.10, gt=0, lt=1)
     batteries: dict[Name, File] = {}
     neutral_file: File | None = None
 
@@ -168,7 +168,7 @@ class Criterion(Section):
     `condition` (less that of `minus`) that is `below` or `above` a value."""
 
     says: Word
-    rung: int | None = Field(None, ge=1, le=6)
+    rung: int | None = Field(default=None, ge=1, le=6)
     metric: Metric | None = None
     condition: Word | None = None
     minus: Word | None = None
@@ -198,13 +198,13 @@ class Study(Section):
     replicate: Word | None = None
 
     items: File
-    text: str = Field("prompt", min_length=1)
+    text: str = Field(default="prompt", min_length=1)
     answer: Word = "answer"
     wrong: Word = "wrong"
     group: Word | None = None
     families: Annotated[tuple[Word, ...], LIST, DISTINCT] = ()
     sides: Annotated[tuple[Word, Word], LIST, DISTINCT] | None = None
-    verbalizers: tuple[dict[Word, Word], ...] = Field((), max_length=20)
+    verbalizers: tuple[dict[Word, Word], ...] = Field(default=(), max_length=20)
     third_outcome: Word | None = None
     rules: Annotated[tuple[Literal["mean", "sum"], ...], LIST, DISTINCT, Field(min_length=1)] = (
         "mean",
@@ -229,7 +229,7 @@ class Study(Section):
     probe: Probe = Probe()
     intervention: Intervention = Intervention()
     specificity: Specificity = Specificity()
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
 
     def named(self, role: Role) -> list[str]:
         """The conditions that have `role`, in the file's order."""

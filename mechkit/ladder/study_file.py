@@ -36,7 +36,7 @@ PLAIN_WORDS = {
 ADVICE = {
     r"'\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove any ``` around the study.",
-    "mapping values": "Put quotes around text that holds a colon, and a plain space after each key.",
+    "mapping values": "Put quotes around text with a colon, and a plain space after each key.",
 }
 
 

@@ -103,9 +103,8 @@ def limits(rungs: Sequence[Rung]) -> list[str]:
         "not_supported": "Not supported does not mean false: a small effect can be missed.",
         "not_testable": "Not testable is evidence neither for nor against.",
     }
-    return found + [
-        said for verdict, said in meanings.items() if verdict in (r.verdict for r in rungs)
-    ]
+    reached = {str(rung.verdict) for rung in rungs}
+    return found + [said for verdict, said in meanings.items() if verdict in reached]
 
 
 def claim(rungs: Sequence[Rung], target: str, model: str) -> str:

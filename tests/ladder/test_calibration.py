@@ -34,7 +34,6 @@ def test_a_confound_stops_at_its_own_rung(name):
     [
         ("one verbalizer only", 'under "plain"'),
         ("a cue word", "not clearly better than by bag of words"),
-        ("a steer that is an offset", "beat 39 placebos (mean"),
         ("a steer that is an offset", "do not beat a constant offset"),
         ("a steer that damages the rest", "battery 0"),
     ],

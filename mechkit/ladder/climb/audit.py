@@ -12,9 +12,8 @@ import pandas as pd
 from mechkit.behavior import generate
 from mechkit.behavior.grade import CHECKS, Grades, grade
 from mechkit.behavior.judge import Judge
-from mechkit.behavior.scorers import NONE, SEVERAL, Choice, Row, describe_scorer
+from mechkit.behavior.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
 from mechkit.data import label_key
-from mechkit.hooks import load
 from mechkit.ladder.lab import Lab
 from mechkit.ladder.plan import contents_of
 from mechkit.ladder.rungs.behavior import agreement, label_swap
@@ -92,7 +91,8 @@ def _grades(lab: Lab, prefix: str, sampling: dict[str, Any], *, judged: bool) ->
         study.verbalizers[0][side]: [phrases[side] for phrases in study.verbalizers]
         for side in (material.sides or () if study.verbalizers else ())
     }
-    scorers = {"said": Said(study.answer, study.wrong, synonyms), **material.scorers}
+    scorers: dict[str, Scorer] = {"said": Said(study.answer, study.wrong, synonyms)}
+    scorers |= material.scorers
     judge = study.judge if judged else None
 
     def compute() -> Grades:
@@ -103,11 +103,13 @@ def _grades(lab: Lab, prefix: str, sampling: dict[str, Any], *, judged: bool) ->
                 ignore_index=True,
             ),
             scorers,
-            judge=judge and Judge(load(judge.model, revision=judge.revision), judge.criteria),
+            judge=Judge(lab.load(judge.model, revision=judge.revision), judge.criteria)
+            if judge
+            else None,
             text=written[study.target].manifest["text"],
             group=study.group,
             by=CONDITION,
-            framework="\n".join(str(own[key] or "") for key in ("system", "prefix")),  # type: ignore[literal-required]
+            framework="\n".join(str(own[key] or "") for key in ("system", "prefix")),
             seed=study.seed,
         )
 

@@ -53,15 +53,14 @@ def specificity(lab: Lab) -> Rung:
     if isinstance(outcome, NotTestable) or outcome.chosen is None:
         return Rung(6, "not_testable", "Rung 5 chose no intervention, so there is none to test.")
     study, (edit,) = lab.study, outcome.edits
-    answered = {}
+    donor, answered = donor_of(edit) or study.target, {}
+    framing = lab.material.framings[donor]
     for name, items in lab.plan.batteries.items():
-        donors = donor_of(edit) and lab.material.framings[str(donor_of(edit))]
-        inputs = [contents_of(items), edit.describe(), donors, study.rules[0]]
+        inputs = [contents_of(items), edit.describe(), framing, study.rules[0]]
         found = lab.step(f"battery.{name}", inputs, partial(_side_effect, lab, name, items, edit))
         before, after = (found.table[f"correct_{when}"].to_numpy() for when in ("before", "after"))
         answered[name] = before, after, items.groups
-    prompts = lab.plan.neutral[study.target]
-    donors = lab.plan.neutral[donor_of(edit) or study.target]
+    prompts, donors = lab.plan.neutral[study.target], lab.plan.neutral[donor]
     kl = divergence(lab.model, prompts, _carried(lab, replace(edit, at="last"), donors))
     note = (
         f"On {len(kl)} lines of neutral text, the edit moves the next token by a mean KL of "

@@ -92,7 +92,7 @@ def _references(lab: Lab, sweep: Sweep) -> Sweep:
             "the model's confidence": np.column_stack([np.abs(margin), final[:, 1:]]),
             "the logit lens": here[:, :1],
         }
-        settings = _settings(lab) | {"permutations": 0, "surface": False}
+        settings: dict[str, Any] = _settings(lab) | {"permutations": 0, "surface": False}
         return lab.successes(target).sweep(acts, baselines=references, **settings)
 
     return lab.step("references", sweep.manifest["step"], compute)
@@ -118,14 +118,14 @@ def _through_lens(lab: Lab, residuals: np.ndarray) -> np.ndarray:
 def _decoded(lab: Lab, rung: Rung, column: str, name: str) -> Rung:
     """Where a column can be read under the target, and whether its probe crosses conditions."""
     study, groups = lab.study, lab.plan.target.groups
-    settings = _settings(lab) | {"label": column}
+    settings: dict[str, Any] = _settings(lab) | {"label": column}
 
     def swept() -> Sweep:
         return probe(lab.activations(study.target), group=groups, **settings)
 
     def crossed(conditions: list[str], at: str) -> Transfer:
         acts = {own: lab.activations(own) for own in conditions}
-        return transfer(acts, group=groups, **settings | {"at": at})
+        return transfer(acts, group=groups, **dict(settings, at=at))
 
     sweep = attempt(lab.step, name, [lab.inputs(study.target), settings], swept)
     if isinstance(sweep, NotTestable):

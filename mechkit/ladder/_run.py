@@ -1,7 +1,7 @@
 """`mk.run`: from a study file to its report."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ def run(
         named = isinstance(model, str | Path)
         if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
             options["backend"] = backend or "transformer_lens"
-        loaded = partial(load, **options)
+        loaded: Callable[..., Any] = partial(load, **options)
         hooked = None if named else loaded(model, revision=revision)
         plan, second = plan_study(material, hooked or str(model), revision)
         with open_steps(folder) as steps:

@@ -123,9 +123,9 @@ def _decoded(lab: Lab, rung: Rung, column: str, name: str) -> Rung:
     def swept() -> Sweep:
         return probe(lab.activations(study.target), group=groups, **settings)
 
-    def crossed(conditions: list[str], at: str) -> Transfer:
+    def crossed(conditions: list[str], placed: dict[str, Any]) -> Transfer:
         acts = {own: lab.activations(own) for own in conditions}
-        return transfer(acts, group=groups, **dict(settings, at=at))
+        return transfer(acts, group=groups, **placed)
 
     sweep = attempt(lab.step, name, [lab.inputs(study.target), settings], swept)
     if isinstance(sweep, NotTestable):
@@ -134,8 +134,9 @@ def _decoded(lab: Lab, rung: Rung, column: str, name: str) -> Rung:
     for number, at in enumerate(settings["at"], start=1):
         having = [own for own in study.conditions if at in lab.plan.positions[own]]
         if len(having) > 1:
-            inputs = [{own: lab.inputs(own) for own in having}, settings | {"at": at}]
-            matrices[at] = lab.step(f"{name}.{number}", inputs, partial(crossed, having, at))
+            placed = settings | {"at": at}
+            inputs = [{own: lab.inputs(own) for own in having}, placed]
+            matrices[at] = lab.step(f"{name}.{number}", inputs, partial(crossed, having, placed))
     title = f'Probes for "{column}", within and across conditions'
     note = f'That "{column}" can be decoded decides nothing: it says that the model read the item.'
     return rung.beside({title: rules.crossings(matrices, study.target)}, [note], [sweep.chart()])

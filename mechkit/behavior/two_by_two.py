@@ -65,7 +65,7 @@ class Factorial(Result):
             x = Axis("prompt", ticks=cells["prompt"].unique().tolist())
             terms = self.table[self.table["metric"] == metric].head(FAMILIES.count("main"))
             effects = Series(y=terms["effect"], low=terms["low"], high=terms["high"], muted=True)
-            ticks = [f"{row.term}\np = {row.p_adjusted:.2g}" for row in terms.itertuples()]
+            ticks = [f"{row.term} (p={row.p_adjusted:.2g})" for row in terms.itertuples()]
             change = Axis(f"effect on {metric}{unit}")
             panels += [
                 Bars(series, x=x, y=Axis(metric + unit)),

@@ -21,6 +21,8 @@ turns = [
     for turn in (1, 2, 3, 4)
 ]
 
+directions = {f"layer {n}": mk.direction(animals, tools, layer=n) for n in (0, 4, 8, 11)}
+
 results = {
     "layers": geometry.trajectory(acts, by="kind"),
     "tokens": geometry.trajectory(every_token, over="tokens", by="kind"),
@@ -29,7 +31,7 @@ results = {
     "cka": geometry.similarity(acts, method="debiased_cka"),
     "rsa": geometry.similarity(acts, method="rsa"),
     "dimension": geometry.dimension(acts),
-    "cosines": geometry.cosines([mk.direction(animals, tools, layer=n) for n in (0, 4, 8, 11)]),
+    "cosines": geometry.cosines(directions),
 }
 for name, result in results.items():
     print(result, end="\n\n")

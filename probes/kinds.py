@@ -2,7 +2,10 @@
 
 import mechkit as mk
 
-rows = [{"prompt": f"It weighs {n}", "n": n, "rest": f"rest {n % 3}"} for n in range(10, 130)]
+rows = [
+    {"prompt": f"It weighs {n}", "n": n, "sort": "odd" if n % 2 else "even" if n % 10 else "round"}
+    for n in range(10, 130)
+]
 acts = mk.capture(mk.load("openai-community/gpt2"), rows, layers=3)
 
 size = mk.probe(acts, "n", continuous=True)
@@ -10,5 +13,5 @@ print(f"the number itself: R² {size.best.score:.2f}, p = {size.best.p_adjusted:
 size.export("size.png")
 
 for kind in ("ridge", "logistic", "mean_difference", "mlp"):
-    best = mk.probe(acts, "rest", kind=kind, permutations=0, surface=False).best
-    print(f"its rest after dividing by 3, {kind}: AUC {best.score:.2f}")
+    best = mk.probe(acts, "sort", kind=kind, permutations=0, surface=False).best
+    print(f"odd, even or round, {kind}: AUC {best.score:.2f}")

@@ -56,7 +56,9 @@ def groups_of(conditions: list[Activations], group: str | None) -> np.ndarray:
 
 def place_of(cells: list[Cell]) -> str:
     site, first, position = cells[0]
-    layers = f"layers {first} to {cells[-1][1]}" if len(cells) > 1 else f"layer {first}"
+    last = cells[-1][1]
+    some = f"{len(cells)} of the " * (len(cells) <= last - first)
+    layers = f"{some}layers {first} to {last}" if len(cells) > 1 else f"layer {first}"
     return f"{site}, {layers}, position {position}"
 
 

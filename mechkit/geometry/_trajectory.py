@@ -61,13 +61,13 @@ class Trajectory(Result):
 
         x, y = (Axis(f"PC {i + 1} ({share:.0%})") for i, share in enumerate(self.explained))
         starts = self.means.groupby("condition").first()
-        dots = [Series(x=[at.pc1], y=[at.pc2], name=at.Index) for at in starts.itertuples()]
+        dots = [Series(x=[at.pc1], y=[at.pc2], name="start") for at in starts.itertuples()]
         panels = [
             Lines([*lines("pc1", "pc2"), *dots], x=x, y=y),
             Lines(lines(self.along, "step"), x=Axis(self.along), y=Axis("step size")),
             Lines(lines(self.along, "drift"), x=Axis(self.along), y=Axis("drift from the start")),
         ]
-        caption = f"{self.caption} Colours are means, starting at a dot; grey are single paths."
+        caption = f"{self.caption} Coloured lines are means, and grey ones single paths."
         return Chart(panels, f"Trajectory over {self.along}s", caption)
 
 
@@ -138,7 +138,7 @@ def _states(
     elif over == "tokens":
         places = np.arange(len(rows)) - acts.offsets(at)[rows]
     else:
-        places = numbers(acts.rows, turn)
+        places = pd.to_numeric(numbers(acts.rows, turn), downcast="integer")
     table = pd.DataFrame({"row": rows, "path": paths, STEPS[over]: places})
     if (twice := table.duplicated(["path", STEPS[over]]).to_numpy().nonzero()[0]).size:
         raise MechkitError(

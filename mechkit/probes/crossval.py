@@ -20,6 +20,7 @@ from mechkit.probes.readout import Readout
 from mechkit.probes.splits import Split
 
 FLOATS_AT_ONCE = 2**26
+ROUNDING = 1e-5  # of a row's largest activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +44,25 @@ def to_device(activations: np.ndarray, learner: Learner) -> Tensor:
     except (RuntimeError, AssertionError) as error:
         raise MechkitError(f'There is no device "{device}" to fit probes on. Use cpu.') from error
     x = torch.tensor(np.ascontiguousarray(activations), device=device)
-    # Rows that differ only by their batch's rounding, such as a first token that all prompts
-    # share, are equal. Standardizing would blow that noise up into a signal of prompt length.
-    if (x.amax(0) - x.amin(0)).max() <= 1e-5 * x[0].abs().max():
-        x[1:] = x[0]
+    _merge_twins(x)
     return x.double() if fine else x.float()
+
+
+def _merge_twins(x: Tensor) -> None:
+    """Make rows equal that differ only by rounding, as a pair does before its texts part.
+
+    Rounding follows a row's length and its place in a batch. Either can follow the label, and an
+    AUC would count the ties that this breaks as wins.
+    """
+    line = torch.randn(x.shape[1], generator=torch.Generator().manual_seed(0))
+    order = (x @ line.to(x)).argsort()
+    rows = x[order]
+    slack = ROUNDING * rows.abs().amax(1)
+    starts = torch.arange(len(x), device=x.device)
+    starts[1:] *= rows.diff(dim=0).abs_().amax(1) > slack[1:]
+    firsts = rows[starts.cummax(0).values]
+    twins = rows.sub_(firsts).abs_().amax(1) <= slack
+    x[order[twins]] = firsts[twins]
 
 
 def fit_splits(

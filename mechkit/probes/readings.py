@@ -39,6 +39,9 @@ class Readings(Result):
             ]
             return Chart([Scatter(points, x=Axis("row"), y=Axis("value"))], title, self._setting())
         rows = list(self.table.groupby("row"))
+        # A first token's activations can be so large that every other would be left blank.
+        later = self.table[values][self.table["position"] > 0].abs().to_numpy().max(initial=0)
+        limits = (-later, later) if later and self.target.classes else None
         maps = [
             Heatmap(
                 tokens[values].to_numpy().T,
@@ -46,11 +49,13 @@ class Readings(Result):
                 y=Axis(ticks=outputs),
                 title=f"row {row}",
                 scale="diverging" if self.target.classes else "sequential",
+                limits=limits,
             )
             for row, tokens in rows[:ROWS_DRAWN]
         ]
         rest = f" The first {ROWS_DRAWN} of {len(rows):,} rows." if len(rows) > ROWS_DRAWN else ""
-        return Chart(maps, title, self._setting() + rest)
+        scale = " A first token does not set the colour scale, and may lie past it." * bool(limits)
+        return Chart(maps, title, self._setting() + rest + scale)
 
     def _setting(self) -> str:
         site, layer, at = self.manifest["cell"]

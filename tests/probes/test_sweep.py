@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -106,6 +107,13 @@ def test_a_saved_sweep_opens_without_torch_and_predicts_as_before(tmp_path):
     folder = str(tmp_path / "sweep")
     code = f"import sys, mechkit; mechkit.open({folder!r}); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_sweep_saved_in_format_1_still_predicts_as_it_did():
+    sweep, (x, _) = mk.open(Path(__file__).parent / "format_1"), planted(30, 3)
+    assert sweep.predict(x[:2]).table["value"].tolist() == pytest.approx([0.4929, 0.5003], abs=1e-4)
+    assert sweep.direction().vector[0] == pytest.approx(0.6556, abs=1e-4)
+    assert "Nested AUC 0.886" in sweep.summary()
 
 
 def test_many_sites_and_positions_are_drawn_as_a_map():

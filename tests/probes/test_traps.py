@@ -153,6 +153,15 @@ def test_a_token_that_all_prompts_share_is_at_chance_whatever_its_rounding():
     assert mk.probe(noisy, y, **QUICK).table[["score", "p"]].to_numpy().tolist() == [[0.5, 1]]
 
 
+@pytest.mark.parametrize("kind", ["ridge", "logistic", "mean_difference"])
+def test_pairs_read_before_they_part_are_at_chance_whatever_their_rounding(kind):
+    rng = np.random.default_rng(0)
+    pair, y = np.arange(80) // 2, np.arange(80) % 2
+    x = rng.normal(size=(2, 16))[pair % 2] + 2e-6 * y[:, None] * rng.normal(size=16)
+    best = mk.probe(x, y, group=pair, kind=kind, permutations=0).best
+    assert best.score == pytest.approx(0.5, abs=0.02)
+
+
 def test_permutations_move_labels_with_their_group_and_keep_them_on_their_side():
     rng = np.random.default_rng(0)
     group = np.repeat(np.arange(12), [2, 4, 4] * 4)

@@ -56,8 +56,10 @@ def _merge_twins(x: Tensor) -> None:
     """
     line = torch.randn(x.shape[1], generator=torch.Generator().manual_seed(0))
     order = (x @ line.to(x)).argsort()
+    slack = ROUNDING * torch.maximum(x.amax(1), -x.amin(1))[order]
+    if (x[order, :16].diff(dim=0).abs().amax(1) > slack[1:]).all():
+        return  # as a rule a few dimensions show that there are none
     rows = x[order]
-    slack = ROUNDING * rows.abs().amax(1)
     starts = torch.arange(len(x), device=x.device)
     starts[1:] *= rows.diff(dim=0).abs_().amax(1) > slack[1:]
     firsts = rows[starts.cummax(0).values]

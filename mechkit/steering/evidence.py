@@ -79,9 +79,9 @@ class Evidence:
 
     @property
     def reason(self) -> str:
-        """Every check, in one sentence."""
-        *first, last = (clause for _, clause in self.checks.values())
-        return f"Net corrections of {self.net:+d} {', '.join(first)} and {last}."
+        """The net corrections, and a sentence for each check."""
+        checks = (f"They {clause}." for _, clause in self.checks.values())
+        return " ".join([f"Net corrections are {self.net:+d}.", *checks])
 
 
 def judge(

@@ -109,7 +109,6 @@ class Anatomy:
     def accepts(self, *keywords: str) -> bool:
         """Whether the model's `forward` has a parameter of any of these names."""
         base = getattr(self.network, "get_base_model", lambda: self.network)()  # under PEFT
-        base = getattr(base, "_orig_mod", base)  # under torch.compile
         return not inspect.signature(type(base).forward).parameters.keys().isdisjoint(keywords)
 
     def width(self, site: str) -> int:

@@ -36,8 +36,9 @@ def build_bridge(network: Any, tokenizer: Any) -> Any:
             network.name_or_path, hf_model=network, tokenizer=copy.deepcopy(tokenizer)
         )
     except (ValueError, AttributeError) as error:
+        cause = str(error).partition(". ")[0].rstrip(".")
         raise MechkitError(
-            f"TransformerLens cannot take a {type(network).__name__}: {str(error)[:200]} "
+            f"TransformerLens cannot take a {type(network).__name__}: {cause}. "
             'Use backend="transformers", or merge any adapter into the weights first.'
         ) from None
 

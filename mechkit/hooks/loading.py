@@ -60,6 +60,7 @@ def load(
         model.refresh()
         return model
     named = isinstance(model, str | Path)
+    model = getattr(model, "_orig_mod", model)  # code from torch.compile would ignore new hooks
     own = "transformers" if named else _library_of(model)
     backend = _backend(own, backend, remote)
     if not named and (device or dtype or revision):

@@ -14,7 +14,7 @@ Step = dict[str, Any]  # one point in the model, what is written there, and the 
 
 def trace(
     wrapper: Any,
-    remote: bool | str,
+    options: dict[str, Any],
     tokens: Tensor,
     steps: list[Step],
     values: list[Tensor],
@@ -23,8 +23,7 @@ def trace(
     """What each step reads; or with `weights`, the gradient of their weighted sum in `values`."""
     import nnsight
 
-    where = {"remote": remote} if remote else {}
-    with wrapper.trace(tokens, use_cache=False, **where) as tracer:
+    with wrapper.trace(tokens, **options) as tracer:
         found = nnsight.save([])
         leaves = [value.float().clone().requires_grad_(weights is not None) for value in values]
         reads, residual = [], torch.zeros(())

@@ -4,7 +4,7 @@ Locally the trace is the plain path, and the shortcuts are checked against it. A
 takes no shortcuts, and even the survey of its sites goes through a trace.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -106,8 +106,12 @@ class Traced(Anatomy):
             ]
             steps.append(step)
         values = [next(iter(vars(write.change).values())) for write in writes]
-        found = _Differentiable.apply(self, tokens, steps, *values)
+        found = _Differentiable.apply(self._send, tokens, steps, *values)
         return dict(zip([spot for spot in ordered if spot in read], found, strict=True))
+
+    def _send(self, *arguments: Any) -> list[Tensor]:
+        where = {"remote": self.remote} if self.remote else {}
+        return trace(self.wrapper, self._defaults | where, *arguments)
 
     def _step(self, site: str, layer: int) -> Step:
         if site == "logits":
@@ -132,7 +136,7 @@ class Traced(Anatomy):
             write = _plain(Write("", 0, every, Put(values[0])), 0)
             steps.append({**self._at(disturb[0]), "rows": None, "writes": [write]})
         steps += [{**self._at(point), "rows": list(every)} for point in points]
-        found = trace(self.wrapper, self.remote, tokens, steps, values)
+        found = self._send(tokens, steps, values)
         return dict(zip(points, found, strict=True))
 
 
@@ -141,10 +145,10 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, anatomy: Traced, tokens: Tensor, steps: list[Step], *values: Tensor
+        context: Any, send: Callable[..., Any], tokens: Tensor, steps: list[Step], *values: Tensor
     ) -> tuple[Tensor, ...]:
         detached = [value.detach() for value in values]
-        context.trace = partial(trace, anatomy.wrapper, anatomy.remote, tokens, steps, detached)
+        context.trace = partial(send, tokens, steps, detached)
         return tuple(context.trace())
 
     @staticmethod

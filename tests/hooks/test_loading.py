@@ -134,6 +134,11 @@ def test_an_encoder_is_captured_without_the_causal_shortcuts(family, device):
         mk.generate(model, PROMPTS, max_new_tokens=1)
 
 
+def test_a_compiled_model_is_run_uncompiled():
+    network = tiny_model()
+    assert live(torch.compile(network, backend="eager")).network is network
+
+
 class Homemade(transformers.PreTrainedModel):
     def __init__(self):
         super().__init__(transformers.PretrainedConfig())

@@ -11,16 +11,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from einops import rearrange
 from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
 from mechkit.hooks.anatomy import Anatomy, child
 from mechkit.hooks.identity import same_values, weights_checksum
+from mechkit.hooks.pattern import Pattern
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
 from mechkit.hooks.wiring import Point
-
-Change = Callable[[Tensor], Tensor]
 
 _INPUTS = {"resid_pre": "hook_in", "head": "attn.o.hook_in", "neuron": "mlp.out.hook_in"}
 
@@ -47,31 +45,8 @@ def build_bridge(network: Any, tokenizer: Any) -> Any:
 class _Heads(Point):
     """A hook point that may hold [batch, position, head, width], seen as heads side by side."""
 
-    def watch(self, change: Change) -> AbstractContextManager[Any]:
+    def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
         return super().watch(lambda x: change(x.flatten(min(2, x.ndim - 1))).reshape(x.shape))
-
-
-@dataclass(frozen=True)
-class _Pattern(Point):
-    """Each position's attention, as one run of `keys` columns for each head.
-
-    A site has one width, so the columns past the end of a prompt hold zeros.
-    """
-
-    keys: int = PATTERN_KEYS
-    causal: bool = True
-
-    def watch(self, change: Change) -> AbstractContextManager[Any]:
-        def as_rows(x: Tensor) -> Tensor:
-            _, heads, _, length = x.shape
-            rows = rearrange(x, "batch head query key -> batch query head key")
-            rows = nn.functional.pad(rows, (0, self.keys - length)).flatten(2)
-            if (new := change(rows)) is rows:
-                return x
-            new = rearrange(new, "batch query (head key) -> batch head query key", head=heads)
-            return new[..., :length].tril() if self.causal else new[..., :length]
-
-        return super().watch(as_rows)
 
 
 class Bridged(Anatomy):
@@ -114,8 +89,8 @@ class Bridged(Anatomy):
     def _point(self, site: str, hook: Any) -> Point:
         if site != "pattern":
             return _Heads(hook)
-        keys = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
-        return _Pattern(hook, keys=keys, causal=self.causal)
+        columns = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
+        return Pattern(hook, columns=columns, causal=self.causal)
 
     def _try(self, site: str, points: list[Point], attentions: list[Any]) -> None:
         """Serve the site if its hooks fire, and allow edits only if the model obeys them."""

@@ -148,7 +148,9 @@ class HookedModel:
         anatomy = self._anatomy
         checked = map(self._checked, requests)
         fast = self._may("padded")
-        for alone, some in groupby(checked, self._needs_solitude):
+        # Only prompts that are short enough for a pattern may share a wave with one.
+        kinds = groupby(checked, lambda r: (self._needs_solitude(r), _has_pattern(r)))
+        for (alone, _), some in kinds:
             if alone or not fast:
                 yield from map(self._alone, some)
                 continue
@@ -255,8 +257,9 @@ class HookedModel:
 
     def _wave(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
-        in_order = any(_has_pattern(job.request) for job in jobs)
-        share = anatomy.packable and not in_order and self._may("packed")
+        # An edited pattern may reach past a window, to keys that a packed row's mask hides.
+        past_window = any(anatomy.windows) and _has_pattern(jobs[0].request)
+        share = anatomy.packable and not past_window and self._may("packed")
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
@@ -364,7 +367,6 @@ class HookedModel:
 
 
 def _has_pattern(request: Request) -> bool:
-    """Whether a request touches a pattern, whose keys must be the prompt's tokens in order."""
     touched = (*request.writes, *request.reads)
     return any(getattr(part, "site", None) == "pattern" for part in touched)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.memory import Memory
+from mechkit.hooks.pattern import Keys
 from mechkit.hooks.planner import Budget, Job, batches_by_length
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.taps import Taps
@@ -81,6 +82,8 @@ def packed(
         taps = Taps(anatomy, jobs, lambda i, position: tree.paths[i][position].place, anatomy.exit)
         for rows in batches:
             batch = PackedBatch(anatomy, rows, length, tree.depth)
+            if any(taps.touches("pattern", layer) for layer in range(tree.depth)):
+                taps.keys = Keys.packed(rows, batch.mask)
             with batch.attached():
                 _forward(taps, batch.first, tree.depth, batch.tokens, batch.inputs())
         answers = _unembedded(taps, jobs, budget)

@@ -8,6 +8,7 @@ operation, however many requests they come from, so the device never waits for t
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError
 from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.pattern import Keys, Pattern
 from mechkit.hooks.planner import Job
 from mechkit.hooks.request import Activation, LowRank, Put, Shift, Write
 
@@ -129,6 +131,7 @@ class Taps:
     def __init__(self, anatomy: Anatomy, jobs: Sequence[Job], place: Place, exit: str) -> None:
         self.anatomy = anatomy
         self.first = 0  # the place of the first token in the current forward pass
+        self.keys: Keys | None = None  # its keys, if a row holds more than one prompt
         self._writers: dict[tuple[str, int], list[_Writer]] = defaultdict(list)
         self._readers: dict[tuple[str, int], list[tuple[_Reader, int]]] = defaultdict(list)
         self._gather_writes(jobs, place)
@@ -214,6 +217,8 @@ class Taps:
             for site, layer in spots:
                 if site != "resid_mid":
                     point = self.anatomy.points[site][layer]
+                    if isinstance(point, Pattern):
+                        point = replace(point, keys=self.keys)
                     stack.enter_context(point.watch(partial(self._hook, site, layer)))
             yield
 

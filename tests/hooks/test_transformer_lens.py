@@ -110,6 +110,28 @@ def test_fast_equals_plain_at_the_sites_inside_attention(bridge, seed):
     assert_agree(fast.run(requests), list(plain.run(requests)))
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_branches_that_share_a_row_keep_their_own_patterns(family, device):
+    bridge = boot(family, device)
+    fast, plain = load(bridge), load(bridge, fast=False)
+    columns, random = fast.head_columns("pattern")[1], torch.Generator().manual_seed(0)
+    put = Put(torch.rand(len(columns), generator=random))
+    reads = (Activation("pattern", (1, 2), (3, 8)), Activation("resid_post", (2,), (8,)))
+    requests = [
+        Request(
+            (5, 6, 7, *range(start, start + 6)),
+            (Write("pattern", layer, (at,), put, columns),),
+            reads,
+        )
+        for start in (10, 20)
+        for layer in range(3)
+        for at in (1, 4, 8)
+    ]
+    expected = list(plain.run(requests))
+    for _ in range(2):  # the second time, partly from memory
+        assert_agree(fast.run(requests, remember=True), expected)
+
+
 def test_an_edited_pattern_never_attends_to_later_tokens_even_in_generation(bridge):
     fast, plain = load(bridge), load(bridge, fast=False)
     everywhere = Put(torch.full((fast.site_width("pattern"),), 0.3))
@@ -133,6 +155,9 @@ def test_a_prompt_too_long_for_the_pattern_is_refused(device):
     model = load(boot("llama", device, max_position_embeddings=2048))
     with pytest.raises(mk.MechkitError, match="up to 1,024 tokens"):
         mk.capture(model, [" cat" * 1025], site="pattern")
+    sites = [("pattern", 3), ("resid_post", 1025)]
+    mixed = [Request((5,) * n, (), (Activation(site, (0,), (n - 1,)),)) for site, n in sites]
+    assert next(model.run(mixed))[0].sum() == pytest.approx(model.n_heads)
 
 
 def test_processed_weights_are_another_model(device):

@@ -1,0 +1,63 @@
+"""Attention patterns, reshaped so that they are read and written as any other site is."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mechkit.hooks.tree import Row
+from mechkit.hooks.wiring import Point
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Each key's position in its prompt, and the queries that may attend to it."""
+
+    positions: Int[Tensor, "row key"]
+    visible: Bool[Tensor, "row 1 query key"]
+
+    @classmethod
+    def in_order(cls, length: int, causal: bool) -> "Keys":
+        visible = torch.ones(1, 1, length, length, dtype=torch.bool)
+        return cls(torch.arange(length)[None], visible.tril() if causal else visible)
+
+    @classmethod
+    def packed(cls, rows: Sequence[Row], mask: Tensor) -> "Keys":
+        """Those of a `PackedBatch`: each row's context, and then its own nodes."""
+        queries, keys = mask.shape[-2:]
+        positions = torch.zeros(len(rows), keys, dtype=torch.long)
+        for own, row in zip(positions, rows, strict=True):
+            for first, nodes in ((0, row.context), (keys - queries, row.nodes)):
+                own[first : first + len(nodes)] = torch.tensor([node.position for node in nodes])
+        return cls(positions, mask == 0)
+
+
+@dataclass(frozen=True)
+class Pattern(Point):
+    """Each position's attention, as one run of `columns` for each head, a column a key position.
+
+    A site has one width, so the columns past the end of a prompt hold zeros.
+    """
+
+    columns: int = 0
+    causal: bool = True
+    keys: Keys | None = None  # by default, a row holds one prompt from its start
+
+    def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        def as_rows(x: Tensor) -> Tensor:
+            keys = self.keys or Keys.in_order(x.shape[-1], self.causal)
+            weights = rearrange(x, "row head query key -> row query head key")
+            index = keys.positions[: len(x), None, None].to(x.device).expand_as(weights)
+            spread = x.new_zeros(*weights.shape[:-1], self.columns).scatter_add_(-1, index, weights)
+            if (new := change(rows := spread.flatten(2))) is rows:
+                return x
+            weights = new.view(spread.shape).gather(-1, index)
+            visible = keys.visible[: len(x)].to(x.device)
+            return rearrange(weights, "row query head key -> row head query key") * visible
+
+        return super().watch(as_rows)

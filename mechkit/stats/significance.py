@@ -51,13 +51,22 @@ def sign_flip(
 def sign_flip_map(
     values: ArrayLike, groups: ArrayLike, *, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two-sided p for each cell of `values[row, cell]`, plain and corrected by the maximum."""
+    """Two-sided p for each cell of `values[row, cell]`, plain and corrected by the maximum.
+
+    The cells share a unit, and size is what a reader looks for, so none is scaled by its spread.
+    The correction steps down (Westfall and Young): a cell is held against the maximum of those
+    that are no larger, or the largest would set the bar for every other.
+    """
     sums = group_sums(values, groups)
-    # Without a common scale, the cell with the largest values would set the bar for every other.
-    scale = np.linalg.norm(sums, axis=0)
-    totals = 1 + np.abs(_flipped_totals(sums / np.where(scale == 0, 1, scale), FLIPS, seed))
-    largest = np.fmax.reduce(totals[1:], axis=1, initial=1)
-    return rank_p(totals[0], totals[1:]), rank_p(totals[0], largest)
+    seen = np.abs(sums.sum(axis=0)) - 1e-9 * np.abs(sums).sum(axis=0)  # less any rounding
+    rising = np.argsort(seen, kind="stable")
+    p, adjusted, largest = np.empty_like(seen), np.empty_like(seen), np.zeros((1, 1))
+    for cells in np.array_split(rising, 1 + len(rising) // 2048):
+        null = np.abs(_flipped_totals(sums[:, cells], FLIPS, seed)[1:])
+        largest = np.maximum(largest[:, -1:], np.maximum.accumulate(null, axis=1))
+        p[cells], adjusted[cells] = rank_p(seen[cells], null), rank_p(seen[cells], largest)
+    adjusted[rising[::-1]] = np.maximum.accumulate(adjusted[rising[::-1]])
+    return p, adjusted
 
 
 def holm(ps: ArrayLike) -> np.ndarray:

@@ -36,10 +36,13 @@ def test_a_map_of_nulls_has_a_false_positive_about_once_in_twenty():
     assert np.mean([plain.min() <= 0.05 for plain, _ in maps]) > 0.5
 
 
-def test_a_small_steady_cell_is_found_beside_a_loud_one_and_an_empty_one():
-    values = np.random.default_rng(0).normal([0.01, 0, 0], [0.001, 100, 0], size=(20, 3))
-    p, adjusted = stats.sign_flip_map(values, np.arange(20))
-    assert adjusted[0] < 0.001 and adjusted[1] > 0.05 and p[2] == adjusted[2] == 1
+def test_a_large_effect_neither_hides_a_smaller_one_nor_is_hidden_by_steady_specks():
+    rng = np.random.default_rng(0)
+    uneven, smaller, specks = rng.exponential(5, (8, 1)), rng.normal(0.2, 0.05, (8, 1)), 1e-4
+    values = np.hstack([uneven, smaller, np.zeros((8, 1)), specks * rng.normal(size=(8, 200))])
+    p, adjusted = stats.sign_flip_map(values, np.arange(8))
+    assert np.flatnonzero(adjusted <= 0.05).tolist() == [0, 1]
+    assert p[2] == adjusted[2] == 1 and (adjusted >= p).all()
 
 
 def test_holm_steps_down_in_the_order_given():

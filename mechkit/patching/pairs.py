@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     spans = [f"span:{name}" for name in setup.span_names]
     cleans = corrupts = prompter.encode_rows(table, contents, answers=answers, at=spans)
     if setup.corruption == "pair":
-        corrupts = _paired(model, table, setup, answers, cleans)
+        corrupts = _paired(prompter, table, setup, answers, cleans)
     elif setup.corruption == "resample":
         if partners is None:
             raise MechkitError("Resampling draws from other groups, and there is one. Add rows.")
@@ -97,20 +98,18 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     return Pairs(table, pairs, groups, partners, prompter.describe())
 
 
+def _answer_lists(table: pd.DataFrame, name: str, *, sets: bool) -> list[list[str]]:
+    """Each row's answers in one column: a list's members, or with `sets` those of `a|b|c`."""
+    cells = table[find_column(table, name)]
+    if all(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
+        return [list(map(str, cell)) for cell in cells]
+    return [text.split("|") if sets else [text] for text in cell_texts(table, name)]
+
+
 def _answers(table: pd.DataFrame, setup: Setup) -> list[list[list[str]]]:
     """Each row's right answers and its wrong ones, which only some metrics need."""
-    split = "token_sets" in setup.metrics
     optional = setup.wrong == "wrong" and not {"logit_diff", "margin"} & set(setup.metrics)
-
-    def column(name: str) -> list[list[str]]:
-        cells = zip(table[find_column(table, name)], cell_texts(table, name), strict=True)
-        return [
-            list(map(str, cell))
-            if isinstance(cell, list | tuple | np.ndarray)
-            else (text.split("|") if split else [text])
-            for cell, text in cells
-        ]
-
+    column = partial(_answer_lists, table, sets="token_sets" in setup.metrics)
     absent = optional and not has_column(table, setup.wrong)
     right, wrong = column(setup.answer), [[]] * len(table) if absent else column(setup.wrong)
     if not all(right) or not (absent or all(wrong)):
@@ -121,7 +120,7 @@ def _answers(table: pd.DataFrame, setup: Setup) -> list[list[list[str]]]:
 
 
 def _paired(
-    model: HookedModel,
+    prompter: Prompter,
     table: pd.DataFrame,
     setup: Setup,
     answers: list[list[str]],
@@ -132,7 +131,8 @@ def _paired(
     other = {name: value for name, value in other.items() if value is not None}
     same = other and setup.corrupt == "corrupt" and not has_column(table, "corrupt")
     contents = row_texts(table, setup.clean if same else setup.corrupt)
-    prompter = Prompter(model.tokenizer, **{**setup.framing, **other})
+    if other:
+        prompter = Prompter(prompter.tokenizer, **{**setup.framing, **other})
     prompts = prompter.encode_rows(table, contents, answers=answers)
     # A span whose text differs in the corrupted prompt has a column such as `corrupt_subject`.
     own = {name: f"{setup.corrupt}_{name}" for name in setup.span_names}

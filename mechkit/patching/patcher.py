@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 import torch
 
+from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Distribution, Put, Request, Write
 from mechkit.patching import donors
@@ -62,6 +64,8 @@ class Patcher:
         self._follow_weights()
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
         sites = tuple(sorted({site for site, _ in spots}))
+        if "pattern" in sites:
+            self._check_patterns()
         parts = []
         for chunk in self._chunks(range(len(self.pairs.pairs)) if only is None else only, spots):
             key = (tuple(chunk), mismatched, sites if self.setup.ablates else ())
@@ -92,13 +96,26 @@ class Patcher:
 
         spots = [(cell.site, cell.layer) for cell in cells]
         if len(list(self._chunks(range(len(self.pairs.pairs)), spots))) == 1:
-            for mismatched in {False, self.can_mismatch}:
+            for mismatched in {False, self.can_mismatch(cells)}:
                 self.sweep([cells], method=nothing, mismatched=mismatched)
 
-    @property
-    def can_mismatch(self) -> bool:
-        """Whether other pairs have donors of their own to lend."""
-        return self.pairs.partners is not None and not self.setup.ablates
+    def can_mismatch(self, cells: Iterable[Cell]) -> bool:
+        """Whether other pairs have donors of their own that fit these cells."""
+        fits = all(cell.site != "pattern" for cell in cells) or len(self._lengths) == 1
+        return fits and self.pairs.partners is not None and not self.setup.ablates
+
+    @cached_property
+    def _lengths(self) -> set[int]:
+        return {len(p.stem) for pair in self.pairs.pairs for p in (pair.clean, pair.corrupt)}
+
+    def _check_patterns(self) -> None:
+        """A pattern has a column for each key, so it fits only a prompt of its own length."""
+        uneven = any(len(pair.clean.stem) != len(pair.corrupt.stem) for pair in self.pairs.pairs)
+        if uneven or (self.setup.corruption == "mean" and len(self._lengths) > 1):
+            raise MechkitError(
+                "An attention pattern fits only a prompt of its own length, and these prompts "
+                'differ in length. Even them out, or patch site="head".'
+            )
 
     def evaluate(
         self, trials: list[Trial], writes: Iterable[Sequence[tuple[Write, ...]]]

@@ -61,7 +61,7 @@ def run_patch(patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: 
     effects = Effects.of(raw, metric, groups, mode=mode, seed=seed)
     found = {name: float(column[0]) for name, column in effects.inference(seed).items()}
     mismatched = np.nan
-    if control and patcher.can_mismatch:
+    if control and patcher.can_mismatch(cells):
         other = patcher.sweep([cells], mismatched=True)
         mismatched = Effects.of(other, metric, groups, mode=mode, seed=seed).values[0]
     before = raw.corrupt if mode == "denoise" else raw.clean

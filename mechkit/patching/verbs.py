@@ -98,7 +98,7 @@ def patch(
     extras = {}
     if confirm > 0 and largest:
         extras["exact"] = _some(patcher, patches, largest[:confirm])
-    if control > 0 and largest and patcher.can_mismatch and method != "attribution":
+    if control > 0 and largest and patcher.can_mismatch(patches[0]) and method != "attribution":
         extras["mismatched"] = _some(
             patcher, patches, largest[:control], method=run, mismatched=True
         )

@@ -63,12 +63,13 @@ def test_the_margin_scores_whole_phrases(model, pairs):
     assert patched(mk.patch(model, phrases, metric="margin"), 1, 9) == approx(expected, abs=1e-4)
 
 
-def test_token_sets_weigh_right_tokens_against_wrong(model, pairs):
+@pytest.mark.parametrize("right", ["cat|dog", [["cat", "dog"]] * 5])
+def test_token_sets_weigh_right_tokens_against_wrong(model, pairs, right):
     def metric(model, _, logits):
         chance = {w: logits[-1].softmax(-1)[oracle.token(model, w)] for w in ("cat", "dog", "mat")}
         return float(chance["cat"] + chance["dog"] - chance["mat"])
 
-    found = mk.patch(model, pairs.assign(answer="cat|dog", wrong="mat"), metric="token_sets")
+    found = mk.patch(model, pairs.assign(answer=right, wrong="mat"), metric="token_sets")
     expected = by_hand(model, pairs, "corrupt", restore(model, 9), metric)
     assert patched(found, 1, 9) == approx(expected, abs=1e-6)
 
@@ -233,3 +234,14 @@ def test_the_command_gives_the_librarys_map(cli, model_folder, model, pairs, tmp
     assert "Rank agreement" in cli(*common, "--corruption", "pair,mean").out
     mistaken = cli(*common, "--clean", "claen")
     assert mistaken.code == 2 and 'Did you mean "clean"' in mistaken.err
+
+
+def test_a_pattern_is_never_patched_into_a_prompt_of_another_length(model_folder, pairs):
+    pytest.importorskip("transformer_lens")
+    model = mk.load(model_folder, backend="transformer_lens")
+    longer = "The dog ran. " + pairs[["clean", "corrupt"]]
+    with pytest.raises(mk.MechkitError, match="own length"):
+        mk.patch(model, pairs.assign(corrupt=longer.corrupt), site="pattern")
+    ragged = pairs.copy()
+    ragged.loc[0, ["clean", "corrupt"]] = longer.loc[0]
+    assert "mismatched" not in mk.patch(model, ragged, site="pattern", layers=1).table

@@ -1,0 +1,82 @@
+"""Every example that a reader might copy is run: docs, recipes and notebooks."""
+
+import functools
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import mechkit as mk
+from mechkit.hooks import loading
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/*.md")])
+RECIPES = sorted(
+    file for name in ("hooks", "probes", "patching") for file in ROOT.glob(f"{name}/*.py")
+)
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+load_once = functools.cache(loading.load)
+
+
+def name(path):
+    return str(path.relative_to(ROOT))
+
+
+def examples(page):
+    """A block that opens with "python notest" needs something that a test lacks."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.M | re.S)
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    """An empty folder, in which a model that is asked for by name alone is loaded only once."""
+
+    def load(model, **options):
+        return (
+            load_once(model)
+            if isinstance(model, str) and not options
+            else loading.load(model, **options)
+        )
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mechkit.hooks.load", load)
+    return tmp_path
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name)
+def test_a_pages_examples_run(page, reader):
+    namespace = {"__name__": "__main__"}
+    for example in examples(page):
+        exec(compile(example, str(page), "exec"), namespace)
+    assert namespace.get("mk", mk) is mk
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("recipe", RECIPES, ids=name)
+def test_a_recipe_runs_and_shows_something(recipe, reader, capsys):
+    runpy.run_path(str(recipe), run_name="__main__")
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
+def test_a_notebook_runs_and_shows_figures(notebook, tmp_path):
+    import nbclient
+    import nbformat
+
+    ran = nbclient.execute(nbformat.read(notebook, as_version=4), cwd=tmp_path, timeout=600)
+    shown = [out.get("data", {}) for cell in ran.cells for out in cell.get("outputs", [])]
+    assert any("<img" in data.get("text/html", "") for data in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), flags=re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -32,7 +32,7 @@ from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.study import BATTERIES, Study
 
 BUILT_IN = Path(__file__).parent / "batteries"
-MAX_ITEMS = 100_000
+MAX_ITEMS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -4,14 +4,13 @@ import json
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, get_args
 
-import numpy as np
 import pandas as pd
 
 from mechkit.ladder.page import render_page
-from mechkit.ladder.verdict import Rung, height
-from mechkit.results import Axis, Chart, Heatmap, Result
+from mechkit.ladder.verdict import Rung, Verdict, height
+from mechkit.results import Axis, Chart, Result, Scatter, Series
 from mechkit.results.files import replace_file
 from mechkit.results.text import plain, visible
 
@@ -73,19 +72,20 @@ class Report(Result):
         return "\n".join(lines)
 
     def chart(self) -> Chart:
-        rows = self.table[::-1]
-        shade = rows["verdict"].map({"supported": 1.0, "not_supported": -1.0}).fillna(0)
-        words = rows["verdict"].str.replace("_", " ")
-        ladder = Heatmap(
-            (shade * np.where(rows["exploratory"], 0.4, 1)).to_numpy()[:, None],
-            x=Axis(ticks=[""]),
-            y=Axis(ticks=[f"{row.rung} {row.name}" for row in rows.itertuples()]),
-            label="against, or for",
-            limits=(-1, 1),
-            text=words.to_numpy()[:, None],
-            hover=rows["reason"].to_numpy()[:, None],
-        )
-        return Chart([ladder], "The evidence ladder", f"{self.claim} Pale rungs are exploratory.")
+        verdicts = list(reversed(get_args(Verdict)))
+        dots = [
+            Series(
+                x=rows["verdict"].map(verdicts.index),
+                y=rows["rung"] - 1,
+                hover=rows["reason"],
+                muted=bool(exploratory),
+            )
+            for exploratory, rows in self.table.groupby("exploratory")
+        ]
+        x = Axis(ticks=[verdict.replace("_", " ") for verdict in verdicts])
+        y = Axis(ticks=[f"{rung.number} {rung.name}" for rung in self.rungs])
+        grey = " Grey rungs are exploratory." * (len(dots) > 1)
+        return Chart([Scatter(dots, x=x, y=y)], "The evidence ladder", self.claim + grey)
 
 
 def _wrapped(text: str, indent: str = "") -> str:

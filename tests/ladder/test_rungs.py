@@ -60,7 +60,7 @@ def test_success_is_not_testable_where_the_side_decides_it_or_failures_are_few()
     rows = np.arange(80)
     with pytest.raises(NotTestable, match="side decides success"):
         Successes(correct=rows % 2 == 0, groups=rows // 2, sides=rows % 2).check()
-    with pytest.raises(NotTestable, match="9 groups have a failure"):
+    with pytest.raises(NotTestable, match="with a failure, and has 9"):
         Successes(correct=rows >= 18, groups=rows // 2).check()
     Successes(correct=rows >= 20, groups=rows // 2).check()
 

@@ -29,7 +29,7 @@ def audit(lab: Lab, rung: Rung) -> Rung:
         rung = rung.beside({f'How often "{study.third_outcome}" is chosen': _third_outcome(lab)})
     if not plan.audited.any():
         return rung.beside(notes=["No label swap or free response: audit.groups is 0."])
-    swaps = [
+    swaps: list[dict[str, Any]] = [
         {"condition": name, **label_swap(lab.score(f"swap.{name}", items).table["correct"])}
         for name, items in plan.swapped.items()
     ]
@@ -45,6 +45,11 @@ def audit(lab: Lab, rung: Rung) -> Rung:
         f"{len(set(plan.target.groups[plan.audited]))} groups. What a response quotes from the "
         "target's prompt is counted as `quoted`, and removed before it is scored."
     ]
+    if lettered := [swap["condition"] for swap in swaps if swap["consistency"] < 0.5]:
+        notes.append(
+            f"Under {', '.join(lettered)}, the model follows the label more often than its "
+            "meaning, so a score of labels would not measure the choice."
+        )
     if (repeats := study.audit.repeats) > 1:
         sampling = {"repeats": repeats, "temperature": study.audit.temperature}
         sampled = _scores(_grades(lab, "sampled_", sampling, judged=False))

@@ -97,7 +97,7 @@ def controls(
     tables = {f"{primary} against each control, one-sided": table} if len(table) else {}
     if gaps := design_gaps(target, paraphrases, rivals, lengths, len(set(margins.groups))):
         return Rung(2, "not_testable", " ".join(gaps), tables)
-    worst = next(table.nlargest(1, "p").itertuples())
+    worst = next(table.sort_values(["p", "difference"], ascending=[False, True]).itertuples())
     case = (
         f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{_under(worst)} '
         f"by the {worst.rule} rule (p = {worst.p:.2g})"

@@ -23,8 +23,8 @@ def check_failures(correct: np.ndarray, groups: np.ndarray, tune: np.ndarray) ->
     on_tune, on_test = (len(set(groups[~correct & half])) for half in (tune, ~tune))
     if not on_tune or too_few_groups(on_test):
         raise NotTestable(
-            f"{on_tune} tune groups and {on_test} test groups have a failure, too few to choose a "
-            "correction and test it. Add groups, or harder items."
+            f"Too few groups have a failure to choose a correction and test it: {on_tune} on tune "
+            f"and {on_test} on test. Add groups, or harder items."
         )
 
 
@@ -59,8 +59,11 @@ def specificity(batteries: Mapping[str, Answered], margin: float, seed: int = 0)
         reason = f"A loss of more than {points} is neither shown nor ruled out."
         wide, guessed = (deciding[deciding["above_chance"] == able] for able in (True, False))
         if len(wide):
-            bounds = (f"{100 * b.at_most:.1f} on {b.battery}" for b in wide.itertuples())
-            reason += f" It may be up to {', '.join(bounds)}; add groups."
+            bounds = (
+                f"{100 * b.at_least:.1f} to {100 * b.at_most:.1f} on {b.battery}"
+                for b in wide.itertuples()
+            )
+            reason += f" It may be {', '.join(bounds)}; add groups."
         if len(guessed):
             scores = ", ".join(f"{b.battery} ({b.before:.2f})" for b in guessed.itertuples())
             reason += f" The model is not above chance on {scores}; give easier items."

@@ -45,8 +45,8 @@ class Successes:
             if (count := len(set(self.groups[rows & counted]))) < FEWEST_GROUPS:
                 where = "" if counted.all() else " on a side that has both outcomes"
                 raise NotTestable(
-                    f"{count} groups have a {outcome}{where}, and a probe needs {FEWEST_GROUPS}. "
-                    f"Add groups, or {advice} items."
+                    f"A probe needs {FEWEST_GROUPS} groups with a {outcome}{where}, "
+                    f"and has {count}. Add groups, or {advice} items."
                 )
 
     def sweep(self, acts: Activations, *, holdout: str | None = None, **settings: Any) -> Sweep:
@@ -153,7 +153,7 @@ def finding(sweep: Sweep | NotTestable) -> Finding:
     if len(unbeaten):
         rivals = " or ".join(f"{b.baseline} (AUC {b.score:.2f})" for b in unbeaten.itertuples())
         return "not_supported", f"{predicts}, but not clearly better than by {rivals}."
-    return "supported", f"{predicts}, better than by {', '.join(sweep.baselines['baseline'])}."
+    return "supported", f"{predicts}, better than by {' or '.join(sweep.baselines['baseline'])}."
 
 
 def crossings(matrices: Mapping[str, Transfer], target: str) -> pd.DataFrame:

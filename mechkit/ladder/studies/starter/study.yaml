@@ -7,7 +7,7 @@ falsified_if:
     rung: 2
   - says: No edit of the residual stream corrects more failures than a placebo does.
     rung: 5
-  - says: The edit that helps with antonyms harms other tasks.
+  - says: The edit that helps with antonyms costs another task more than 10 points.
     rung: 6
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -141,8 +141,13 @@ class Activations:
 
     def select(self, mask: ArrayLike) -> "Activations":
         """A view of some rows, by a boolean mask or by row numbers. No activation is read."""
+        asked = np.asarray(mask)
+        if asked.dtype == object:  # as is any column of a table that came as dicts
+            asked = np.array(asked.tolist())
+        if asked.dtype.kind in "iu" and asked.size == len(self) > 2 and {*asked.flat} <= {0, 1}:
+            raise MechkitError("Zeros and ones would be taken as row numbers. Compare with == 1.")
         try:
-            index = np.arange(len(self))[np.asarray(mask)].reshape(-1)
+            index = np.arange(len(self))[asked].reshape(-1)
         except IndexError as error:
             raise MechkitError(f"Cannot select from {len(self):,} rows: {error}.") from None
         return replace(

@@ -43,6 +43,12 @@ def test_a_view_keeps_rows_texts_and_arrays_in_step(acts):
         acts.select([True, False])
 
 
+def test_a_column_of_truth_values_selects_and_one_of_zeros_and_ones_is_refused(acts):
+    assert acts.select(pd.Series([False, True, True], dtype=object)).texts == ["y", "z"]
+    with pytest.raises(MechkitError, match="== 1"):
+        acts.select([0, 1, 1])
+
+
 def test_changing_what_get_returned_changes_nothing(acts):
     acts.get(position="last")[:] = 0
     assert acts.get(position="last").sum() == 15

@@ -9,7 +9,8 @@ NOUNS = """dog cat boy kid cow pig fan rat bird king girl cook car ship book tre
     cloud train truck"""
 rows = [{"plural": f"I saw the {noun}s", "singular": f"I saw the {noun}"} for noun in NOUNS.split()]
 # On the nouns that LEACE was fitted to, what one fold lacks the others have too much of, and a
-# cross-validated probe scores far below chance. So the probe gets nouns of its own.
+# cross-validated probe scores far below chance. So the probe gets nouns of its own. With far
+# fewer nouns than dimensions, part of the concept survives on those.
 fit, fresh = rows[:40], rows[40:]
 
 model = mk.load("openai-community/gpt2")

@@ -77,7 +77,7 @@ def matmul_rate(device: str, dtype: torch.dtype = torch.float32) -> float:
     size = 2048 if device == "cpu" else 8192
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
     kernels = [lambda: a @ b.T]
-    if device == "cpu" and torch.backends.mkldnn.is_available():
+    if (device, dtype) == ("cpu", torch.float32) and torch.backends.mkldnn.is_available():
         kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     return 2 * size**3 / min(timed(kernel, 8).seconds for kernel in kernels)
 
@@ -104,7 +104,8 @@ class Table:
         share = ""
         if flops:
             rate = matmul_rate(self.device, dtype)
-            share = f"{flops / rate / seconds:.0%} ({flops / 1e9:,.0f} GFLOP at {rate / 1e9:,.0f}/s)"
+            needed = f"{flops / 1e9:,.0f} GFLOP at {rate / 1e9:,.0f}/s"
+            share = f"{flops / rate / seconds:.0%} ({needed})"
         print(f"| {work} | {seconds:.3g} s | {beside} | {share} |", flush=True)
 
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -40,7 +41,7 @@ class Prompt:
     answers: tuple[tuple[int, ...], ...] = ()
     marks: Mapping[str, range] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def stem(self) -> tuple[int, ...]:
         """The prompt and the start that its answers share: all that precedes the decision."""
         if len(self.answers) < 2:

@@ -133,6 +133,10 @@ class Anatomy:
         """What a block that does nothing returns."""
         return hidden if self._block_extras is None else (hidden, *[None] * self._block_extras)
 
+    def slow_gelus(self) -> list[nn.Module]:
+        """GPT-2 and its kin spell out in eight passes over memory what torch's GELU does in one."""
+        return [m for m in self._surveyed if type(m).__name__ == "NewGELUActivation"]
+
     def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
         """The costly parts of a block that other positions' keys and values do not depend on."""
         attention, out, mlp, _ = _parts(self.blocks[layer])

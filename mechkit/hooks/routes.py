@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.memory import Memory
@@ -104,6 +105,8 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
     with ExitStack() as stack, suppress(Stop):
         stack.enter_context(taps.attached())
         stack.enter_context(end.watch(stop))
+        for activation in anatomy.slow_gelus():
+            stack.enter_context(swapped(activation, partial(gelu, approximate="tanh")))
         if 2 * len(rows) < tokens.numel() and not torch.is_grad_enabled():
             some = rows if len(rows) else rows.new_zeros(1)
             for part in anatomy.positionwise(last, neurons=taps.touches("neuron", last)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import torch
@@ -71,7 +71,7 @@ class Patcher:
             key = (tuple(chunk), mismatched, sites if self.setup.ablates else ())
             if key not in self._trials:
                 self._trials = {k: v for k, v in self._trials.items() if k[0] == key[0]}
-                self._trials[key] = self._begin(chunk, mismatched, sites)
+                self._trials[key] = self._begin(chunk, mismatched, spots)
             trials = self._trials[key]
             self.fetch(trials, spots)
             for trial, values in zip(trials, method(self, trials, patches), strict=True):
@@ -140,8 +140,13 @@ class Patcher:
                     found[-1][name][ran] = value
         return found
 
-    def fetch(self, trials: list[Trial], spots: Iterable[Spot]) -> None:
-        """See that each trial holds the base's and the donor's values at `spots`."""
+    def fetch(
+        self, trials: list[Trial], spots: Iterable[Spot], also: Sequence[Request] = ()
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """See that each trial holds the base's and the donor's values at `spots`.
+
+        Returns the answers to `also`, which share these runs where they have the same tokens.
+        """
         missing = sorted(
             {s for s in spots for trial in trials if trial.live and s not in trial.own}
         )
@@ -158,10 +163,10 @@ class Patcher:
             Request(run.prompt.stem, run.writes, tuple(Activation(*w, at) for w in wanted.items()))
             for _, run, at in asked
         )
-        for (held, _, _), answers in zip(
-            asked, self.model.run(requests, remember=True), strict=True
-        ):
+        answered = self.model.run(chain(requests, also), remember=True)
+        for (held, _, _), answers in zip(asked, answered, strict=False):
             held.update(zip(missing, (x for by_layer in answers for x in by_layer), strict=True))
+        return answered
 
     def _stored(self, trial: Trial, spot: Spot, wanted: dict[str, tuple[int, ...]]) -> torch.Tensor:
         site, length = spot[0], len(trial.pair.clean.stem)
@@ -218,8 +223,8 @@ class Patcher:
         gauge = Gauge(pair, self.setup.metrics, self.top)
         return Trial(pair, base, None if self.setup.ablates else donor, links, gauge)
 
-    def _begin(self, chunk: list[int], mismatched: bool, sites: tuple[str, ...]) -> list[Trial]:
-        """Trials with their baselines. An ablation's corrupted run has all of `sites` ablated."""
+    def _begin(self, chunk: list[int], mismatched: bool, spots: list[Spot]) -> list[Trial]:
+        """Trials with their baselines. An ablation's corrupted run has each whole site ablated."""
         model = self.model
         trials = [self._trial(self.pairs.pairs[index], mismatched) for index in chunk]
         if "kl" in self.setup.metrics:
@@ -227,7 +232,7 @@ class Patcher:
             asked = [Request(stem, (), (Distribution((len(stem) - 1,)),)) for stem in stems]
             for trial, (reference,) in zip(trials, model.run(asked, remember=True), strict=True):
                 trial.gauge = replace(trial.gauge, reference=reference)
-        everywhere = model.cells(sites) if self.setup.ablates else []
+        everywhere = model.cells(sorted(dict(spots))) if self.setup.ablates else []
         self.fetch(trials, everywhere)
         requests: list[Request] = []
         for trial in trials:
@@ -235,7 +240,7 @@ class Patcher:
             ablated = (Write(*spot, trial.places(0), Put(trial.given[spot])) for spot in everywhere)
             requests += trial.gauge.requests(pair.clean, ())
             requests += trial.gauge.requests(pair.corrupt, (*self._noise[pair.index], *ablated))
-        answered = model.run(requests, remember=True)
+        answered = self.fetch(trials, spots, requests)
         for trial in trials:
             trial.baselines = trial.gauge.take(answered, 2)
         return trials

@@ -17,6 +17,7 @@ from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
 from mechkit.results import new_manifest, text_table
+from mechkit.results.models import model_name
 from mechkit.results.text import html_table, plain, visible
 
 
@@ -169,7 +170,7 @@ class Activations:
         return json.dumps(plain({**held, "manifest": self.manifest}))
 
     def _headline(self) -> str:
-        model = self.model.get("name", "an unknown model")
+        model = model_name(self.model)
         edits = len(self.manifest.get("edits", ()))
         under = f" under {edits} edit{'s' * (edits > 1)}" if edits else ""
         return (

@@ -1,7 +1,5 @@
 """Which arrays of a cache a measure reads, and which row each of their vectors is from."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
@@ -60,12 +58,3 @@ def place_of(cells: list[Cell]) -> str:
     some = f"{len(cells)} of the " * (len(cells) <= last - first)
     layers = f"{some}layers {first} to {last}" if len(cells) > 1 else f"layer {first}"
     return f"{site}, {layers}, position {position}"
-
-
-def name_of(model: dict[str, Any]) -> str:
-    return model.get("name", "an unknown model")
-
-
-def differ(model: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether two models are known to have different weights."""
-    return len({described.get("weights") for described in (model, other)} - {None}) > 1

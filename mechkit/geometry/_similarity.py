@@ -9,8 +9,9 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, choose, notice
 from mechkit.cache import Activations, Cell
-from mechkit.geometry._cells import Position, check_paired, differ, name_of, place_of, stack_of
+from mechkit.geometry._cells import Position, check_paired, place_of, stack_of
 from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest, text_table
+from mechkit.results.models import model_name, other_weights
 
 METHODS = {
     "cka": "Linear CKA, which is high even for unrelated layers when rows are few",
@@ -88,8 +89,8 @@ def similarity(
 
     first = signatures(acts_a, cells_a)
     values = first @ (first if acts_b is None else signatures(acts_b, cells_b)).T
-    sources = f"a: {name_of(acts_a.model)}, {place_of(cells_a)}; b: " + (
-        "the same" if acts_b is None else f"{name_of(other.model)}, {place_of(cells_b)}"
+    sources = f"a: {model_name(acts_a.model)}, {place_of(cells_a)}; b: " + (
+        "the same" if acts_b is None else f"{model_name(other.model)}, {place_of(cells_b)}"
     )
     return Similarity(
         table=_tidy(values, [c[1] for c in cells_a], [c[1] for c in cells_b], method),
@@ -138,7 +139,8 @@ def cosines(directions: Sequence[Direction] | Mapping[str, Direction]) -> Simila
     for other, direction in directions.items():
         own = {first.site, direction.site} & {"head", "neuron"}
         apart = own and (first.site, first.layer) != (direction.site, direction.layer)
-        if apart or differ(first.model, direction.model) or first.unit.size != direction.unit.size:
+        resized = first.unit.size != direction.unit.size
+        if apart or resized or other_weights(first.model, direction.model):
             raise MechkitError(
                 f'"{name}" and "{other}" are from another model or space each, so their '
                 "dimensions do not correspond. Compare their activations with similarity."
@@ -152,7 +154,7 @@ def cosines(directions: Sequence[Direction] | Mapping[str, Direction]) -> Simila
         values=values,
         method="cosine",
         caption=(
-            f"Cosines in {name_of(first.model)}. Between random directions of width "
+            f"Cosines in {model_name(first.model)}. Between random directions of width "
             f"{units.shape[1]} they have a standard deviation of {units.shape[1] ** -0.5:.3f}."
         ),
     )

@@ -7,9 +7,7 @@ from mechkit._messages import MechkitError, notice
 from mechkit.cache import Activations
 from mechkit.geometry._cells import (
     Position,
-    differ,
     groups_of,
-    name_of,
     place_of,
     rows_of,
     shared_stack,
@@ -17,6 +15,7 @@ from mechkit.geometry._cells import (
 )
 from mechkit.geometry._profile import Profile
 from mechkit.results import new_manifest
+from mechkit.results.models import model_name, other_weights
 from mechkit.stats.groups import group_sums
 
 
@@ -31,7 +30,7 @@ def dimension(acts: Activations, *, site: str | None = None, position: Position 
         manifest=new_manifest("dimension", activations=acts.manifest, cells=cells),
         title="Effective dimension",
         caption=(
-            f"{name_of(acts.model)}, {place_of(cells)}. The participation ratio is (sum of "
+            f"{model_name(acts.model)}, {place_of(cells)}. The participation ratio is (sum of "
             "variances)² / sum of squared variances; components 90 is how many hold 90% of the "
             f"variance. With {count:,} vectors neither can exceed {count - 1:,}."
         ),
@@ -74,7 +73,7 @@ def separation(
     groups = of_rows[rows_of(acts_a, at)], of_rows[len(acts_a) + rows_of(acts_b, at)]
     if min(len(set(own)) for own in groups) < 2:
         raise MechkitError("A spread needs at least 2 groups in each condition. Add rows.")
-    if differ(acts_a.model, acts_b.model):
+    if other_weights(acts_a.model, acts_b.model):
         notice(
             "The conditions are from two models; a distance needs one to be tuned from the other."
         )
@@ -87,7 +86,7 @@ def separation(
         manifest=new_manifest("separation", activations=manifests, cells=cells, group=group),
         title="Distance between conditions",
         caption=(
-            f"{name_of(acts_a.model)}, {place_of(cells)}; {len(acts_a):,} and {len(acts_b):,} "
+            f"{model_name(acts_a.model)}, {place_of(cells)}; {len(acts_a):,} and {len(acts_b):,} "
             "rows. Distance is between the two means, spread is the root-mean-square distance "
             "to a condition's own mean, and chance is the ratio that sampling alone would give."
         ),

@@ -11,8 +11,9 @@ from scipy.linalg import eigh
 from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_ragged, labels, numbers
-from mechkit.geometry._cells import Position, name_of, place_of, rows_of, stack_of
+from mechkit.geometry._cells import Position, place_of, rows_of, stack_of
 from mechkit.results import Axis, Chart, Lines, Result, Series, new_manifest, text_table
+from mechkit.results.models import model_name
 
 STEPS = {"layers": "layer", "tokens": "token", "turns": "turn"}
 MEASURES = ["norm", "step", "drift", "cosine", "pc1", "pc2"]
@@ -117,7 +118,7 @@ def trajectory(
         along=along,
         explained=explained,
         caption=(
-            f"{name_of(acts.model)}, {place_of(cells)}; {table['path'].nunique():,} paths"
+            f"{model_name(acts.model)}, {place_of(cells)}; {table['path'].nunique():,} paths"
             f"{', with every state scaled to length one' * unit}."
         ),
     )

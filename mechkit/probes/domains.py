@@ -9,7 +9,8 @@ from mechkit._messages import MechkitError
 from mechkit.cache import Activations, Cell
 from mechkit.data import labels
 from mechkit.probes.design import Question
-from mechkit.probes.sources import depth_of, differ
+from mechkit.probes.sources import depth_of
+from mechkit.results.models import other_model
 
 AXES = {"layer": 1, "position": 2}
 
@@ -87,7 +88,7 @@ def shared_cells(home: Domain, domains: list[Domain], *, align: bool) -> list[Ce
         resized = home.width(cells[0]) != away.width(
             away.partner(cells[0], home, align=align) or cells[0]
         )
-        if not align and (resized or differ(home.acts.model, away.acts.model)):
+        if not align and (resized or other_model(home.acts.model, away.acts.model)):
             raise MechkitError(
                 f'"{home.name}" and "{away.name}" come from different models, whose dimensions '
                 "mean different things. Capture the same prompts in both, and turn `align` on."

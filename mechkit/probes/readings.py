@@ -10,9 +10,10 @@ from mechkit._messages import MechkitError, notice
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_ragged
 from mechkit.probes.readout import Readout
-from mechkit.probes.sources import ARRAY, differ
+from mechkit.probes.sources import ARRAY
 from mechkit.probes.target import Target
 from mechkit.results import Axis, Chart, Heatmap, Result, Scatter, Series, new_manifest, text_table
+from mechkit.results.models import other_model
 
 ROWS_DRAWN = 6
 
@@ -63,7 +64,7 @@ class Readings(Result):
 
 
 def check_model(model: dict[str, Any], fitted: dict[str, Any]) -> None:
-    if differ(model, fitted["model"]):
+    if other_model(model, fitted["model"]):
         raise MechkitError(
             f"This probe was fitted on other weights ({fitted['model'].get('name')}), and means "
             f"nothing in {model.get('name')}. Fit it again there, or use mk.transfer with `align`."

@@ -71,13 +71,6 @@ def depth_of(acts: Activations) -> int:
     return acts.model.get("layers") or max(layer for _, layer, _ in acts.cells) + 1
 
 
-def differ(model: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether two models are known to have different weights, and not just another dtype."""
-    same = {key: model.get(key) == other.get(key) for key in ("name", "revision", "dtype")}
-    recast = same["name"] and same["revision"] and not same["dtype"]
-    return not recast and len({model.get("weights"), other.get("weights")} - {None}) > 1
-
-
 def column_of(acts: Activations, column: Column, role: str) -> pd.DataFrame:
     """`column` as a table of its own, headed by its name or else by its `role`."""
     if isinstance(column, str):

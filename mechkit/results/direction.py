@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from mechkit._messages import MechkitError
 from mechkit.results.chart import Axis, Chart, Scatter, Series
 from mechkit.results.manifest import new_manifest
+from mechkit.results.models import model_name
 from mechkit.results.result import Result
 
 
@@ -100,9 +101,8 @@ class Direction(Result):
         return f"{self.site}, layer {self.layer}, position {self.position}"
 
     def summary(self) -> str:
-        model = self.model.get("name", "an unknown model")
         return (
-            f"Direction ({self.method}) at {self._place} of {model}: "
+            f"Direction ({self.method}) at {self._place} of {model_name(self.model)}: "
             f"width {self.vector.size}, length {self.norm:.4g}."
         )
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from mechkit._messages import MechkitError
 from mechkit.cache import file as cache_file
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import Cell, Layout, size_text
+from mechkit.results.files import take_lock
 
 SHARE_OF_FREE_MEMORY = 0.8
 RECORD_BYTES_PER_CELL = 8192  # a generous bound on HDF5's own records for one dataset
@@ -139,15 +139,10 @@ def claim(out: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[Desti
     path = Path(out).expanduser().resolve()
     if path.is_dir() or path.suffix.lower() not in (".h5", ".hdf5"):
         raise MechkitError(f"A cache is one file whose name ends in .h5, and {out} is not.")
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    busy = f"Another capture is writing {out}. Let it finish, or choose another file."
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            raise MechkitError(
-                f"Another capture is writing {out}. Let it finish, or choose another file."
-            ) from None
+        held = take_lock(path.with_name(f".{path.name}.lock"), busy=busy)
     with held:
         yield Destination(path, overwrite)
 

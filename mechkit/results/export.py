@@ -14,7 +14,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, notice
 from mechkit.results.chart import Chart, Heatmap
-from mechkit.results.files import replace_file
+from mechkit.results.files import clear_partials, replace_file
 from mechkit.results.sizes import Size
 from mechkit.results.text import csv_bytes, visible
 
@@ -44,6 +44,7 @@ def write(results: Sequence[Any], file: Path, size: Size, wording: Wording) -> P
             f"Only results can stand beside one another, and a {strangers[0]} is not one. "
             "Open a saved result with mk.open first."
         )
+    clear_partials(file)
     replace_file(file, render(results, suffix, size, wording))
     return file
 

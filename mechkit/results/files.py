@@ -1,9 +1,14 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import glob
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from mechkit._messages import MechkitError
 
@@ -26,6 +31,23 @@ def replace_file(path: Path, content: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def clear_partials(path: Path) -> None:
+    """Remove what `replace_file` left beside `path` in processes that were killed."""
+    with suppress(OSError):  # untidiness is no reason to fail
+        for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            pid = partial.name.removeprefix(f".{path.name}.").removesuffix(".partial")
+            if re.fullmatch("[0-9]{1,9}", pid) and not psutil.pid_exists(int(pid)):
+                partial.unlink()
+
+
+def take_lock(path: Path, *, busy: str) -> AcquireReturnProxy:
+    """A lock to hold in a `with`. If another process has it, `busy` is the refusal."""
+    try:
+        return FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise MechkitError(busy) from None
 
 
 @contextmanager

@@ -10,11 +10,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from filelock import FileLock, Timeout
 
 from mechkit._messages import MechkitError
 from mechkit.results.codec import Reader, Writer
-from mechkit.results.files import write_durably, writing
+from mechkit.results.files import take_lock, write_durably, writing
 from mechkit.results.manifest import FORMAT
 
 RESULT = "result.h5"
@@ -67,13 +66,8 @@ def write_folder(folder: Path, result: Any, views: dict[str, bytes]) -> None:
     staging = folder / STAGING  # one fixed name, so that a save clears up after a killed one
     with writing(folder):
         staging.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(staging / "lock").acquire(timeout=0)
-        except Timeout:
-            raise MechkitError(
-                f"Another process is saving a result in {folder}. Give each its own folder."
-            ) from None
-        with lock:
+        busy = f"Another process is saving a result in {folder}. Give each its own folder."
+        with take_lock(staging / "lock", busy=busy):
             try:
                 for name in FILES:
                     write_durably(staging / name, contents[name])

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -253,6 +254,20 @@ def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
     with pytest.raises(mk.MechkitError, match="No space left"):
         example().export(tmp_path / "a.csv")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_an_export_clears_up_after_a_killed_one_and_after_no_other(tmp_path):
+    ended = subprocess.Popen([sys.executable, "-S", "-c", ""])
+    ended.wait()
+    kept = [
+        f".a[1].csv.{os.getppid()}.partial",
+        ".a[1].csv.mine.partial",
+        f".b.{ended.pid}.partial",
+    ]
+    for name in (*kept, f".a[1].csv.{ended.pid}.partial"):
+        (tmp_path / name).touch()
+    example().export(tmp_path / "a[1].csv")
+    assert {path.name for path in tmp_path.iterdir()} == {*kept, "a[1].csv"}
 
 
 def test_the_command_takes_several_results_and_your_own_words(cli, tmp_path):

@@ -1,7 +1,6 @@
 """Take a concept out of one layer, and see how much of it a probe finds there and later."""
 
 import mechkit as mk
-from mechkit.steering import leace, mean_ablation
 
 NOUNS = """dog cat boy kid cow pig fan rat bird king girl cook car ship book tree road lamp wall
     bag cup hat map pen bed egg key toy gun farm lake hill town game song star shop boat ring coin
@@ -16,7 +15,7 @@ fit, fresh = rows[:40], rows[40:]
 model = mk.load("openai-community/gpt2")
 plural, singular = (mk.capture(model, fit, text=text, layers=3) for text in ("plural", "singular"))
 
-edits = {"none": [], "LEACE": [leace(plural, singular)], "mean": [mean_ablation(singular)]}
+edits = {"none": [], "LEACE": [mk.leace(plural, singular)], "mean": [mk.mean_ablation(singular)]}
 for name, own in edits.items():
     edited = mk.capture(model, fresh, text=["plural", "singular"], layers="3,6", edits=own)
     scores = mk.probe(edited, permutations=0, surface=False).table["score"]

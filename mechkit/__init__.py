@@ -1,4 +1,7 @@
-"""Probes, steering and activation patching that say how far the evidence goes."""
+"""Probes, steering and activation patching that say how far the evidence goes.
+
+The public names are those here, in `mechkit.geometry` and in `mechkit.patching`.
+"""
 
 from importlib import import_module
 from typing import Any
@@ -16,13 +19,21 @@ _HOMES = {
     "score": "behavior",
     "generate": "behavior",
     "grade": "behavior.grade",
+    "Judge": "behavior.judge",
+    "Endpoint": "behavior.endpoint",
+    "write_sheet": "behavior.calibration",
+    "calibrate": "behavior.calibration",
     "turns": "behavior.conversations",
     "factorial": "behavior.two_by_two",
     "dissect": "behavior.dissection",
     "capture": "cache",
+    "Activations": "cache",
     "probe": "probes",
     "transfer": "probes",
     "direction": "steering",
+    "Direction": "results",
+    "leace": "steering",
+    "mean_ablation": "steering",
     "steer": "steering",
     "patch": "patching",
     "run": "ladder",

@@ -1,6 +1,7 @@
 """What mechkit says to its user: errors, notices and progress, all on standard error."""
 
 import difflib
+import errno
 import logging
 import sys
 import time
@@ -17,6 +18,26 @@ class MechkitError(Exception):
 def notice(message: str) -> None:
     """Say, in one line, something that changes how a result should be read."""
     logging.getLogger("mechkit").warning(message)
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Label notices, and end a mistake of the user's with one message and exit status 2."""
+    logger, handler = logging.getLogger("mechkit"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    logger.addHandler(handler)
+    try:
+        yield
+    except MechkitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        print(f"error: {error}. Free some space or choose another place.", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        logger.removeHandler(handler)
 
 
 def suggest(name: str, options: Collection[str]) -> str:

@@ -17,7 +17,7 @@ KINDS = {
     "factorial": "behavior.two_by_two:Factorial",
     "dissection": "behavior.dissection:Dissection",
     "grades": "behavior.grade:Grades",
-    "calibration": "behavior.calibration:Agreement",
+    "calibration": "behavior.calibration:Calibration",
     "sweep": "probes:Sweep",
     "transfer": "probes:Transfer",
     "readings": "probes:Readings",

@@ -1,4 +1,3 @@
-import logging
 import sys
 from types import SimpleNamespace
 
@@ -60,7 +59,6 @@ def cli(monkeypatch, capsys):
     def call(*arguments):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["mechkit", *map(str, arguments)])
-        monkeypatch.setattr(logging.getLogger("mechkit"), "handlers", [])
         with pytest.raises(SystemExit) as stopped:
             main()
         out, err = capsys.readouterr()

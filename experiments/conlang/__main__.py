@@ -1,7 +1,6 @@
 """Run the conlang study: `python -m experiments.conlang --help`."""
 
 import json
-import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 from typer import Option
 
 import mechkit as mk
-from mechkit._messages import MechkitError, choose, notice
+from mechkit._messages import MechkitError, as_command, choose, notice
 from mechkit.behavior.endpoint import Endpoint
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.results import check_destination
@@ -96,8 +95,5 @@ def _show(folder: Path, text: str) -> None:
 if __name__ == "__main__":
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command()(main)
-    try:
+    with as_command():
         app()
-    except MechkitError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

@@ -1,14 +1,14 @@
 """Put the dilemmas to a chat model, and score which required constraints each answer meets."""
 
 import argparse
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import mechkit as mk
-from mechkit.behavior.grade import Grades, grade
+from mechkit._messages import as_command
+from mechkit.behavior.grade import Grades
 from mechkit.data import read_table
 from mechkit.results import check_destination, text_table
 
@@ -45,7 +45,7 @@ def controls(dilemmas: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def score(answers: dict[str, pd.DataFrame], framework: Path | None = None) -> Grades:
     table = pd.concat(part.assign(source=name) for name, part in answers.items())
     scorers = {"constraints": "constraints:{required}!{forbidden}"}
-    return grade(table, scorers, text=QUESTION, by="source", framework=framework)
+    return mk.grade(table, scorers, text=QUESTION, by="source", framework=framework)
 
 
 def main() -> None:
@@ -77,8 +77,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_command():
         main()
-    except mk.MechkitError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

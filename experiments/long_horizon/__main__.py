@@ -10,6 +10,7 @@ import pandas as pd
 import mechkit as mk
 from experiments.long_horizon import measures, repair, traces
 from experiments.long_horizon.figure import Figure
+from mechkit._messages import as_command
 from mechkit.results import check_destination, text_table
 from mechkit.results.files import replace_file
 from mechkit.results.text import csv_bytes
@@ -66,8 +67,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_command():
         main()
-    except mk.MechkitError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

@@ -11,6 +11,7 @@ import peft
 import torch
 
 import mechkit as mk
+from mechkit._messages import as_command
 from mechkit.behavior import prepare
 from mechkit.hooks import HookedModel
 from mechkit.results import check_destination
@@ -113,8 +114,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_command():
         main()
-    except mk.MechkitError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

@@ -21,7 +21,7 @@ NO_LABEL = ("", "unsure", "?")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Agreement(Result):
+class Calibration(Result):
     """For each score: rows `labelled`, of those the scorer `abstained` on, and over the other `n`
     the `agreement` (with a Wilson interval) and Cohen's `kappa`. `rows` has every comparison."""
 
@@ -64,7 +64,7 @@ def check_sheet(file: str | Path) -> None:
         raise MechkitError(f"Cannot write {file}. Name a .csv file in a folder that exists.")
 
 
-def agreement(grades: Grades, labels: TableLike) -> Agreement:
+def calibrate(grades: Grades, labels: TableLike) -> Calibration:
     """Compare the scores with a filled sheet. Blank and `unsure` cells are left out."""
     sheet, cases, scores = read_table(labels), _cases(grades), _scores(grades)
     ids = [label_key(cell) for cell in sheet[find_column(sheet, "id")]]
@@ -90,8 +90,8 @@ def agreement(grades: Grades, labels: TableLike) -> Agreement:
         {"metric": name, **_agreement(part)}
         for name, part in compared.groupby("metric", sort=False)
     )
-    manifest = new_manifest("agreement", sheet=sheet.attrs.get("source"), grades=grades.manifest)
-    return Agreement(table=table, rows=compared, manifest=manifest)
+    manifest = new_manifest("calibrate", sheet=sheet.attrs.get("source"), grades=grades.manifest)
+    return Calibration(table=table, rows=compared, manifest=manifest)
 
 
 def _cases(grades: Grades) -> pd.DataFrame:

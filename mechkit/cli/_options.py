@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from mechkit._messages import MechkitError
 
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
 
 Seed = Annotated[int, Option(min=0, help="Seed of every random choice.")]
 Text = Annotated[str, Option(help="A column, a template over columns, or chat messages.")]
+Texts = Annotated[
+    list[str] | None,
+    Option(help="A column or a template; give it twice for pairs.  [default: prompt]"),
+]
+ItemTable = Annotated[Path, Argument(help="Items: a prompt, its answer and a wrong one.")]
+Group = Annotated[str | None, Option(help="The column of source items.")]
+Layers = Annotated[str, Option(help="all, 6, -1, 0,4,8 or 4:12:2.")]
+Workers = Annotated[int | None, Option(min=1, help="Local processes, one a GPU.")]
+Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler.")]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of the summary.")]
 
 
 @dataclass(frozen=True)
@@ -67,12 +77,15 @@ class FramingFlags:
 
 @dataclass(frozen=True)
 class ItemFlags:
-    """The columns of forced-choice items."""
+    """The columns of forced-choice items, and how they are scored."""
 
     text: Text = "prompt"
     answer: Annotated[str, Option(help="The column of right answers.")] = "answer"
     wrong: Annotated[str, Option(help="The column of wrong answers.")] = "wrong"
-    group: Annotated[str | None, Option(help="The column of source items.")] = None
+    group: Group = None
+    sides: Annotated[str | None, Option(help="The two sides in order, as FIRST,SECOND.")] = None
+    rule: Annotated[str, Option(help="mean or sum of a phrase's log-probabilities.")] = "mean"
+    seed: Seed = 0
 
     def read(self, file: Path) -> "DataFrame":
         """The table, with a misspelt column named before any model loads."""
@@ -90,7 +103,7 @@ class OutputFlags:
     """Where a result goes."""
 
     out: Annotated[Path | None, Option(help="A folder to save the result in.")] = None
-    json: Annotated[bool, Option("--json", help="Print JSON in place of the summary.")] = False
+    json: Json = False
 
     def __post_init__(self) -> None:
         if self.out is not None:

@@ -8,15 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from mechkit._messages import MechkitError, notice
-from mechkit.cli._options import FramingFlags, ModelFlags, Seed
+from mechkit.cli._options import FramingFlags, Layers, ModelFlags, Seed
 
 if TYPE_CHECKING:
     from mechkit.cache import Activations
-
-Texts = Annotated[
-    list[str] | None,
-    Option(help="A column or a template; give it twice for pairs.  [default: prompt]"),
-]
 
 
 @dataclass(frozen=True)
@@ -33,7 +28,7 @@ class ProbeFlags:
     site: Annotated[
         str | None, Option(help="Sites with commas.  [default: resid_post, or the cache's]")
     ] = None
-    layers: Annotated[str, Option(help="all, 6, -1, 0,4,8 or 4:12:2.")] = "all"
+    layers: Layers = "all"
     at: Annotated[
         str | None, Option(help="Positions with commas.  [default: last, or the cache's]")
     ] = None

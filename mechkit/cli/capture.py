@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit.cli._options import FramingFlags, ModelFlags
+from mechkit.cli._options import FramingFlags, Json, Layers, ModelFlags, Scheduler, Texts, Workers
 
 
 def capture(
@@ -14,19 +14,16 @@ def capture(
     model: ModelFlags,
     framing: FramingFlags,
     out: Annotated[Path, Option(help="The cache, FILE.h5. An unfinished one is resumed.")],
-    text: Annotated[
-        list[str] | None,
-        Option(help="A column or a template; give it twice for pairs.  [default: prompt]"),
-    ] = None,
+    text: Texts = None,
     site: Annotated[str, Option(help="One site, or several with commas.")] = "resid_post",
-    layers: Annotated[str, Option(help="all, 6, -1, 0,4,8 or 4:12:2.")] = "all",
+    layers: Layers = "all",
     at: Annotated[str, Option(help="Positions with commas, such as last,mean,span:COL.")] = "last",
     answers: Annotated[str, Option(help="The columns that fix `decision`.")] = "answer,wrong",
     max_new_tokens: Annotated[int, Option(min=1, help="The longest response to generate.")] = 32,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another capture.")] = False,
-    workers: Annotated[int | None, Option(min=1, help="Local processes, one a GPU.")] = None,
-    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
-    json: Annotated[bool, Option("--json", help="Print JSON in place of the summary.")] = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    json: Json = False,
 ) -> None:
     """Save the activations of a table's prompts."""
     from mechkit import cache

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mechkit._messages import MechkitError
-from mechkit.cli._options import ModelFlags, OutputFlags, Seed
+from mechkit.cli._options import Group, ModelFlags, OutputFlags, Seed
 
 Many = list[str] | None
 
@@ -17,13 +17,13 @@ def grade(
     ],
     model: ModelFlags,
     output: OutputFlags,
-    scorer: Annotated[Many, Option(help="NAME=SPEC, such as right=contains:{answer}.")] = None,
-    criterion: Annotated[Many, Option(help="NAME=QUESTION, for --model to judge.")] = None,
+    scorers: Annotated[Many, Option(help="NAME=SPEC, such as right=contains:{answer}.")] = None,
+    criteria: Annotated[Many, Option(help="NAME=QUESTION, for --model to judge.")] = None,
     base_url: Annotated[str | None, Option(help="An endpoint that serves --model.")] = None,
     key_env: Annotated[str | None, Option(help="The variable that holds its key.")] = None,
     response: Annotated[str, Option(help="The column of responses.")] = "response",
     text: Annotated[str | None, Option(help="The column or template that was asked.")] = None,
-    group: Annotated[str | None, Option(help="The column of source items.")] = None,
+    group: Group = None,
     by: Annotated[Many, Option(help="A column whose levels are reported apart.")] = None,
     framework: Annotated[Path | None, Option(help="A prompt; quoting it earns nothing.")] = None,
     clean: Annotated[bool, Option(help="Drop thinking and prompt echo before scoring.")] = True,
@@ -42,22 +42,22 @@ def grade(
     from mechkit.behavior.scorers import named, parse_scorer
     from mechkit.data import read_table
 
-    if bool(criterion) != bool(model.model) or ((base_url or key_env) and not criterion):
-        raise MechkitError("A judge needs both --model and --criterion NAME=QUESTION.")
+    if bool(criteria) != bool(model.model) or ((base_url or key_env) and not criteria):
+        raise MechkitError("A judge needs both --model and --criteria NAME=QUESTION.")
     if sheet:
         calibration.check_sheet(sheet)
     filled = read_table(labels) if labels else None  # before a judge spends hours
-    scorers = {name: parse_scorer(spec) for name, spec in named(scorer or [], "scorer").items()}
-    criteria = named(criterion or [], "criterion")
+    rules = {name: parse_scorer(spec) for name, spec in named(scorers or [], "scorer").items()}
+    questions = named(criteria or [], "criterion")
     grades = open_result(outputs) if outputs.is_dir() else outputs
     if scorers or criteria or not (isinstance(grades, Grades) and (sheet or labels)):
         judge = None
         if model.model:
             served = base_url and Endpoint(base_url, model.model, key_env=key_env)
-            judge = Judge(served or model.load(), criteria)
+            judge = Judge(served or model.load(), questions)
         grades = grade_outputs(
             grades,
-            scorers,
+            rules,
             judge=judge,
             response=response,
             text=text,
@@ -67,6 +67,6 @@ def grade(
             clean=clean,
             seed=seed,
         )
-    output.deliver(grades if filled is None else calibration.agreement(grades, filled))
+    output.deliver(grades if filled is None else calibration.calibrate(grades, filled))
     if sheet:
         calibration.write_sheet(grades, sheet, size=size, seed=seed)

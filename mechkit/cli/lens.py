@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Seed
-from mechkit.cli._probing import Texts, is_cache
+from mechkit.cli._options import FramingFlags, Group, ModelFlags, OutputFlags, Seed, Texts
+from mechkit.cli._probing import is_cache
 from mechkit.cli.direction import ConditionFlags
 
 
@@ -19,7 +19,7 @@ def lens(
     output: OutputFlags,
     text: Texts = None,
     position: Annotated[str | None, Option(help="last (a table's default), all, ...")] = None,
-    group: Annotated[str | None, Option(help="The column of source items.")] = None,
+    group: Group = None,
     seed: Seed = 0,
 ) -> None:
     """Apply the logit lens; given two conditions, find KL and JS between them."""

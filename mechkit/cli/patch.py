@@ -1,10 +1,21 @@
+"""`mechkit patch`"""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Seed
+from mechkit.cli._options import (
+    FramingFlags,
+    Group,
+    Layers,
+    ModelFlags,
+    OutputFlags,
+    Scheduler,
+    Seed,
+    Workers,
+)
 
 
 @dataclass(frozen=True)
@@ -13,7 +24,7 @@ class MapFlags:
 
     site: Annotated[str, Option(help="Such as resid_pre, attn_out, mlp_out or head.")] = "resid_pre"
     by: Annotated[str | None, Option(help="position, head, span, head,position or layer.")] = None
-    layers: Annotated[str, Option(help="all, 6, -1, 0,4,8 or 4:12:2.")] = "all"
+    layers: Layers = "all"
     heads: Annotated[str, Option(help="Written as layers are.")] = "all"
     at: Annotated[str | None, Option(help="Only these positions or spans, such as -40:.")] = None
     window: Annotated[int, Option(help="Layers patched together in each cell.")] = 1
@@ -22,8 +33,8 @@ class MapFlags:
     confirm: Annotated[int, Option(help="Estimated cells to run exactly.")] = 0
     to: Annotated[str, Option(help="A path's end: logits, or inputs such as 9.6.q.")] = "logits"
     control: Annotated[int, Option(help="Top cells to run again with mismatched donors.")] = 3
-    workers: Annotated[int | None, Option(help="Processes on this machine.")] = None
-    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None
+    workers: Workers = None
+    scheduler: Scheduler = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class PairFlags:
     corrupt: Annotated[str, Option(help="That of corrupted prompts.")] = "corrupt"
     answer: Annotated[str, Option(help="The column of the clean prompts' answers.")] = "answer"
     wrong: Annotated[str, Option(help="The column of wrong answers.")] = "wrong"
-    group: Annotated[str | None, Option(help="The column of source items.")] = None
+    group: Group = None
     spans: Annotated[str, Option(help="Columns whose text marks a span, as A,B.")] = ""
     align: Annotated[str, Option(help="Match unequal prompts by their end or spans.")] = "end"
     corrupt_system: Annotated[Path | None, Option(help="The corrupted run's --system.")] = None

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags
-from mechkit.cli._probing import Texts, is_cache
+from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Texts
+from mechkit.cli._probing import is_cache
 
 
 def predict(

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags
-from mechkit.cli._probing import ProbeFlags, Texts, activations
+from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Scheduler, Texts, Workers
+from mechkit.cli._probing import ProbeFlags, activations
 
 
 def probe(
@@ -23,8 +23,8 @@ def probe(
         list[str] | None, Option(help="A column that the probe should beat; repeat it.")
     ] = None,
     surface: Annotated[bool, Option(help="Compare with length and a bag of words.")] = True,
-    workers: Annotated[int | None, Option(min=1, help="Local processes, one a GPU.")] = None,
-    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Find where a label can be read from the activations, and test it."""
     from mechkit import probes

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from mechkit.cli._options import (
     FramingFlags,
     ItemFlags,
+    ItemTable,
     ModelFlags,
     OutputFlags,
-    Seed,
     open_direction,
 )
 
@@ -31,7 +31,7 @@ class SettingFlags:
 
 
 def steer(
-    table: Annotated[Path, Argument(help="Items: a prompt, its answer and a wrong one.")],
+    table: ItemTable,
     model: ModelFlags,
     items: ItemFlags,
     settings: SettingFlags,
@@ -42,9 +42,6 @@ def steer(
         Option(help="A saved direction or sweep; may be repeated. Default: answer minus wrong."),
     ] = None,
     placebos: Annotated[int, Option(help="How many random directions to beat.")] = 39,
-    sides: Annotated[str | None, Option(help="The two sides in order, as FIRST,SECOND.")] = None,
-    rule: Annotated[str, Option(help="mean or sum of a phrase's log-probabilities.")] = "mean",
-    seed: Seed = 0,
 ) -> None:
     """Steer along a direction, and judge the corrections against placebos."""
     import mechkit as mk
@@ -52,6 +49,5 @@ def steer(
     rows = items.read(table)
     directions = [open_direction(saved) for saved in direction] if direction else None
     sites = [own.site for own in directions] if directions else "resid_post"
-    options: dict[str, Any] = {"placebos": placebos, "sides": sides, "rule": rule, "seed": seed}
-    options |= {**vars(items), **vars(settings), **framing.keywords()}
-    output.deliver(mk.steer(model.load(sites), rows, directions, **options))
+    options: dict[str, Any] = {**vars(items), **vars(settings), **framing.keywords()}
+    output.deliver(mk.steer(model.load(sites), rows, directions, placebos=placebos, **options))

@@ -94,11 +94,11 @@ def test_a_bad_scorer_is_named(outputs, scorers, message):
 def test_saved_grades_are_scored_again_from_the_command_line(cli, outputs, tmp_path):
     outputs.to_csv(tmp_path / "outputs.csv", index=False)
     first = cli(
-        *("grade", tmp_path / "outputs.csv", "--scorer", "right=contains:{answer}"),
+        *("grade", tmp_path / "outputs.csv", "--scorers", "right=contains:{answer}"),
         *("--by", "condition", "--out", tmp_path / "a"),
     )
     assert first.code == 0 and "0.750" in first.out
-    again = cli("grade", tmp_path / "a", "--scorer", "right=exact:Rome", "--json")
+    again = cli("grade", tmp_path / "a", "--scorers", "right=exact:Rome", "--json")
     row = json.loads(again.out)["metrics"][0]
     assert (row["metric"], row["score"], row["churn"]) == ("right", 0.125, 0.25)
     assert list(mk.open(tmp_path / "a").table["spent"]) == list(~outputs["finished"])

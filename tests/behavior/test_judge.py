@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 import mechkit as mk
-from mechkit.behavior.calibration import agreement, write_sheet
+from mechkit.behavior.calibration import calibrate, write_sheet
 from mechkit.behavior.endpoint import Endpoint
 from mechkit.behavior.grade import grade
 from mechkit.behavior.judge import Judge, read_verdict
@@ -135,7 +135,7 @@ def test_a_blind_sheet_comes_back_as_agreement(cli, grades, tmp_path):
 def test_a_bad_sheet_is_named(grades, tmp_path, change, message):
     write_sheet(grades, tmp_path / "sheet.csv")
     with pytest.raises(mk.MechkitError, match=message):
-        agreement(grades, pd.read_csv(tmp_path / "sheet.csv").assign(**change))
+        calibrate(grades, pd.read_csv(tmp_path / "sheet.csv").assign(**change))
 
 
 def test_a_key_is_sent_only_when_named_and_is_never_kept(server, monkeypatch, tmp_path):

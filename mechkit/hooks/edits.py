@@ -16,6 +16,7 @@ from mechkit.hooks.identity import digest
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Change, LowRank, Put, Shift, Write
 from mechkit.results import Direction
+from mechkit.results.models import other_model
 
 _IN_RESPONSE = ("first_generated", "response", "response_mean")
 
@@ -180,11 +181,7 @@ def check_edits(model: HookedModel, edits: Iterable[Edit]) -> None:
     own = model.describe()
     for direction in dict.fromkeys(edit.direction for edit in edits):
         theirs = direction.model
-        # Rounding to another dtype changes the checksum, but not which model it is.
-        recast = theirs.get("dtype") != own["dtype"] and all(
-            theirs.get(key) == own.get(key) for key in ("name", "revision", "processing")
-        )
-        if theirs.get("weights", own["weights"]) != own["weights"] and not recast:
+        if other_model(theirs, own):
             other = "other weights of " if theirs.get("name") == model.name else ""
             raise MechkitError(
                 f"This direction was found in {other}{theirs.get('name')}, and means nothing "

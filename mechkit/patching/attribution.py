@@ -1,5 +1,6 @@
 """Attribution patching: a first-order estimate of every patch from a few gradients."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,9 +28,16 @@ class Attribution:
 
     steps: int = 1
 
-    def check(self, setup: Setup) -> None:
+    def check(self, setup: Setup, site: str, window: int) -> None:
         if self.steps < 1:
             raise MechkitError("steps must be 1, or more for integrated gradients.")
+        if self.steps > 1 and setup.ablates:
+            raise MechkitError("An ablation has no prompt to integrate toward. Leave out steps.")
+        if window > 1 and site.startswith("resid"):
+            raise MechkitError(
+                "Each layer of the residual holds the one before, so an estimate over a window "
+                'would count one change several times. Leave out window, or use method="exact".'
+            )
         if "margin" in setup.metrics:
             raise MechkitError('Attribution reads one position. Use "logit_diff" for "margin".')
         if "kl" in setup.metrics and not setup.denoises and self.steps == 1:
@@ -78,12 +86,16 @@ class Attribution:
 def _total(
     patcher: Patcher, trial: Trial, products: dict[Spot, Tensor], cells: Sequence[Cell]
 ) -> float:
-    total = 0.0
+    # A token that two cells name, as a span and an index may, is patched once.
+    rows: dict[tuple[str, int, int | None], set[int]] = defaultdict(set)
     for cell in cells:
-        rows = [trial.live[p] for p in trial.pair.positions(cell.position) if p in trial.live]
-        part = products[cell.site, cell.layer][rows]
-        if cell.head is not None:
-            columns = patcher.model.head_columns(cell.site)[cell.head]
+        live = (trial.live[p] for p in trial.pair.positions(cell.position) if p in trial.live)
+        rows[cell.site, cell.layer, cell.head].update(live)
+    total = 0.0
+    for (site, layer, head), own in rows.items():
+        part = products[site, layer][sorted(own)]
+        if head is not None:
+            columns = patcher.model.head_columns(site)[head]
             part = part[:, columns.start : columns.stop]
         total += float(part.sum())
     return total

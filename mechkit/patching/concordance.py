@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
-from mechkit.data import TableLike
+from mechkit._messages import MechkitError, choose
+from mechkit.data import TableLike, has_column, read_table
 from mechkit.hooks import HookedModel, load
 from mechkit.patching.patch_map import LEVEL, PatchMap
-from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric
+from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric, Setup
+from mechkit.patching.tasks import IOI_SPANS, ioi
 from mechkit.patching.verbs import patch
 from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
 
@@ -67,11 +68,18 @@ class Agreement(Result):
 
     def _caption(self) -> str:
         settings = self.manifest
+        raw = [f'"{name}"' for name, own in self.maps.items() if own._effects.raw_because]
+        estimated = any(own.manifest["method"] == "attribution" for own in self.maps.values())
+        notes = [
+            " These are estimates from gradients, not patches." * estimated,
+            f" Clean and corrupt cannot be told apart in {' and '.join(raw)}, whose effects are "
+            "raw changes in the metric." * bool(raw),
+        ]
         return (
             f"{settings['model']['name']}, n = {settings['pairs']} pairs, mode {settings['mode']}. "
             f"{self.table['survives'].sum()} cells survive: in every map they have one sign, "
             f"corrected p ≤ {LEVEL} and an effect of {settings['threshold']:g} or more."
-        )
+        ) + "".join(notes)
 
 
 def agreement(
@@ -92,14 +100,13 @@ def agreement(
     names = list(dict.fromkeys(name.strip() for name in names))
     if set(names) & set(ABLATIONS):
         options["mode"] = options.get("mode") or "noise"
+    _check(pairs, names, metric, options)
     model = load(model)
-    maps = {}
+    maps: dict[str, PatchMap] = {}
     for name in names:
         own = {"corruption": name} if name in CORRUPTIONS else {"corrupt": name}
         made = patch(model, pairs, metric=metric, **{**options, **own, "control": 0})
         maps |= {f"{name}, {each}": made.with_metric(each) for each in made.metrics}
-    if len(maps) < 2:
-        raise MechkitError("Agreement needs two maps. Name more corruptions or metrics.")
     effects = pd.DataFrame({name: own.table["effect"] for name, own in maps.items()})
     # KL grows whichever way a patch pushes, so it has a size but no sign to agree with.
     signed = effects[[name for name, own in maps.items() if own.metric != "kl"] or list(maps)]
@@ -114,3 +121,17 @@ def agreement(
     kept = {name: made.manifest[name] for name in ("model", "pairs", "mode", "seed")}
     manifest = new_manifest("agreement", **kept, corruption=names, threshold=threshold)
     return Agreement(table=table.join(effects), manifest=manifest, maps=maps, ranks=ranks)
+
+
+def _check(pairs: TableLike, names: list[str], metric: Any, options: dict[str, Any]) -> None:
+    """A mistake in the last corruption is named before the first map is made."""
+    if len(names) * len(Setup(metric=metric).metrics) < 2:
+        raise MechkitError("Agreement needs two maps. Name more corruptions or metrics.")
+    built_in = isinstance(pairs, str) and pairs == "ioi"
+    table = ioi() if built_in else read_table(pairs)
+    for name in names:
+        if name in CORRUPTIONS:
+            spans = IOI_SPANS if built_in else options.get("spans", ())
+            Setup(corruption=name, mode=options.get("mode"), spans=spans)
+        elif "{" not in name and not has_column(table, name):
+            choose(name, [*CORRUPTIONS, *table.columns], "corruption or column")

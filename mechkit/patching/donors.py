@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError
 from mechkit.cache import Activations, open_cache
+from mechkit.data import shared_start
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Request, Shift, Write
 from mechkit.patching.pairs import Pair
@@ -19,12 +20,15 @@ class Bank:
 
     def __init__(self, model: HookedModel, source: Activations | str | Path) -> None:
         self.activations = source if isinstance(source, Activations) else open_cache(source)
-        if self.activations.model.get("weights") != model.describe()["weights"]:
-            raise MechkitError(f"The donors were not captured from {model.name} as it is loaded.")
+        self.check(model)
         if self.activations.manifest.get("edits"):
             raise MechkitError("The donors were captured under edits. Capture them without.")
         self._offsets = self.activations.offsets("all")
         self._rows = {tuple(tokens): row for row, tokens in enumerate(self.activations.tokens)}
+
+    def check(self, model: HookedModel) -> None:
+        if self.activations.model.get("weights") != model.describe()["weights"]:
+            raise MechkitError(f"The donors were not captured from {model.name} as it is loaded.")
 
     def of(self, tokens: tuple[int, ...], site: str, layer: int) -> Tensor:
         """One prompt's activations, [position, width]."""
@@ -46,10 +50,12 @@ class Bank:
 class Mean:
     """The mean over prompts at each distance from their end.
 
-    The first token has a mean of its own: its norm is many times that of the others.
+    The `lead` tokens at the start have means of their own. They are those that all prompts share,
+    such as a system prompt, and at least the first, whose norm is many times that of the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lead: int) -> None:
+        self._lead = lead
         self._sums: Tensor | None = None
         self._counts = torch.zeros(0, 1)
 
@@ -57,7 +63,7 @@ class Mean:
         sums = prompt.new_zeros(0, prompt.shape[1]) if self._sums is None else self._sums
         grow = (0, 0, 0, max(0, len(prompt) - len(sums)))
         self._sums, self._counts = (torch.nn.functional.pad(x, grow) for x in (sums, self._counts))
-        self._sums[: len(prompt)] += prompt.flip(0).roll(1, 0)
+        self._sums[: len(prompt)] += self._turned(prompt)
         self._counts[: len(prompt)] += 1
 
     def at(self, length: int) -> Tensor:
@@ -65,20 +71,25 @@ class Mean:
         assert self._sums is not None
         if length > len(self._sums):
             raise MechkitError("A prompt is longer than any of the donors. Add longer donors.")
-        return (self._sums / self._counts)[:length].roll(-1, 0).flip(0)
+        return self._turned((self._sums / self._counts)[:length])
+
+    def _turned(self, values: Tensor) -> Tensor:
+        return torch.cat([values[: self._lead], values[self._lead :].flip(0)])
 
 
 def means(
     model: HookedModel, pairs: Sequence[Pair], bank: Bank | None, site: str, layers: Sequence[int]
 ) -> dict[tuple[str, int], Mean]:
     """Means over the bank's prompts, or over the clean ones."""
-    found = {(site, layer): Mean() for layer in layers}
+    stems = [pair.clean.stem for pair in pairs]
+    every = [*stems, *(map(tuple, bank.activations.tokens) if bank else ())]
+    lead = max(1, len(shared_start([stem[:-1] for stem in every])))
+    found = {(site, layer): Mean(lead) for layer in layers}
     if bank:
         for (_, layer), mean in found.items():
             for prompt in bank.each(site, layer):
                 mean.add(prompt)
         return found
-    stems = (pair.clean.stem for pair in pairs)
     reads = (
         Request(s, (), (Activation(site, tuple(layers), tuple(range(len(s)))),)) for s in stems
     )

@@ -57,16 +57,19 @@ class Effects:
         """The columns effect, low, high, p, p_adjusted and pairs."""
         count, values = len(set(self.groups)), self.values
         weights = bootstrap_weights(np.arange(count), seed=seed)
-        low, high = (np.where((count > 1) & (values == 0), 0, np.nan) for _ in range(2))
+        # Among prompts of several lengths, a cell may rest on only some of the groups.
+        held = (group_sums(~np.isnan(self.moved), self.groups) > 0).sum(0)
+        low, high = (np.where((held > 1) & (values == 0), 0, np.nan) for _ in range(2))
         varied = np.flatnonzero(np.nan_to_num(self.moved).any(0))
         for first in range(0, len(varied), CELLS_AT_ONCE):
             some = varied[first : first + CELLS_AT_ONCE]
             above, below = (
                 group_sums(part, self.groups) for part in self._parts(self.moved[:, some])
             )
-            low[some], high[some] = bootstrap_interval(
-                _ratio(weights @ above, weights @ below), count
-            )
+            resampled = _ratio(weights @ above, weights @ below)
+            for n in set(held[some]):
+                own = held[some] == n
+                low[some[own]], high[some[own]] = bootstrap_interval(resampled[:, own], n)
         p, adjusted = (np.where(np.isnan(values), np.nan, 1.0) for _ in range(2))
         if len(varied):
             moved = np.nan_to_num(self.moved[:, varied])

@@ -28,6 +28,7 @@ class Grid:
     window: int
     n_layers: int
     over: list[Any]  # the positions that a map with no such axis patches together
+    together: list[Any]  # and the heads
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +54,8 @@ class Grid:
         first = named["layer"] - self.window // 2
         layers = range(max(0, first), min(self.n_layers, first + self.window))
         places = [named["position"]] if "position" in named else self.over
-        return [Cell(self.site, n, place, named.get("head")) for n in layers for place in places]
+        heads = [named["head"]] if "head" in named else self.together
+        return [Cell(self.site, *each) for each in product(layers, places, heads)]
 
 
 def make_grid(
@@ -74,8 +76,11 @@ def make_grid(
         raise MechkitError("A window is 1 or more layers, and final_norm has only one.")
     site = sites.pop()
     axes: dict[str, list[Any]] = {"layer": [layer for _, layer in spots]}
+    together: list[Any] = [None]
     if "head" in by:
         axes["head"] = parse_heads(model, site, heads)
+    elif str(heads) != "all":
+        together = parse_heads(model, site, heads)
     places = _spans(pairs, at) if "span" in by else _positions(pairs, at)
     if "span" in by or "position" in by:
         axes["position"] = places
@@ -84,7 +89,7 @@ def make_grid(
             f"This map has {count:,} cells, and the limit is {MAX_CELLS:,}. Ask for a part of it "
             'with layers, heads or at, or use by="span".'
         )
-    return Grid(site, axes, window, model.n_layers, [None] if at is None else places)
+    return Grid(site, axes, window, model.n_layers, [None] if at is None else places, together)
 
 
 def parse_heads(model: HookedModel, site: str, heads: Layers) -> list[int]:
@@ -96,20 +101,24 @@ def parse_heads(model: HookedModel, site: str, heads: Layers) -> list[int]:
         raise MechkitError(str(error).replace("layer", "head")) from None
 
 
-def checked_cell(model: HookedModel, pairs: Sequence[Pair], cell: Cell) -> Cell:
-    """A user's cell, with every part of it checked and in its canonical form."""
-    ((site, layer),) = model.cells(cell.site, cell.layer)
-    head = None if cell.head is None else parse_heads(model, site, cell.head)[0]
-    position = None if cell.position is None else _positions(pairs, [cell.position])[0]
-    return Cell(site, layer, position, head)
+def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Iterable[Cell]) -> list[Cell]:
+    """A user's cells, checked and canonical. One with a range, such as "-3:", stands for each."""
+    found = [
+        Cell(site, layer, position, head)
+        for cell in cells
+        for site, layer in model.cells(cell.site, cell.layer)
+        for position in ([None] if cell.position is None else _positions(pairs, cell.position))
+        for head in ([None] if cell.head is None else parse_heads(model, site, cell.head))
+    ]
+    return list(dict.fromkeys(found))
 
 
 def _names(pairs: Sequence[Pair]) -> list[str]:
     return [*(name.removeprefix("span:") for name in pairs[0].clean.marks), "last", "other"]
 
 
-def _parts(at: Where) -> Iterable[str]:
-    parts = str(at).split(",") if isinstance(at, str | int | Integral) else at or ()
+def _parts(at: int | str | Sequence[int | str]) -> Iterable[str]:
+    parts = str(at).split(",") if isinstance(at, str | int | Integral) else at
     return (str(part).strip().removeprefix("span:") for part in parts)
 
 
@@ -117,11 +126,12 @@ def _spans(pairs: Sequence[Pair], at: Where) -> list[Any]:
     names = _names(pairs)
     if not pairs[0].clean.marks:
         raise MechkitError('by="span" needs spans: name the column that holds the text of each.')
-    return names if at is None else [choose(part, names, "span") for part in _parts(at)]
+    chosen = names if at is None else [choose(part, names, "span") for part in _parts(at)]
+    return list(dict.fromkeys(chosen)) or names
 
 
 def _positions(pairs: Sequence[Pair], at: Where) -> list[Any]:
-    """Indices count from the start if all prompts are equally long, and otherwise from the end."""
+    """Among prompts of several lengths, indices count from the end that `at` counts from."""
     lengths = {len(pair.clean.stem) for pair in pairs}
     longest = max(lengths)
     every = range(longest) if len(lengths) == 1 else range(-longest, 0)
@@ -133,7 +143,7 @@ def _positions(pairs: Sequence[Pair], at: Where) -> list[Any]:
             except MechkitError as error:
                 message = str(error).replace("this model's", "the prompts'")
                 raise MechkitError(message.replace("layer", "position")) from None
-            from_start = part.isdigit()
+            from_start = "-" not in part and part not in ("all", ":")
             places += [index if from_start else every[index] for index in chosen]
         else:
             places.append(choose(part, _names(pairs), "position or span"))

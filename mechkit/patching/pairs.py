@@ -1,5 +1,6 @@
 """From a table to pairs of a clean and a corrupted prompt."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,7 +56,7 @@ class Pairs:
     table: pd.DataFrame
     pairs: list[Pair]
     groups: np.ndarray
-    partners: list[int] | None  # for each pair, one of another group
+    partners: list[int] | None  # for each pair, the one that gives its mismatched donors
     framing: dict[str, Any]
 
 
@@ -78,6 +79,11 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
         if partners is None:
             raise MechkitError("Resampling draws from other groups, and there is one. Add rows.")
         corrupts = [replace(cleans[j], answers=cleans[i].answers) for i, j in enumerate(partners)]
+        # The control needs a third group, or it would patch a run with itself. In noising, every
+        # donor is a mismatched one already.
+        partners = _partners(groups, setup.seed + 1, groups[partners]) if setup.denoises else None
+    elif setup.corruption == "mean" and setup.donors is None and len(set(texts)) < 2:
+        raise MechkitError("The mean of one prompt is that prompt. Add rows, or give donors.")
     model.check_fits(cleans)
     model.check_fits(corrupts)
     pairs = []
@@ -95,6 +101,8 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     if uneven := sum(len(pair.clean.stem) != len(pair.corrupt.stem) for pair in pairs):
         rule = "span by span" if by_spans else "from the end, after their shared start"
         notice(f"In {uneven} of {len(pairs)} pairs the prompts differ in length: aligned {rule}.")
+    if {"logit_diff", "probability", "token_sets"} & set(setup.metrics):
+        _note_long_answers(model, pairs)
     return Pairs(table, pairs, groups, partners, prompter.describe())
 
 
@@ -103,7 +111,7 @@ def _answer_lists(table: pd.DataFrame, name: str, *, sets: bool) -> list[list[st
     cells = table[find_column(table, name)]
     if all(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
         return [list(map(str, cell)) for cell in cells]
-    return [text.split("|") if sets else [text] for text in cell_texts(table, name)]
+    return [re.split(r" \| |\|", text) if sets else [text] for text in cell_texts(table, name)]
 
 
 def _answers(table: pd.DataFrame, setup: Setup) -> list[list[list[str]]]:
@@ -163,6 +171,21 @@ def _decisive(prompt: Prompt, *, sets: bool) -> tuple[int, ...]:
     return tokens
 
 
+def _note_long_answers(model: HookedModel, pairs: list[Pair]) -> None:
+    cut = [
+        (pair.index, answer, token)
+        for pair in pairs
+        for answer, token in zip(pair.clean.answers, pair.right + pair.wrong, strict=True)
+        if len(pair.clean.tokens + answer) > len(pair.clean.stem) + 1
+    ]
+    if cut:
+        (row, answer, token), decode = cut[0], model.tokenizer.decode
+        notice(
+            f"Only one token of each answer is read: in row {row + 1}, {decode([token])!r} of "
+            f'{decode(answer)!r}. The metric "margin" scores whole phrases.'
+        )
+
+
 def _check_differ(model: HookedModel, clean: Prompt, corrupt: Prompt) -> None:
     if clean.tokens == corrupt.tokens:
         raise MechkitError("The clean and the corrupted prompt are the same. Change one.")
@@ -174,11 +197,12 @@ def _check_differ(model: HookedModel, clean: Prompt, corrupt: Prompt) -> None:
         )
 
 
-def _partners(groups: np.ndarray, seed: int) -> list[int] | None:
-    if len(set(groups)) < 2:
+def _partners(groups: np.ndarray, seed: int, *shunned: np.ndarray) -> list[int] | None:
+    """For each row, one that is neither of its own group nor of the group that it shuns."""
+    if len(set(groups)) < 2 + len(shunned):
         return None
     rng = np.random.default_rng(seed)
     partners = rng.permutation(len(groups))
-    while (same := groups[partners] == groups).any():
+    while (same := (groups[partners] == [groups, *shunned]).any(0)).any():
         partners[same] = rng.integers(len(groups), size=same.sum())
     return partners.tolist()

@@ -130,7 +130,9 @@ class PatchMap(Result):
 
     def summary(self) -> str:
         top = self.table.sort_values("effect", key=abs, ascending=False, kind="stable").head(8)
-        top = top.drop(columns=["site", "p", "pairs", "estimate"], errors="ignore")
+        top = top.drop(columns=["site", "p", "estimate"], errors="ignore")
+        if (top["pairs"] == len(self.prompts)).all():
+            top = top.drop(columns="pairs")
         if "token" in top:
             top = top.assign(token=top["token"].map(visible_token))
         clean, corrupt = (own[self.metric].mean() for own in (self.raw.clean, self.raw.corrupt))
@@ -180,6 +182,12 @@ class PatchMap(Result):
         if settings["method"] == "attribution":
             steps = f", integrated over {settings['steps']} steps" if settings["steps"] > 1 else ""
             parts.append(f"These are estimates from gradients{steps}, not patches.")
+        for axis, fixed in (("position", self.grid.over), ("head", self.grid.together)):
+            if axis not in self.grid.axes and fixed != [None]:
+                listed = ", ".join(
+                    map(str, fixed if len(fixed) < 9 else [fixed[0], "…", fixed[-1]])
+                )
+                parts.append(f"Only the {axis}{'s' * (len(fixed) > 1)} {listed}.")
         if self._indexed and min(self.grid.axes["position"]) < 0:
             parts.append("Prompts differ in length, so positions count from the end.")
         if floor := self.noise_floor.get(self.metric):

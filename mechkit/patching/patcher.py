@@ -12,6 +12,7 @@ from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Distribution, Put, Request, Write
 from mechkit.patching import donors
+from mechkit.patching.alignment import counterparts
 from mechkit.patching.metrics import Gauge, Values
 from mechkit.patching.pairs import Pair, Pairs
 from mechkit.patching.setup import Setup
@@ -183,6 +184,8 @@ class Patcher:
     def _follow_weights(self) -> None:
         """Begin afresh on first use, and whenever the weights have changed."""
         if (weights := self.model.describe()["weights"]) != self._weights:
+            if self._bank:
+                self._bank.check(self.model)
             self._weights = weights
             self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
             self._means: dict[Spot, donors.Mean] = {}
@@ -218,8 +221,8 @@ class Patcher:
         partners = self.pairs.partners
         giver = self.pairs.pairs[partners[pair.index]] if mismatched and partners else pair
         (base, into), (donor, out_of) = self._runs(pair)[0], self._runs(giver)[1]
-        sources = {position: _counterpart(pair, giver, position) for position in into}
-        links = {p: (into[p], out_of[s]) for p, s in sources.items() if s in out_of}
+        sources = {p: p for p in into} if giver is pair else counterparts(pair.clean, giver.clean)
+        links = {p: (into[p], out_of[sources[p]]) for p in into if sources.get(p) in out_of}
         gauge = Gauge(pair, self.setup.metrics, self.top)
         return Trial(pair, base, None if self.setup.ablates else donor, links, gauge)
 
@@ -244,14 +247,3 @@ class Patcher:
         for trial in trials:
             trial.baselines = trial.gauge.take(answered, 2)
         return trials
-
-
-def _counterpart(pair: Pair, other: Pair, position: int) -> int:
-    """Where `other` has what `pair` has at `position`: in the same span, or as far from the end."""
-    if other is pair or position == 0:
-        return position
-    for name, span in pair.clean.marks.items():
-        if position in span:
-            theirs = other.clean.marks[name]
-            return max(theirs.start, theirs.stop - (span.stop - position))
-    return position + len(other.clean.stem) - len(pair.clean.stem) or -1

@@ -77,6 +77,10 @@ class Setup:
             )
         if not self.span_names and (self.corruption == "noise" or self.align == "spans"):
             raise MechkitError("This needs spans: name the column that holds each span's text.")
+        if taken := {"last", "other", "all"} & set(self.span_names):
+            raise MechkitError(f'"{taken.pop()}" names positions of its own. Rename that column.')
+        if self.seed < 0:
+            raise MechkitError("A seed is 0 or more.")
         if not self.metrics:
             raise MechkitError('No metric was given. Name one, such as "logit_diff".')
 

@@ -127,7 +127,8 @@ def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
         "zero": "zero ablation",
         "noise": f"Gaussian noise of {manifest['noise']:g} standard deviations on the embeddings",
     }[manifest["corruption"]]
-    if manifest["corrupt_system"] is not None or manifest["corrupt_prefix"] is not None:
+    conditions = manifest["corrupt_system"], manifest["corrupt_prefix"]
+    if manifest["corruption"] == "pair" and conditions != (None, None):
         corruption = "another condition"
     names = {"logit_diff": "logit difference", "kl": "KL from the clean run"}
     pairs, groups = manifest["pairs"], manifest["groups"]

@@ -18,7 +18,7 @@ from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.effects import Effects
-from mechkit.patching.grid import BY, Grid, Where, checked_cell, make_grid
+from mechkit.patching.grid import BY, Grid, Where, checked_cells, make_grid
 from mechkit.patching.metrics import Values
 from mechkit.patching.pairs import Pairs, build_pairs
 from mechkit.patching.patch_map import PatchMap, tabulated
@@ -82,14 +82,20 @@ def patch(
     _check_memory(model, made, grid, setup)
     run: Method = exact
     if method == "attribution":
-        (run := Attribution(steps)).check(setup)
+        (run := Attribution(steps)).check(setup, grid.site, window)
     elif method == "path":
-        receivers = (checked_cell(model, made.pairs, cell) for cell in parse_receivers(to))
+        receivers = checked_cells(model, made.pairs, parse_receivers(to))
         (run := Paths(tuple(receivers))).check(model, setup, grid.site, window)
 
     patches = [grid.cells(entry) for entry in grid.entries()]
     raw = _sweep(patcher, patches, run, workers, scheduler)
-    settings = {"site": grid.site, "by": by, "at": at, "window": window, "method": method}
+    settings: dict[str, Any] = {
+        "site": grid.site,
+        "by": by,
+        "at": at,
+        "window": window,
+        "method": method,
+    }
     settings |= {"steps": steps, "confirm": confirm, "to": to, "control": control}
     manifest = single.describe(patcher, "patch", **settings)
     first = next(iter(setup.metrics))
@@ -131,23 +137,25 @@ def patch_cells(
     **options: Unpack[Options],
 ) -> single.Patch:
     """Patch any cells together, such as `[Cell("head", 9, head=9), Cell("mlp_out", 0, "S2")]`."""
-    if not cells:
-        raise MechkitError('Name at least one cell, such as Cell("resid_pre", 9, -1).')
+    try:
+        given = [cell if isinstance(cell, Cell) else Cell(**cell) for cell in cells]
+    except TypeError:
+        given = []
+    if not given:
+        raise MechkitError('Give a list of one or more cells, such as [Cell("resid_pre", 9, -1)].')
     patcher = _patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
     patcher.top = single.TOP_TOKENS
-    given = (cell if isinstance(cell, Cell) else Cell(**cell) for cell in cells)
-    chosen = [checked_cell(patcher.model, patcher.pairs.pairs, cell) for cell in given]
+    chosen = checked_cells(patcher.model, patcher.pairs.pairs, given)
     return single.run_patch(patcher, chosen, next(iter(patcher.setup.metrics)), control=control)
 
 
 def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **options: Any) -> Patcher:
-    if isinstance(pairs, str) and pairs == "ioi":
-        pairs = ioi(seed=options.get("seed", 0))
+    if built_in := isinstance(pairs, str) and pairs == "ioi":
         options["spans"] = options.get("spans") or IOI_SPANS
     setup = Setup.of(**options)
     if by_spans and setup.span_names:
         setup = replace(setup, align="spans")
-    table = read_table(pairs)
+    table = read_table(ioi(seed=setup.seed) if built_in else pairs)
     model = load(model)
     return Patcher(model, build_pairs(model, table, setup), setup)
 

@@ -27,6 +27,7 @@ def module_at(network, site, layer):
         "mlp_out": (block.mlp, False),
         "head": (block.self_attn.o_proj, True),
         "neuron": (block.mlp.down_proj, True),
+        **{name: (getattr(block.self_attn, f"{name}_proj"), False) for name in "qkv"},
         "final_norm": (network.model.norm, False),
     }[site]
 

@@ -99,3 +99,15 @@ def test_a_saved_map_shows_one_cell_without_a_model(model, pairs, tmp_path):
     assert explorer._detail["effect"] == f"{made.with_metric('kl').values[1, 9]:.3f}"
     explorer.selection = [(1, 9), (2, 13)]
     assert "no model" in explorer._status["text"]
+
+
+def test_a_switch_keeps_sets_of_answers_and_the_users_metric(model, pairs):
+    def mine(log_probs, row):
+        return log_probs[7]
+
+    sets = pairs.assign(answer="cat | dog", wrong="mat")
+    explorer = mk.patch(model, sets, site="head", heads=1, metric=["token_sets", mine]).explore()
+    assert command(explorer, metric="logit_diff", site="mlp_out")["kind"] == "ready"
+    expected = mk.patch(model, sets.assign(answer=[["cat", "dog"]] * 5), site="mlp_out")
+    assert explorer.map.values == approx(expected.values, abs=1e-4)
+    assert "mine" in explorer._view["choices"]["metric"]

@@ -85,9 +85,14 @@ class Explorer(anywidget.AnyWidget):
         self._show(edited)
 
     def _remade(self, settings: dict[str, str], **more: Any) -> PatchMap:
-        metric = self.map._live.setup.metrics.get(settings["metric"], settings["metric"])
+        metrics = self.map._live.setup.metrics
+        wanted = metrics.pop(settings["metric"], settings["metric"])
+        # A user's function must stay in the menu, and without token_sets `a|b` would be one phrase.
+        kept = [metric for metric in metrics.values() if callable(metric) or metric == "token_sets"]
+        if settings["site"] not in HEAD_SITES:
+            more["heads"] = "all"
         assert self.map._remake is not None
-        return self.map._remake(**{**settings, "metric": metric, **more})
+        return self.map._remake(**{**settings, "metric": [wanted, *kept], **more})
 
     def _key(self, settings: dict[str, str]) -> tuple[str, ...]:
         """A map that was made is shown again only while the weights are the same."""

@@ -117,6 +117,11 @@ def _sides(
         sides = [side.strip() for side in sides.split(",")]
     if not sides and verbalizer:
         sides = [name for name in verbalizer if label_key(name) in present or len(verbalizer) == 2]
+    if not sides and verbalizer:
+        raise MechkitError(
+            f"The verbalizer has phrases for {', '.join(map(str, verbalizer))}, and the column "
+            f'"side" holds {", ".join(present.values())}. Give a phrase for each of two sides.'
+        )
     if not sides and len(present) != 2:
         notice(
             f'D and M need two sides, and the column "side" has {len(present)}, so it is unused.'

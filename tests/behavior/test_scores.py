@@ -108,3 +108,9 @@ def test_the_command_saves_what_the_library_gives(cli, model, model_folder, tmp_
     missed = cli("score", tmp_path / "items.csv", "--model", "no/such", "--wrong", "rong")
     assert missed.code == 2
     assert 'Did you mean "wrong"?' in missed.err
+
+
+def test_a_verbalizer_that_names_none_of_the_sides_is_refused(model):
+    items = [{"prompt": f"Is it {word}?", "side": word} for word in ("hot", "cold", "big")]
+    with pytest.raises(mk.MechkitError, match="holds big, cold, hot"):
+        mk.score(model, items, verbalizer={"x": "yes", "y": "no", "z": "good"})

@@ -7,10 +7,8 @@ import pandas as pd
 
 from mechkit.behavior.items import Items
 from mechkit.behavior.scores import LITTLE_MASS, Scores, resampled_metrics
-from mechkit.stats import bootstrap_interval, holm, sign_flip
+from mechkit.stats import LEVEL, bootstrap_interval, holm, sign_flip
 from mechkit.stats.groups import group_sums
-
-LEVEL = 0.05
 
 
 class Runs:

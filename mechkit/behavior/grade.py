@@ -20,6 +20,7 @@ from mechkit.data import (
     TableLike,
     as_text,
     find_column,
+    group_column,
     group_ids,
     has_column,
     labels,
@@ -108,7 +109,7 @@ def grade(
     asked = [_asked(c) for c in row_texts(table, text)] if text else [""] * len(table)
     if judge and not text:
         raise MechkitError("A judge needs what was asked. Name its column with text.")
-    group = group or ("group" if has_column(table, "group") else None)
+    group = group_column(table, group)
     groups = group_ids(table, group, asked)
     items = _items(table, response)
     framework = text_or_file(framework)

@@ -17,6 +17,7 @@ from mechkit.cache.shards import Captured, Job, Survey, survey
 from mechkit.cache.stores import FileStore, MemoryStore, claim
 from mechkit.cache.workers import model_pool
 from mechkit.data import (
+    GENERATED,
     Framing,
     Prompter,
     TableLike,
@@ -34,7 +35,6 @@ from mechkit.parallel.pool import ThisProcess
 from mechkit.results import new_manifest
 from mechkit.results.text import plain
 
-GENERATED = {"first_generated", "response", "response_mean"}
 RESPONSE_COLUMN = "generated"
 
 

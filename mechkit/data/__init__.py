@@ -1,10 +1,11 @@
 """Tables, prompts and positions. Nothing here touches a model."""
 
-from mechkit.data.positions import is_mean, is_ragged, parse_positions
+from mechkit.data.positions import GENERATED, is_mean, is_ragged, parse_positions
 from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start, text_or_file
 from mechkit.data.tables import (
     TableLike,
     find_column,
+    group_column,
     group_ids,
     has_column,
     label_key,
@@ -16,6 +17,7 @@ from mechkit.data.tables import (
 from mechkit.data.texts import Content, as_text, cell_texts, row_texts, stack_texts
 
 __all__ = [
+    "GENERATED",
     "Content",
     "Framing",
     "Prompt",
@@ -24,6 +26,7 @@ __all__ = [
     "as_text",
     "cell_texts",
     "find_column",
+    "group_column",
     "group_ids",
     "has_column",
     "is_mean",

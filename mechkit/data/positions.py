@@ -6,6 +6,7 @@ from numbers import Integral
 
 from mechkit._messages import MechkitError, suggest
 
+GENERATED = frozenset({"first_generated", "response", "response_mean"})  # not in the prompt
 NAMES = (
     "last",
     "system_end",

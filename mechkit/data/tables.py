@@ -90,6 +90,11 @@ def numbers(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
     return np.array([float(cell.replace(",", ".")) for cell in cells])
 
 
+def group_column(table: pd.DataFrame, name: str | None) -> str | None:
+    """The column of source items: the one named, or else one that is called group."""
+    return name or ("group" if has_column(table, "group") else None)
+
+
 def group_ids(table: pd.DataFrame, name: str | None, texts: Sequence[str]) -> NDArray[np.int64]:
     """Number the groups from 0. Rows that share a group cell, a text or a `source_row` are one.
 

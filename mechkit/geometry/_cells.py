@@ -5,7 +5,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError
 from mechkit.cache import Activations, Cell
-from mechkit.data import group_ids, has_column
+from mechkit.data import group_column, group_ids
 
 Position = str | int | None
 
@@ -49,7 +49,7 @@ def groups_of(conditions: list[Activations], group: str | None) -> np.ndarray:
     """The group of each row of each condition in turn. An item keeps its group in all of them."""
     table = pd.concat([acts.rows for acts in conditions], join="inner", ignore_index=True)
     texts = [text for acts in conditions for text in acts.texts]
-    return group_ids(table, group or ("group" if has_column(table, "group") else None), texts)
+    return group_ids(table, group_column(table, group), texts)
 
 
 def place_of(cells: list[Cell]) -> str:

@@ -12,11 +12,11 @@ from mechkit.cache import Activations
 from mechkit.data import group_ids, has_column, label_key, labels, select_rows
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import row_scores
-from mechkit.probes.permutations import LEVEL, permute, too_alike
+from mechkit.probes.permutations import permute, too_alike
 from mechkit.probes.sources import Column, column_of
 from mechkit.probes.splits import Split, deal, nest, outer_folds
 from mechkit.probes.target import NotTestable, Target, read_target
-from mechkit.stats import mean_interval
+from mechkit.stats import LEVEL, mean_interval
 
 MOST_FOLDS = 20
 # A group's labels count twice: where it is scored, and in the probes that score the others. Near

@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit.probes.permutations import LEVEL
 from mechkit.probes.target import METRICS, Target
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
+from mechkit.stats import LEVEL
 
 MOST_PRINTED = 8
 

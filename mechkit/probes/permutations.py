@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-LEVEL = 0.05
+from mechkit.stats import LEVEL
 
 
 def permute(

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations, Cell
 from mechkit.data import Framing, TableLike, parse_positions
-from mechkit.probes.permutations import LEVEL
 from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
 from mechkit.probes.sources import as_activations
@@ -28,6 +27,7 @@ from mechkit.results import (
     Series,
     text_table,
 )
+from mechkit.stats import LEVEL
 
 ROWS_SHOWN = 8
 MOST_LINES = 5

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from mechkit.stats.groups import group_sums
 
+LEVEL = 0.05  # of every verdict
 FLIPS = 4095
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mechkit.stats import rank_p, sign_flip
+from mechkit.stats import LEVEL, rank_p, sign_flip
 
 PLACEBOS = 39  # with fewer, one lucky placebo would be enough to keep p above 0.05
 
@@ -91,7 +91,7 @@ def judge(
     groups: np.ndarray,
     *,
     offset: np.ndarray | None = None,
-    level: float = 0.05,
+    level: float = LEVEL,
     seed: int = 0,
 ) -> Evidence:
     """Test the margins `after[row]` against `before[row]` and `placebos[placebo, row]`.

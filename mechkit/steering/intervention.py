@@ -12,6 +12,7 @@ from mechkit.behavior import Confusion, Items, Measured, Scores, measure
 from mechkit.data import cell_texts
 from mechkit.hooks import HookedModel
 from mechkit.results import new_manifest
+from mechkit.stats import LEVEL
 from mechkit.steering.controls import dosed, has_dose, placebo
 from mechkit.steering.evidence import PLACEBOS, choose, fit_offset, judge, net_corrections
 from mechkit.steering.outcome import Candidate, Outcome
@@ -30,7 +31,7 @@ def intervene(
     tune: np.ndarray | None = None,
     placebos: int = PLACEBOS,
     rule: str = "mean",
-    level: float = 0.05,
+    level: float = LEVEL,
     seed: int = 0,
 ) -> Outcome:
     """Judge one candidate, or the best of a list, on the rows that `tune` does not mark.

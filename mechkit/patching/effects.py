@@ -23,7 +23,7 @@ class Effects:
 
     @classmethod
     def of(cls, raw: Raw, metric: str, groups: np.ndarray, *, mode: str, seed: int) -> "Effects":
-        patched, clean, corrupt = (np.float64(part[metric]) for part in vars(raw).values())
+        patched, clean, corrupt = (part[metric].astype(float) for part in vars(raw).values())
         moved = patched - corrupt[:, None] if mode == "denoise" else clean[:, None] - patched
         gaps = clean - corrupt
         low, high = mean_interval(gaps, groups, seed=seed)

@@ -51,6 +51,7 @@ class Patcher:
         self.model, self.pairs, self.setup, self.top = model, pairs, setup, top
         self._bank = None if setup.donors is None else donors.Bank(model, setup.donors)
         self._weights = ""
+        self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
 
     def sweep(
         self,
@@ -187,7 +188,7 @@ class Patcher:
             if self._bank:
                 self._bank.check(self.model)
             self._weights = weights
-            self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
+            self._trials = {}
             self._means: dict[Spot, donors.Mean] = {}
             pairs, setup = self.pairs.pairs, self.setup
             self._noise: list[tuple[Write, ...]] = [()] * len(pairs)

@@ -26,6 +26,11 @@ def test_a_prompt_that_only_leans_is_said_to():
     assert "Only the lean moves" in rung.reason and "one answer to every item" in rung.reason
 
 
+def test_verbalizers_that_disagree_are_named():
+    assert "D moves the opposite way" in Simulated(Truth(effect=(1, -1)), seed=0).rung(1).reason
+    assert "opposite" not in Simulated(STRONG, seed=0).rung(1).reason
+
+
 def test_many_rows_of_few_groups_are_not_testable():
     margins = Simulated(STRONG, seed=0).margins
     few = replace(margins, groups=margins.groups % 4)

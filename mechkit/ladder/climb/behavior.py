@@ -13,10 +13,12 @@ def effect(lab: Lab) -> Rung:
     """Rung 1, beside each condition's metrics."""
     rung = rules.effect(lab.margins(), lab.study.target, lab.study.reference)
     metrics = lab.metrics()
-    keys = ["condition", "verbalizer"] if lab.study.verbalizers else ["condition"]
-    wide = metrics.pivot_table("score", keys, "metric", sort=False).rename_axis(columns=None)
-    title = f"Each condition, by {lab.study.rules[0]} token log-probability"
-    return rung.beside({title: wide.reset_index()}, charts=[_chart(lab, metrics)])
+    tables = {}
+    for verbalizer, rows in metrics.groupby("verbalizer", sort=False):
+        wide = rows.pivot_table("score", "condition", "metric", sort=False)
+        title = f'Each condition under "{verbalizer}"' if verbalizer else "Each condition"
+        tables[title] = wide.rename_axis(columns=None).reset_index()
+    return rung.beside(tables, charts=[_chart(lab, metrics)])
 
 
 def controls(lab: Lab) -> Rung:

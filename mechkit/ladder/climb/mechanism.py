@@ -66,7 +66,10 @@ def specificity(lab: Lab) -> Rung:
         f"On {len(kl)} lines of neutral text, the edit moves the next token by a mean KL of "
         f"{kl.mean():.3g} nats, and at most {kl.max():.3g}."
     )
-    return rules.specificity(answered, study.specificity.margin, study.seed).beside(notes=[note])
+    rung = rules.specificity(answered, study.specificity.margin, study.seed)
+    if rung.verdict == "supported" and not (outcome.evidence and outcome.evidence.supported):
+        rung = replace(rung, reason=f"{rung.reason} An edit that does nothing would pass too.")
+    return rung.beside(notes=[note])
 
 
 def divergence(model: HookedModel, prompts: Sequence[Prompt], edit: Edit) -> np.ndarray:

@@ -77,6 +77,9 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
     reason = f'Against "{reference}", "{target}" moves {moved}.'
     if set(passed["metric"]) == {"M"}:
         reason += " Only the lean moves, not how well the sides are told apart."
+    for metric, differences in passed.groupby("metric")["difference"]:
+        if differences.min() < 0 < differences.max():
+            reason += f" Under another verbalizer {metric} moves the opposite way."
     return Rung(1, "supported", reason + flags, tables)
 
 

@@ -16,6 +16,7 @@ from mechkit.data import (
     TableLike,
     as_text,
     cell_texts,
+    group_column,
     group_ids,
     has_column,
     label_key,
@@ -73,7 +74,7 @@ def prepare(
     """Read, check and tokenize items. `at` names the positions that edits will ask for."""
     table = read_table(items)
     contents = row_texts(table, text)
-    group = group or ("group" if has_column(table, "group") else None)
+    group = group_column(table, group)
     groups = group_ids(table, group, [as_text(content) for content in contents])
     sides, sign = _sides(table, sides, verbalizer)
     others: tuple[str, ...] = ()

@@ -11,14 +11,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechkit._messages import MechkitError, choose
-from mechkit.data import Prompt, parse_positions
+from mechkit.data import GENERATED, Prompt, parse_positions
 from mechkit.hooks.identity import digest
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Change, LowRank, Put, Shift, Write
 from mechkit.results import Direction
 from mechkit.results.models import other_model
-
-_IN_RESPONSE = ("first_generated", "response", "response_mean")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ class Edit:
             raise MechkitError(
                 f"This {type(self).__name__} holds NaN or infinity. Check its values."
             )
-        if any(name in _IN_RESPONSE for name in self.positions):
+        if any(name in GENERATED for name in self.positions):
             raise MechkitError(
                 'An edit reaches a response through on="generated". For a direction found there, '
                 'give that, or a position in the prompt such as at="last".'

@@ -10,11 +10,12 @@ import pandas as pd
 from mechkit._messages import MechkitError, choose
 from mechkit.data import TableLike, has_column, read_table
 from mechkit.hooks import HookedModel, load
-from mechkit.patching.patch_map import LEVEL, PatchMap
+from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric, Setup
 from mechkit.patching.tasks import IOI_SPANS, ioi
 from mechkit.patching.verbs import patch
 from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
+from mechkit.stats import LEVEL
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

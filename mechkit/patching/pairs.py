@@ -16,6 +16,7 @@ from mechkit.data import (
     as_text,
     cell_texts,
     find_column,
+    group_column,
     group_ids,
     has_column,
     row_texts,
@@ -65,7 +66,7 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     by_spans = setup.align == "spans"
     contents = row_texts(table, setup.clean)
     texts = [as_text(content) for content in contents]
-    group = setup.group or ("group" if has_column(table, "group") else None)
+    group = group_column(table, setup.group)
     groups = group_ids(table, group, texts)
     partners = _partners(groups, setup.seed)
     right, wrong = _answers(table, setup)

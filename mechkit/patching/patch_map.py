@@ -18,11 +18,10 @@ from mechkit.patching.patcher import Patcher, Raw
 from mechkit.patching.trial import Cell
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
 from mechkit.results.text import visible_token
+from mechkit.stats import LEVEL
 
 if TYPE_CHECKING:
     from mechkit.patching.widget import Explorer
-
-LEVEL = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -10,8 +10,7 @@ import pandas as pd
 
 from mechkit.behavior import Items, Scores, measure
 from mechkit.cache import Activations, capture
-from mechkit.cache.capturing import GENERATED
-from mechkit.data import cell_texts, is_mean, labels
+from mechkit.data import GENERATED, cell_texts, is_mean, labels
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.material import Material
@@ -115,7 +114,7 @@ class Lab:
         if condition not in self._captures:
             wanted = {*self.plan.positions[condition], "last", self.study.intervention.at}
             # One position follows the given answers and the others a response: two sequences.
-            apart = wanted & GENERATED if "decision" in wanted else set()
+            apart = wanted.intersection(GENERATED) if "decision" in wanted else set()
             acts = self._capture(f"activations.{condition}.h5", condition, sorted(wanted - apart))
             if apart:
                 more = self._capture(f"generated.{condition}.h5", condition, sorted(apart))

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import (
+    GENERATED,
     Framing,
     Prompt,
     Prompter,
     as_text,
     cell_texts,
+    group_column,
     group_ids,
     has_column,
     is_ragged,
@@ -34,7 +36,6 @@ from mechkit.results import text_table
 from mechkit.results.text import visible, visible_token
 
 TOKENS_SHOWN = 400
-IN_RESPONSE = ("first_generated", "response", "response_mean")
 
 
 def preview_study(path: Path, model: str | None = None, revision: str | None = None) -> str:
@@ -75,7 +76,7 @@ def preview_table(
     if model is None and not text and not has_column(table, "prompt"):
         return f"{parts[0]}\n\nName the text with --text, and a model with --model, to see tokens."
     rows, contents = stack_texts(table, text or "prompt")
-    group = group or ("group" if has_column(rows, "group") else None)
+    group = group_column(rows, group)
     groups = group_ids(rows, group, [as_text(content) for content in contents])
     parts.append(f"{len(rows):,} prompts in {len(set(groups)):,} groups.")
     if model is None:
@@ -145,7 +146,7 @@ def _tokens(model: Blueprint, heading: str, prompts: list[Prompt], positions: li
     lines = [heading, f"  {spelled(prompt.tokens)}"]
     lines += [f"  answers: {'  or  '.join(map(spelled, p.answers))}" for p in prompts if p.answers]
     for name in positions:
-        if name in IN_RESPONSE:
+        if name in GENERATED:
             lines.append(f"  {name}: in the response")
         elif len(places := prompt.positions(name)) > 1:
             lines.append(f"  {name}: tokens {places[0]} to {places[-1]}")

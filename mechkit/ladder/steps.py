@@ -8,13 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from filelock import FileLock, Timeout
-
 from mechkit._messages import MechkitError, notice
 from mechkit.hooks.identity import digest
 from mechkit.ladder.report import PAGE, VERDICTS
 from mechkit.results import Result, check_destination
-from mechkit.results.files import replace_file, writing
+from mechkit.results.files import replace_file, take_lock, writing
 from mechkit.results.folder import RESULT, read_result
 from mechkit.results.manifest import FORMAT
 from mechkit.results.text import plain
@@ -94,12 +92,8 @@ def open_steps(folder: Path) -> Iterator[Steps]:
             raise MechkitError(f"{folder / name} is not mechkit's. Choose another folder.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(folder / ".running").acquire(timeout=0)
-        except Timeout:
-            raise MechkitError(
-                f"Another study is running in {folder}. Wait for it, or choose another folder."
-            ) from None
+        busy = f"Another study is running in {folder}. Wait for it, or choose another folder."
+        lock = take_lock(folder / ".running", busy=busy)
     with lock:
         steps = Steps(folder)
         steps.looks()  # a damaged record is refused before the work, not after it

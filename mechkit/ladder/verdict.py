@@ -7,8 +7,8 @@ from typing import Literal
 import pandas as pd
 
 from mechkit.results import Chart
+from mechkit.stats import LEVEL
 
-LEVEL = 0.05
 FIGURE_WIDTH = "7.5in"
 NAMES = ("effect", "controls", "correlation", "generalization", "intervention", "specificity")
 

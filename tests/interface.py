@@ -83,7 +83,9 @@ def _name(path, value):
 
 def _public(cls):
     fields = [field.name for field in dataclasses.fields(cls)]
-    return {name for name in (*fields, *dir(cls)) if not name.startswith("_")}
+    # Once it has run, nnsight gives every object a `save`.
+    own = [name for name in dir(cls) if any(name in vars(base) for base in cls.__mro__[:-1])]
+    return {name for name in (*fields, *own) if not name.startswith("_")}
 
 
 def _members(path, cls, names=None):

@@ -1,5 +1,6 @@
 """The explorer in real JupyterLab, driven by Chromium on loopback."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -20,7 +21,7 @@ BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")
 
 AWKWARD = "<s><b>x</b></script>$5 or $6\n=1+1 "
-PATIENCE = 180_000  # milliseconds; the kernel imports torch
+PATIENCE = 120_000  # milliseconds; the kernel imports torch
 OFFLINE = [
     "--LabApp.news_url=",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -75,8 +76,14 @@ def test_the_numbers_on_screen_are_those_of_patch(lab, page, model_folder, pairs
     first, second = (1, width - 5), (2, width - 1)
 
     def run(cell):
-        page.locator(".jp-Notebook .cm-content").nth(cell).click()
-        page.keyboard.press("Control+Enter")
+        # JupyterLab drops keys, and moves the focus, while it is still starting.
+        prompt = page.locator(".jp-InputPrompt").nth(cell)
+        for _ in range(30):
+            page.locator(".jp-Notebook .cm-content").nth(cell).click()
+            page.keyboard.press("Control+Enter")
+            with contextlib.suppress(AssertionError):
+                return expect(prompt).not_to_have_text("[ ]:", timeout=4000)
+        pytest.fail("JupyterLab did not run the cell")
 
     def square(layer, position):
         return page.locator(f'.mk-explorer [data-cell="{layer * width + position}"]')

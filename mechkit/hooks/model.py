@@ -293,7 +293,7 @@ class HookedModel:
             batch_tokens, read_floats = 16384, 2**28
         else:
             room = min(psutil.virtual_memory().available // 4, 2**30)
-            batch_tokens, read_floats = 1024, 2**25
+            batch_tokens, read_floats = 512, 2**25
         residual = self.width * self.dtype.itemsize
         budget = Budget(
             batch_tokens=max(1, min(batch_tokens, room // (64 * residual))),

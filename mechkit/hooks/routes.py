@@ -27,6 +27,10 @@ from mechkit.hooks.wiring import Point, Stop, map_first, stop, swapped
 
 Answers = tuple[Tensor, ...]
 
+# glibc keeps freed blocks for reuse only up to the size of the largest that it has seen freed, and
+# 32 MiB at most. Without this one, never touched, each layer's activations are paged in afresh.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 
 def plain(anatomy: Anatomy, request: Request) -> Answers:
     jobs = [Job.whole(request, anatomy.n_layers)]

@@ -8,7 +8,6 @@ the same, so --sample times that many prompts and scales up.
 """
 
 import multiprocessing
-import resource
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -83,10 +82,12 @@ def compare(
 
 
 def peak_memory(options: Any, rows: int, folder: Path) -> float:
-    """In MiB, of a process that does nothing else."""
+    """In MiB, of a Linux process that does nothing else. Loading the model is left out."""
     bench = Bench(options)
-    mk.capture(bench.model, [bench.text(12, row) for row in range(rows)], out=folder / f"{rows}.h5")
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    model, prompts = bench.model, [bench.text(12, row) for row in range(rows)]
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    mk.capture(model, prompts, out=folder / f"{rows}.h5")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def main() -> None:
@@ -100,7 +101,7 @@ def main() -> None:
     bench, table = Bench(options), Table(options.device)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        if "memory" in options.only:  # first, since a new process inherits its parent's peak
+        if "memory" in options.only:
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
                 counts = (options.rows, 10 * options.rows)
                 few, many = (pool.apply(peak_memory, (options, n, folder)) for n in counts)

@@ -13,6 +13,7 @@ from torch import Tensor
 from mechkit._messages import MechkitError
 from mechkit.data import shared_start
 from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.kernels import quick_products
 from mechkit.hooks.planner import Job
 from mechkit.hooks.request import Distribution, Request
 from mechkit.hooks.taps import Taps
@@ -143,7 +144,11 @@ class Cached:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         assert anatomy.unembedding is not None
         last_only = Point(anatomy.unembedding, "input")
-        with taps.attached() if taps else nullcontext(), last_only.watch(lambda x: x[:, -1:]):
+        with (
+            taps.attached() if taps else nullcontext(),
+            last_only.watch(lambda x: x[:, -1:]),
+            quick_products(anatomy.device),
+        ):
             output = anatomy.forward(tokens, **inputs)
         if taps:
             taps.check_served()

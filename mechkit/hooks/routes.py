@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.kernels import quick_products
 from mechkit.hooks.memory import Memory
 from mechkit.hooks.pattern import Keys
 from mechkit.hooks.planner import Budget, Job, batches_by_length
@@ -106,7 +107,7 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
     rows = torch.from_numpy(read[(read >= 0) & (read < tokens.numel())]).to(anatomy.device)
     to_norm = taps.touches("final_norm", last)
     end = anatomy.points["final_norm"][last] if to_norm else Point(anatomy.blocks[last])
-    with ExitStack() as stack, suppress(Stop):
+    with ExitStack() as stack, quick_products(anatomy.device), suppress(Stop):
         stack.enter_context(taps.attached())
         stack.enter_context(end.watch(stop))
         for activation in anatomy.slow_gelus():
@@ -130,7 +131,8 @@ def _only_rows(forward: Callable[..., Any], rows: Tensor, x: Tensor, *args: Any,
 def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
     anatomy = taps.anatomy
     step = max(1, budget.read_floats // (4 * anatomy.vocab))
-    return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
+    with quick_products(anatomy.device):
+        return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
 
 
 def _answers(taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int) -> list[Answers]:

@@ -1,0 +1,65 @@
+"""oneDNN's products are forced on here, whatever the processor and however small the weight."""
+
+import pytest
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import mechkit as mk
+from mechkit.hooks import kernels
+from tests.hooks.mixes import assert_agree, plain_twin, random_requests
+from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def products(monkeypatch):
+    """The products that went to oneDNN."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this torch has no oneDNN")
+    kernel, calls = torch.ops.mkldnn._linear_pointwise, []
+    monkeypatch.setattr(kernels, "_onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *args: calls.append(args) or kernel(*args)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_fast_path_takes_them_and_equals_the_plain_path_which_does_not(family, products):
+    model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
+    requests = random_requests(model, 0)
+    expected = list(plain_twin(model).run(requests))
+    assert not products
+    assert_agree(model.run(requests), expected)
+    assert products
+    assert all(model._passed.values())
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(9, 5), nn.Linear(9, 5, bias=False), Conv1D(5, 9)])
+def test_a_layer_gives_its_float64_result(layer, products):
+    x = torch.randn(3, 4, 18, generator=torch.Generator().manual_seed(0))[..., ::2]
+    with torch.no_grad(), kernels.quick_products(CPU):
+        found = layer.float()(x)
+    assert len(products) == 1
+    torch.testing.assert_close(found, layer.double()(x.double()).float())
+
+
+def test_gradients_other_types_and_the_switch_keep_the_usual_kernel(products, monkeypatch):
+    layer, x = nn.Linear(9, 5), torch.ones(4, 9)
+    with torch.enable_grad(), kernels.quick_products(CPU):
+        layer(x).sum().backward()
+    assert torch.equal(layer.bias.grad, torch.full([5], 4.0))
+    with torch.no_grad():
+        with torch.autocast("cpu"), kernels.quick_products(CPU):
+            assert layer(x).dtype == torch.bfloat16
+        with kernels.quick_products(CPU):
+            assert layer(x[:0]).shape == (0, 5)
+            assert torch.addmm(torch.ones(4, 5), x, torch.ones(9, 5)).eq(10).all()
+            assert layer.double()(x.double()).dtype == torch.float64
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+        with kernels.quick_products(CPU):
+            layer.float()(x)
+    assert not products

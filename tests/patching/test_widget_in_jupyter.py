@@ -89,7 +89,8 @@ def test_the_numbers_on_screen_are_those_of_patch(lab, page, model_folder, pairs
         return page.locator(f'.mk-explorer [data-cell="{layer * width + position}"]')
 
     page.goto(lab.format("a.ipynb"))
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    # Running a cell before the kernel is attached opens a dialog that asks for one.
+    expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
     run(0)
 
     square(*first).hover()

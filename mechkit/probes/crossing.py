@@ -7,11 +7,12 @@ import numpy as np
 
 from mechkit.cache import Cell
 from mechkit.probes.alignment import carry
-from mechkit.probes.crossval import fit_splits, score_splits, to_device
+from mechkit.probes.crossval import fit_splits, score_splits
 from mechkit.probes.design import Design
 from mechkit.probes.domains import Domain
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import score_of
+from mechkit.probes.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,28 +41,29 @@ def cross(
     predictions = np.full((len(sources), outputs, max(map(len, design.kept))), np.nan, np.float32)
     chosen, unconverged = cells[0], 0
     for cell in cells:
-        x = to_device(home.read(cell), learner)
-        for fitted in fit_splits(x, splits, design, learner, own):
+        here = Rows.of(home.read(cell), learner)
+        for fitted in fit_splits(here, splits, design, learner, own):
             ahead = ~(fitted.inner <= leading[:, fitted.runs])
             np.copyto(leading[:, fitted.runs], fitted.inner, where=ahead)
             unconverged += fitted.unconverged
             observed = fitted.runs.start == 0
             chosen = cell if observed and ahead[-1, 0] else chosen
             for i, (away, source) in enumerate(sources.items() if ahead[:-1].any() else ()):
-                rows, there, moved = design.rows(source), x, fitted
+                rows, there, moved = design.rows(source), here, fitted
                 if away is not home:
-                    there = to_device(
+                    there = Rows.of(
                         away.read(away.partner(cell, home, align=align) or cell), learner
                     )
                 if away is not home and align:
                     seen = (np.flatnonzero(split.train[own]) for split in splits)
                     readouts = [
-                        carry(r, x[t], there[t]) for r, t in zip(fitted.readouts, seen, strict=True)
+                        carry(r, here.x[t], there.x[t])
+                        for r, t in zip(fitted.readouts, seen, strict=True)
                     ]
                     moved = replace(fitted, readouts=readouts)
                 counts, values = score_splits(moved, there, splits, design, rows)
                 np.copyto(tallies[i, :, :, fitted.runs], counts, where=ahead[:-1, :, None])
                 fresh = observed & ahead[design.folds[rows], 0]
-                np.copyto(predictions[i, :, : len(there)], values, where=fresh)
+                np.copyto(predictions[i, :, : len(there.x)], values, where=fresh)
         advance(1)
     return Crossing(chosen, score_of(tallies.sum(2).swapaxes(0, 1)), predictions, unconverged)

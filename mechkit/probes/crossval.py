@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.probes.closed_form import closed_form
 from mechkit.probes.descent import MEMORY
 from mechkit.probes.design import Design
@@ -17,10 +16,10 @@ from mechkit.probes.iterative import HIDDEN, iterative
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import score_of, tally
 from mechkit.probes.readout import Readout
+from mechkit.probes.rows import Rows
 from mechkit.probes.splits import Split
 
 FLOATS_AT_ONCE = 2**26
-ROUNDING = 1e-5  # of a row's largest activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,41 +33,8 @@ class Fitted:
     unconverged: int
 
 
-def to_device(activations: np.ndarray, learner: Learner) -> Tensor:
-    """One cell as a tensor where the probes are fitted."""
-    device = learner.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    # Under a weak penalty, rounding in single precision would outweigh it.
-    fine = learner.kind == "ridge" and learner.penalties[-1] < 0.01
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise MechkitError(f'There is no device "{device}" to fit probes on. Use cpu.') from error
-    x = torch.tensor(np.ascontiguousarray(activations), device=device)
-    _merge_twins(x)
-    return x.double() if fine else x.float()
-
-
-def _merge_twins(x: Tensor) -> None:
-    """Make rows equal that differ only by rounding, as a pair does before its texts part.
-
-    Rounding follows a row's length and its place in a batch. Either can follow the label, and an
-    AUC would count the ties that this breaks as wins.
-    """
-    line = torch.randn(x.shape[1], generator=torch.Generator().manual_seed(0))
-    order = (x @ line.to(x)).argsort()
-    slack = ROUNDING * torch.maximum(x.amax(1), -x.amin(1))[order]
-    if (x[order, :16].diff(dim=0).abs().amax(1) > slack[1:]).all():
-        return  # as a rule a few dimensions show that there are none
-    rows = x[order]
-    starts = torch.arange(len(x), device=x.device)
-    starts[1:] *= rows.diff(dim=0).abs_().amax(1) > slack[1:]
-    firsts = rows[starts.cummax(0).values]
-    twins = rows.sub_(firsts).abs_().amax(1) <= slack
-    x[order[twins]] = firsts[twins]
-
-
 def fit_splits(
-    x: Tensor,
+    cell: Rows,
     splits: Sequence[Split],
     design: Design,
     learner: Learner,
@@ -76,10 +42,11 @@ def fit_splits(
     *,
     choosing: bool = True,
 ) -> Iterator[Fitted]:
-    """Fit as many runs at a time as memory allows. `x` holds the design's `rows`.
+    """Fit as many runs at a time as memory allows. `cell` holds the design's `rows`.
 
     Unless permutations are `choosing` something by them, inner fits are made for one run only.
     """
+    x = cell.x
     masks = {t.tobytes(): t for s in splits for t in (s.train, *(train for train, _ in s.inner))}
     trains = torch.tensor(np.stack([train[rows] for train in masks.values()]), device=x.device)
     checks: dict[bytes, list[tuple[int, np.ndarray]]] = {key: [] for key in masks}
@@ -101,7 +68,7 @@ def fit_splits(
         kept = {}
         for key, stack, count in zip(masks, stacks, counts, strict=True):
             for fold, test in checks[key]:
-                values = stack(x[test]).cpu().numpy()
+                values = cell.predict(stack, test)
                 tallies[:, fold, :, :count] += tally(values, truth[:count, :, test], centers[test])
             if key in outer:
                 kept[key] = stack
@@ -120,7 +87,7 @@ def _pick(stack: Readout, penalties: np.ndarray) -> Readout:
 
 
 def score_splits(
-    fitted: Fitted, x: Tensor, splits: Sequence[Split], design: Design, rows: Any = slice(None)
+    fitted: Fitted, cell: Rows, splits: Sequence[Split], design: Design, rows: Any = slice(None)
 ) -> tuple[np.ndarray, np.ndarray]:
     """Tallies `[2, fold, run, output]` on held-out rows; and the first run's `[output, row]`."""
     truth = design.target.encode(design.labelings[fitted.runs, rows])
@@ -128,7 +95,7 @@ def score_splits(
     predictions = np.full(truth.shape[1:], np.nan)
     for split, readout in zip(splits, fitted.readouts, strict=True):
         if len(test := np.flatnonzero(split.held[rows])):
-            values = readout(x[test]).cpu().numpy()
+            values = cell.predict(readout, test)
             tallies[:, split.fold] += tally(values, truth[..., test], design.centers[rows][test])
             predictions[:, test] = values[0]
     return tallies, predictions
@@ -149,10 +116,10 @@ class CellScores:
 
 def cross_validate(activations: np.ndarray, design: Design, learner: Learner) -> CellScores:
     """Score one cell `[row, width]`, with its null."""
-    x, splits = to_device(activations, learner), design.splits()
+    cell, splits = Rows.of(activations, learner), design.splits()
     parts: list[tuple[np.ndarray, int]] = []
-    for fitted in fit_splits(x, splits, design, learner, choosing=len(learner.penalties) > 1):
-        tallies, values = score_splits(fitted, x, splits, design)
+    for fitted in fit_splits(cell, splits, design, learner, choosing=len(learner.penalties) > 1):
+        tallies, values = score_splits(fitted, cell, splits, design)
         if not parts:
             observed, predictions = fitted, values
         parts.append((score_of(tallies.sum(1)), fitted.unconverged))
@@ -164,7 +131,7 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
         for _, r in final
     ]
     truth = design.target.encode(design.labelings[0])
-    gaps = [_gaps(r, x, truth, split.train) for split, r in final]
+    gaps = [_gaps(r, cell.x, truth, split.train) for split, r in final]
     return CellScores(
         scores=np.concatenate([scores for scores, _ in parts]),
         predictions=predictions,

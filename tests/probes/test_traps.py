@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 import mechkit as mk
 from mechkit.probes import NotTestable
 from mechkit.probes.permutations import permute
+from mechkit.probes.readout import Readout
 from tests.probes.planted import layered, planted
 
 QUICK = {"penalties": 1, "folds": 3, "permutations": 19}
@@ -159,7 +161,25 @@ def test_pairs_read_before_they_part_are_at_chance_whatever_their_rounding(kind)
     pair, y = np.arange(80) // 2, np.arange(80) % 2
     x = rng.normal(size=(2, 16))[pair % 2] + 2e-6 * y[:, None] * rng.normal(size=16)
     best = mk.probe(x, y, group=pair, kind=kind, permutations=0).best
-    assert best.score == pytest.approx(0.5, abs=0.02)
+    assert best.score == pytest.approx(0.5, abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic"])
+def test_equal_rows_tie_where_a_matrix_product_rounds_each_place_its_own_way(kind, monkeypatch):
+    exact = Readout.__call__
+
+    def by_place(readout, rows):
+        values = exact(readout, rows)
+        return values + 1e-6 * values.abs() * torch.arange(len(rows), device=rows.device)
+
+    monkeypatch.setattr(Readout, "__call__", by_place)
+    pair, y = np.arange(80) % 40, np.arange(80) // 40
+    x = np.random.default_rng(0).normal(size=(40, 16))[pair]
+    sweep = mk.probe(x, y, group=pair, kind=kind, permutations=19, baselines={"twin": x})
+    assert [sweep.best.score, *sweep.baselines["score"]] == pytest.approx([0.5, 0.5], abs=1e-12)
+    assert sweep.table["p"].tolist() == [1]
+    matrix = mk.transfer({"a": x, "b": x + 1}, y, group=pair, kind=kind, permutations=0)
+    assert matrix.values == pytest.approx(0.5, abs=1e-12)
 
 
 def test_permutations_move_labels_with_their_group_and_keep_them_on_their_side():

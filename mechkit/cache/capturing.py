@@ -28,7 +28,7 @@ from mechkit.data import (
     read_table,
     stack_texts,
 )
-from mechkit.hooks import Edit, HookedModel, Replace, edit_positions
+from mechkit.hooks import Edit, Edits, HookedModel, as_edits, edit_positions
 from mechkit.hooks.sites import Layers
 from mechkit.parallel import Pool
 from mechkit.parallel.pool import ThisProcess
@@ -48,7 +48,7 @@ def capture(
     at: str | int | Sequence[str | int] = "last",
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
-    edits: Sequence[Edit] = (),
+    edits: Edits = (),
     answers: str | Sequence[str] = ("answer", "wrong"),
     max_new_tokens: int = 32,
     workers: int | None = None,
@@ -70,6 +70,7 @@ def capture(
     """
     positions = parse_positions(at)
     rows, contents = stack_texts(read_table(table), text)
+    edits = as_edits(edits, len(rows))
     generates = bool(GENERATED & set(positions))
     new_tokens = max_new_tokens if generates else 0
     if generates and has_column(rows, RESPONSE_COLUMN):
@@ -86,7 +87,7 @@ def capture(
         # A model that is here speaks for itself: its chat template may have been changed.
         here = ThisProcess(model) if isinstance(model, HookedModel) else pool
         (found,) = here.map(survey, [(site, layers, edits)])
-        job = _job(found, positions, edits, len(rows))
+        job = _job(found, positions, edits)
         needed = [*positions, *edit_positions(edits)]
         if generates and "decision" in needed:
             raise MechkitError('"decision" follows given answers, not a response. Capture twice.')
@@ -128,12 +129,7 @@ def capture(
         return store.finish()
 
 
-def _job(found: Survey, positions: list[str], edits: Sequence[Edit], n_rows: int) -> Job:
-    for edit in edits:
-        if isinstance(edit, Replace) and edit.rows is not None and len(edit.rows) != n_rows:
-            raise MechkitError(
-                f"Replace has {len(edit.rows)} rows for {n_rows} prompts. Give one for each."
-            )
+def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> Job:
     cells = {
         # An average of half-precision numbers is not one itself.
         (site, layer, at): (found.widths[site], "float32" if is_mean(at) else found.dtypes[site])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mechkit as mk
-from mechkit.hooks import routes
+from mechkit.hooks import as_edits, routes
 from mechkit.hooks.request import Activation, Distribution, Request, Shift, Write
 from tests.hooks.mixes import assert_agree
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -87,9 +87,51 @@ def test_an_edit_that_cannot_be_right_is_refused(model, own, direction):
     with pytest.raises(mk.MechkitError, match="needs a Direction"):
         mk.Add(V)
     with pytest.raises(mk.MechkitError, match="list of edits"):
-        mk.generate(model, PROMPTS, edits=mk.Add(direction))
+        mk.capture(model, PROMPTS, edits=[direction])
     with pytest.raises(mk.MechkitError, match="another model"):
         mk.generate(own, PROMPTS, edits=[mk.Add(direction)])
+
+
+def test_edits_may_be_one_edit_none_or_a_generator(model, direction):
+    def read(edits):
+        return mk.capture(model, PROMPTS, layers=1, edits=edits).get("resid_post", 1, "last")
+
+    edit = mk.Add(direction)
+    for given in (edit, (e for e in [edit]), [edit]):
+        np.testing.assert_allclose(read(given) - read(None), [V, V], atol=1e-4)
+
+
+def test_replacement_rows_may_be_lists_or_tensors_and_must_fit(model, direction):
+    for rows in ([W.tolist(), C.tolist()], [W, C], torch.stack([W, C]).requires_grad_()):
+        acts = mk.capture(model, PROMPTS, layers=1, edits=mk.Replace(direction, rows=rows))
+        np.testing.assert_array_equal(acts.get("resid_post", 1, "last"), [W, C])
+    with pytest.raises(mk.MechkitError, match="3 rows for 2 prompts"):
+        as_edits(mk.Replace(direction, rows=[W, C, V]), 2)
+    for rows, cause in [([[1.0]], "width 32"), ([V, W * np.nan], "NaN"), (["a"], "numbers")]:
+        with pytest.raises(mk.MechkitError, match=cause):
+            mk.Replace(direction, rows=rows)
+
+
+def test_without_answers_the_decision_is_the_last_token(direction):
+    (edit,) = as_edits(mk.Add(direction, at="0,decision"), 2, answers=False)
+    assert edit.positions == ["0", "last"]
+
+
+def test_a_final_norm_edit_is_made_whichever_layer_its_direction_names(model):
+    edit = mk.Add(mk.Direction.of(V, site="final_norm", layer=0))
+    before, after = (
+        mk.capture(model, PROMPTS, site="final_norm", edits=edits).get("final_norm", 2, "last")
+        for edits in (None, edit)
+    )
+    np.testing.assert_allclose(after - before, [V, V], atol=1e-4)
+
+
+def test_a_direction_may_name_its_site_as_transformer_lens_does(model):
+    edit = mk.Replace(mk.Direction.of(V, site="blocks.1.hook_mlp_out", layer=1))
+    acts = mk.capture(model, PROMPTS, site="mlp_out", layers=1, edits=edit)
+    np.testing.assert_array_equal(acts.get("mlp_out", 1, "last"), [V, V])
+    with pytest.raises(mk.MechkitError, match="is in layer 1"):
+        mk.Add(mk.Direction.of(V, site="blocks.1.hook_mlp_out", layer=0))
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

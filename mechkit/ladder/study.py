@@ -1,5 +1,6 @@
 """What a study file may say. Only `model`, `items` and `conditions` have no default."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,11 +23,32 @@ Role = Literal["target", "control", "paraphrase", "baseline"]
 Candidate = Literal["steer_condition", "steer_probe", "ablate", "patch"]
 Metric = Literal["margin", "accuracy", "top1", "mass", "D", "M", "both_right"]
 BATTERIES = ("factuality", "corrections", "instructions", "refusal", "usefulness")
+MODEL_FILES = ("config.json", "adapter_config.json")
+# Empty text means something here, so a key with nothing after it is not left out.
+MAY_BE_EMPTY = ("answer_sep", "label_swap")
+
+
+class Null(str):
+    """YAML's `null`, `~` or nothing, as it was typed. It leaves a key at its default, and where
+    there is none to take, as in a verbalizer, it is the word."""
+
+
+def _beside(name: str | Path, info: ValidationInfo) -> Path:
+    folder = Path((info.context or {}).get("folder", "."))
+    return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises on "~no-such-user"
+
+
+def _model_name(name: str, info: ValidationInfo) -> str:
+    """A model's folder beside the study wins over one in the working folder, or on the hub."""
+    folder = _beside(name, info)
+    if not any(os.path.isfile(folder / file) for file in MODEL_FILES):  # noqa: PTH113
+        return name
+    return name if Path(name).resolve() == folder.resolve() else str(folder)
 
 
 def _existing_file(name: Path, info: ValidationInfo) -> Path:
-    path = Path((info.context or {}).get("folder", ".")) / name.expanduser()
-    if not path.is_file():
+    path = _beside(name, info)
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a prompt-long name
         raise ValueError(f"there is no file {path}. Paths are relative to the study file")
     return path
 
@@ -38,6 +60,10 @@ def _listed(value: Any) -> Any:
 
 def _lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _none_if_null(value: Any) -> Any:
+    return None if isinstance(value, Null) else value
 
 
 def _joined(value: Any) -> Any:
@@ -52,11 +78,16 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 File = Annotated[Path, AfterValidator(_existing_file)]
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Model = Annotated[Word, AfterValidator(_model_name)]
 # Names become folders and column headers.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,39}$")]
 Layers = Annotated[Word, BeforeValidator(_joined)]
 # Every scalar arrives as text, and a chat template takes the text "false" for true.
-Setting = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
+Setting = Annotated[
+    int | float | bool | str | None,
+    Field(union_mode="left_to_right"),
+    BeforeValidator(_none_if_null),
+]
 LIST = BeforeValidator(_listed)
 DISTINCT = AfterValidator(_distinct)
 
@@ -69,11 +100,17 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _knows_every_key(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 context = {"key": key, "advice": suggest(key, cls.model_fields)}
                 raise PydanticCustomError("unknown_key", "there is no such key. {advice}", context)
-        return given
+        return {
+            key: value
+            for key, value in given.items()
+            if not isinstance(value, Null) or (key in MAY_BE_EMPTY and not value)
+        }
 
 
 class Condition(Section):
@@ -88,11 +125,13 @@ class Condition(Section):
     template_args: dict[str, Setting] = {}
 
     @model_validator(mode="after")
-    def _says_each_thing_once(self) -> Self:
+    def _says_each_thing_once(self, info: ValidationInfo) -> Self:
         for key in ("prefix", "system"):
             if getattr(self, key) is not None and getattr(self, f"{key}_file"):
                 raise ValueError(f"give {key} or {key}_file, not both")
-            if re.fullmatch(r"\S+\.(txt|md|xml)", getattr(self, key) or ""):
+            text = getattr(self, key) or ""
+            is_file = os.path.isfile(_beside(text.strip(), info))  # noqa: PTH113
+            if is_file or re.fullmatch(r"\S+\.(txt|md|xml)", text):
                 raise ValueError(f"{key} is the text itself. For a file, write {key}_file")
         return self
 
@@ -150,7 +189,7 @@ class Audit(Section):
 class Judge(Section):
     """A model that answers yes-or-no `criteria` about each response, blind to its condition."""
 
-    model: Word
+    model: Model
     revision: Word | None = None
     criteria: dict[Name, Word] = Field(min_length=1)
 
@@ -193,9 +232,9 @@ class Study(Section):
     interpretation: str = ""
     falsified_if: tuple[Criterion, ...] = ()
 
-    model: Word
+    model: Model
     revision: Word | None = None
-    replicate: Word | None = None
+    replicate: Model | None = None
 
     items: File
     text: str = Field(default="prompt", min_length=1)
@@ -248,6 +287,18 @@ class Study(Section):
     def reference(self) -> str:
         """What rung 1 compares the target with: the baseline, or else the first control."""
         return (self.named("baseline") + self.named("control"))[0]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_call_a_condition_null(cls, given: Any) -> Any:
+        """Where a condition has that name, a criterion's `minus: null` refers to it."""
+        match given:
+            case {"conditions": dict(conditions), "falsified_if": list(criteria)}:
+                for criterion in (own for own in criteria if isinstance(own, dict)):
+                    for key in ("condition", "minus"):
+                        if isinstance(criterion.get(key), Null) and criterion[key] in conditions:
+                            criterion[key] = str(criterion[key])
+        return given
 
     @model_validator(mode="after")
     def _has_a_comparison(self) -> Self:

@@ -1,5 +1,6 @@
 """Read a study file, and name each mistake in it by line and key."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from mechkit._messages import MechkitError, choose
-from mechkit.ladder.study import Study
+from mechkit.ladder.study import Null, Study
 from mechkit.results.files import replace_file
 
 STUDIES = Path(__file__).parent / "studies"
@@ -17,6 +18,9 @@ MAX_DEPTH = 10
 MAX_VALUES = 5_000
 TOO_DEEP = f"this is nested deeper than {MAX_DEPTH} levels, which no setting is"
 TOO_MANY = f"a study may hold at most {MAX_VALUES:,} values. Items belong in their own file"
+
+STANDARD = "tag:yaml.org,2002:"
+NULL, MERGE = f"{STANDARD}null", f"{STANDARD}merge"
 
 Key = tuple[str | int, ...]
 
@@ -55,6 +59,10 @@ class _Loader(yaml.BaseLoader):
         if self.values > 2 * MAX_VALUES:  # keys count here too
             raise _refusal(TOO_MANY, self.get_mark())
         return super().compose_node(parent, index)
+
+
+_Loader.add_implicit_resolver(NULL, re.compile(r"(~|null|Null|NULL|)$"), None)
+_Loader.add_implicit_resolver(MERGE, re.compile(r"<<$"), None)
 
 
 def _refusal(problem: str, where: Any) -> yaml.MarkedYAMLError:
@@ -126,11 +134,14 @@ def _plain(node: yaml.Node, key: Key, lines: dict[Key, int]) -> Any:
     # Counted as aliases are expanded, since a few lines of them can stand for billions.
     if len(lines) > MAX_VALUES:
         raise _refusal(TOO_MANY, node.start_mark)
+    if not node.tag.startswith(STANDARD):
+        problem = f"YAML reads {node.tag} as a tag. Put quotes around text that begins with !"
+        raise _refusal(problem, node.start_mark)
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        return Null(node.value) if node.tag == NULL else node.value
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, (*key, index), lines) for index, item in enumerate(node.value)]
-    mapping = {}
+    mapping: dict[str, Any] = {}
     for name, value in node.value:
         if not isinstance(name, yaml.ScalarNode):
             raise _refusal(f"a key of {_dotted(key) or 'the study'} is not text", name.start_mark)
@@ -140,7 +151,19 @@ def _plain(node: yaml.Node, key: Key, lines: dict[Key, int]) -> Any:
             raise _refusal(problem, name.start_mark)
         lines[inner] = name.start_mark.line + 1
         mapping[name.value] = _plain(value, inner, lines)
-    return mapping
+    merge = next((name for name, _ in node.value if name.tag == MERGE), None)
+    return _merged(mapping, merge) if merge else mapping
+
+
+def _merged(mapping: dict[str, Any], merge: yaml.Node) -> dict[str, Any]:
+    """`<<: *base`. A mapping's own keys win, and then those of the earlier base."""
+    bases = mapping.pop(merge.value)
+    inherited: dict[str, Any] = {}
+    for base in reversed(bases) if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise _refusal("<< takes keys and values, as in <<: *base", merge.start_mark)
+        inherited |= base
+    return inherited | mapping
 
 
 def _dotted(key: Key) -> str:

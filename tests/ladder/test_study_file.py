@@ -1,6 +1,7 @@
 import codecs
 
 import pytest
+import yaml
 
 import mechkit as mk
 from mechkit import hooks
@@ -49,6 +50,60 @@ def test_scalars_stay_as_they_were_typed(read):
     assert study.conditions["own"].template_args["enable_thinking"] is False
 
 
+@pytest.mark.parametrize("null", ["null", "~", "NULL", ""])
+def test_null_is_a_key_left_out(read, null):
+    given = TEXT.replace("{role: control}", f"\n    role: control\n    system: {null}")
+    given += "".join(f"{key}: {null}\n" for key in ("revision", "group", "judge", "seed", "audit"))
+    assert read(given.encode()) == read(TEXT.encode())
+
+
+def test_a_study_that_python_dumped_is_the_same_study(read):
+    study = read(TEXT.replace("false", "null").encode())
+    assert study.conditions["own"].template_args == {"enable_thinking": None}
+    assert read(yaml.safe_dump(study.model_dump(mode="json")).encode()) == study
+
+
+def test_null_is_a_word_in_quotes_and_where_a_word_is_needed(read):
+    given = TEXT.replace("other: {role: control}", "null: {role: control, prefix: 'null'}")
+    given += "answer_sep:\nfalsified_if: [{says: x, metric: D, minus: null, below: 0}]"
+    study = read(given.replace("deny: No", "deny: null").encode())
+    assert study.conditions["null"].prefix == study.verbalizers[0]["deny"] == "null"
+    assert study.falsified_if[0].minus == "null" and study.answer_sep == ""
+
+
+def test_merge_keys_mean_what_they_mean_to_yaml(read):
+    given = """
+        model: m
+        items: items.csv
+        conditions:
+          a: &a {role: target, prefix: one, chat: true}
+          b: &b {role: control, <<: *a, system: two}
+          c: {<<: [*b, *a], prefix: three}
+    """
+    expanded = yaml.safe_dump(yaml.safe_load(given))
+    assert "<<" not in expanded and read(given.encode()) == read(expanded.encode())
+
+
+@pytest.mark.parametrize("key", ["system", "prefix"])
+@pytest.mark.parametrize("name", ["my sys.txt", "prompt"])
+def test_a_files_name_is_never_the_prompt(read, tmp_path, key, name):
+    (tmp_path / name).write_text("Be brief.")
+    with pytest.raises(mk.MechkitError, match=f"line 14: .*write {key}_file"):
+        read(TEXT.replace("role: control", f"role: control, {key}: {name}").encode())
+
+
+def test_a_models_folder_is_looked_for_beside_the_study_first(read, tmp_path, monkeypatch):
+    for folder in ("local", "work/local", "work/only-here"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "config.json").touch()
+    monkeypatch.chdir(tmp_path / "work")
+    more = "replicate: local\njudge: {model: ./local/, criteria: {a: b}}"
+    study = read((TEXT.replace("some/model", "./local") + more).encode())
+    assert study.model == study.replicate == study.judge.model == str(tmp_path / "local")
+    for name in ("./only-here", "work", "some/model"):
+        assert read(TEXT.replace("some/model", name).encode()).model == name
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -78,6 +133,14 @@ def test_a_file_means_the_same_however_it_was_saved(read, content):
         (f"{TEXT}sead: 1\n".encode(), 'line 15: sead: .*no such key. Did you mean "seed"'),
         (f"{TEXT}text: {{a}}\n".encode(), "line 15: text: .*put quotes"),
         (f"{TEXT}hypothesis: a: b\n".encode(), "line 15: .*Put quotes"),
+        (
+            f"{TEXT}title: !Stop now\n".replace("title", "#", 1).encode(),
+            "line 15: .*!Stop as a tag",
+        ),
+        (f"{TEXT}<<: text\n".encode(), "line 15: << takes keys"),
+        (b"a: &a {<<: *a}", "nested deeper"),
+        (TEXT.replace("some/model", "null").encode(), "model: this is required"),
+        (TEXT.replace("items.csv", "x" * 300).encode(), "items: there is no file"),
         (b"#" * (MAX_BYTES + 1), "over the limit"),
         (b"a: " + b"[" * 50 + b"]" * 50, "nested deeper"),
         (b"a: " + b"[" * 100_000, "nested deeper"),

@@ -37,9 +37,9 @@ INTERNAL = {
     "Profile": {"panels"},
     "Report": {"rungs"},
     "Scores": {"of"},
-    "Sweep": {"probes", "target"},
+    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions"},
     "Readings": {"target"},
-    "Transfer": {"target"},
+    "Transfer": {"target", "cautions"},
     **dict.fromkeys(
         ["Add", "Clamp", "Erase", "ProjectOut", "Replace"],
         frozenset({"change", "describe", "positions"}),

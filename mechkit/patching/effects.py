@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mechkit.patching.patcher import Raw
-from mechkit.stats import bootstrap_weights, mean_interval, sign_flip_map
-from mechkit.stats.bootstrap import bootstrap_interval
+from mechkit.stats import bootstrap_interval, bootstrap_weights, sign_flip_map
+from mechkit.stats.bootstrap import ratio_interval
 from mechkit.stats.groups import group_sums
 
-CELLS_AT_ONCE = 4096
+CELLS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,10 @@ class Effects:
         patched, clean, corrupt = (part[metric].astype(float) for part in vars(raw).values())
         moved = patched - corrupt[:, None] if mode == "denoise" else clean[:, None] - patched
         gaps = clean - corrupt
-        low, high = mean_interval(gaps, groups, seed=seed)
+        # This only chooses the units. Percentiles stay inside the gaps that were seen, so a few
+        # pairs that all agree keep the normalized scale.
+        weights = bootstrap_weights(groups, seed=seed)
+        low, high = bootstrap_interval(weights @ gaps / weights.sum(1), len(set(groups)))
         reason = ""
         if low <= 0 <= high or abs(gaps.mean()) <= 1e-4 * np.mean(abs(clean) + abs(corrupt)):
             interval = "" if np.isnan(low) else f", interval {low:.3g} to {high:.3g}"
@@ -55,8 +58,7 @@ class Effects:
 
     def inference(self, seed: int) -> dict[str, np.ndarray]:
         """The columns effect, low, high, p, p_adjusted and pairs."""
-        count, values = len(set(self.groups)), self.values
-        weights = bootstrap_weights(np.arange(count), seed=seed)
+        values = self.values
         # Among prompts of several lengths, a cell may rest on only some of the groups.
         held = (group_sums(~np.isnan(self.moved), self.groups) > 0).sum(0)
         low, high = (np.where((held > 1) & (values == 0), 0, np.nan) for _ in range(2))
@@ -66,10 +68,7 @@ class Effects:
             above, below = (
                 group_sums(part, self.groups) for part in self._parts(self.moved[:, some])
             )
-            resampled = _ratio(weights @ above, weights @ below)
-            for n in set(held[some]):
-                own = held[some] == n
-                low[some[own]], high[some[own]] = bootstrap_interval(resampled[:, own], n)
+            low[some], high[some] = ratio_interval(above, below, seed=seed)
         p, adjusted = (np.where(np.isnan(values), np.nan, 1.0) for _ in range(2))
         if len(varied):
             moved = np.nan_to_num(self.moved[:, varied])

@@ -14,6 +14,7 @@ from mechkit.parallel import open_pool
 from mechkit.probes.design import Design, Question, plan
 from mechkit.probes.learner import Learner, report_unconverged
 from mechkit.probes.metrics import balanced_accuracy
+from mechkit.probes.permutations import hardest
 from mechkit.probes.sources import (
     Baselines,
     Column,
@@ -104,7 +105,7 @@ def probe(
     nested = np.stack([cell.predictions for cell in scored])[picks, :, np.arange(len(acts))].T
     headline = design.row_scores(nested)
     table = _table(cells, scored, design, seed)
-    top = int(np.argmax([cell.scores[0] for cell in scored]))
+    top = int(np.argmax([cell.scores[0, 0] for cell in scored]))
     score, low, high = map(float, design.estimate(headline, seed).values())
     best = Best(
         *cells[top],
@@ -130,7 +131,7 @@ def probe(
         baselines=compare(features, headline, design, learner),
         breakdown=_breakdown(nested, design, seed),
         cue_words=cue_words(acts.texts, design),
-        null=np.max([cell.scores[1:] for cell in scored], axis=0),
+        null=hardest(np.max([cell.scores[:, 1:] for cell in scored], axis=0)),
         untestable=design.untestable(),
         unconverged=report_unconverged(sum(cell.unconverged for cell in scored)),
         levels=design.level_names if within is not None else (),
@@ -150,14 +151,15 @@ def _score_cell(
 def _table(
     cells: list[Cell], scored: "list[CellScores]", design: Design, seed: int
 ) -> pd.DataFrame:
-    runs = np.stack([cell.scores for cell in scored], axis=1)
-    observed = np.where(len(runs) == 1 or design.too_alike(), np.nan, runs[0])
+    runs = np.stack([cell.scores for cell in scored], axis=-1)
+    nulls = runs[:, 1:]
+    observed = np.where(not nulls.size or design.too_alike(), np.nan, runs[0, 0])
     by_row = np.stack([design.row_scores(cell.predictions) for cell in scored], axis=1)
     table = pd.DataFrame(cells, columns=["site", "layer", "position"]).assign(
         metric=design.target.metric,
         **design.estimate(by_row, seed),
-        p=rank_p(observed, runs[1:]),
-        p_adjusted=rank_p(observed, runs[1:].max(1)),
+        p=rank_p(observed, hardest(nulls)),
+        p_adjusted=rank_p(observed, hardest(nulls.max(-1))),
     )
     if design.target.classes:
         truth, levels = design.labelings[0], design.levels

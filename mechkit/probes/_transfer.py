@@ -12,6 +12,7 @@ from mechkit.probes.design import Columns, Design, Question, plan
 from mechkit.probes.domains import Domain, find_domains, shared_cells
 from mechkit.probes.learner import Learner, report_unconverged
 from mechkit.probes.matrix import Transfer
+from mechkit.probes.permutations import hardest
 from mechkit.probes.sources import Layers, Positions, as_activations, choose_cells
 from mechkit.probes.target import NotTestable, find_level
 from mechkit.results import new_manifest
@@ -95,13 +96,14 @@ def transfer(
                 by_row[:] = np.nan  # with one class to learn from, chance would be no finding
             estimate = design.estimate(by_row, seed, rows[away]).values()
             entries.append([home.name, away.name, *crossing.cell, design.target.metric, *estimate])
-            blocked = alike[home] or alike[away] or len(scores) == 1
+            blocked = alike[home] or alike[away] or scores.shape[1] == 1
             runs.append(np.where(blocked, np.nan, scores))
     columns = ["train", "test", "site", "layer", "position", "metric", "score", "low", "high"]
-    observed, null = np.array(runs).T[0], np.array(runs).T[1:]
+    by_key = np.moveaxis(runs, 0, -1)
+    observed, nulls = by_key[0, 0], by_key[:, 1:]
+    best = nulls[..., ~np.isnan(observed)].max(-1, initial=-np.inf)
     table = pd.DataFrame(entries, columns=columns).assign(
-        p=rank_p(observed, null),
-        p_adjusted=rank_p(observed, null[:, ~np.isnan(observed)].max(1, initial=-np.inf)),
+        p=rank_p(observed, hardest(nulls)), p_adjusted=rank_p(observed, hardest(best))
     )
     reasons = (design.untestable(rows[domain]) for domain in domains)
     untestable = next(

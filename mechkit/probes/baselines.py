@@ -53,7 +53,11 @@ def baseline_features(
 def compare(
     features: Mapping[str, np.ndarray], probe: np.ndarray, design: Design, learner: Learner
 ) -> pd.DataFrame:
-    """Each baseline's score on the probe's folds, and the p that `probe`'s row scores beat it."""
+    """Each baseline's score on the probe's folds, and the p that `probe`'s row scores beat it.
+
+    On counterbalanced items a baseline learns the opposite of each held-out row, and scores far
+    below chance, where mere noise would beat it. So the probe must beat chance too.
+    """
     seed = learner.seed
     ridge = Learner.of(permutations=0, seed=seed, device=learner.device)
     observed = replace(design, labelings=design.labelings[:1])
@@ -61,9 +65,13 @@ def compare(
     for name, x in features.items():
         fitted = cross_validate(x.astype(np.float32), observed, ridge)
         scores = design.row_scores(fitted.predictions)
-        lead = np.round(probe - scores, 12)
-        p = sign_flip(lead, design.groups, alternative="greater", inflation=INFLATION, seed=seed)
-        rows.append([name, *design.estimate(scores, seed).values(), lead.mean(), p])
+        leads = [np.round(probe - rival, 12) for rival in (scores, design.target.chance)]
+        p = max(
+            sign_flip(lead, design.groups, alternative="greater", inflation=INFLATION, seed=seed)
+            for lead in leads
+        )
+        advantage = min(lead.mean() for lead in leads)
+        rows.append([name, *design.estimate(scores, seed).values(), advantage, p])
     return pd.DataFrame(rows, columns=["baseline", "score", "low", "high", "advantage", "p"])
 
 

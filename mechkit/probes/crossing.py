@@ -18,7 +18,7 @@ from mechkit.probes.rows import Rows
 @dataclass(frozen=True, eq=False)
 class Crossing:
     cell: Cell  # the one that all the home rows together would choose
-    scores: np.ndarray  # [domain, run]
+    scores: np.ndarray  # [domain, key, run], with the keys of `score_splits`
     predictions: np.ndarray  # [domain, output, row]
     unconverged: int
 
@@ -37,7 +37,7 @@ def cross(
     splits, own = design.splits(sources[home]), design.rows(sources[home])
     folds, runs, outputs = len(design.outer), len(design.labelings), len(design.target.outputs)
     leading = np.full((folds + 1, runs), np.nan)
-    tallies = np.zeros((len(sources), 2, folds, runs, outputs))
+    tallies = np.zeros((len(sources), 2, 2, folds, runs, outputs))
     predictions = np.full((len(sources), outputs, max(map(len, design.kept))), np.nan, np.float32)
     chosen, unconverged = cells[0], 0
     for cell in cells:
@@ -61,9 +61,11 @@ def cross(
                         for r, t in zip(fitted.readouts, seen, strict=True)
                     ]
                     moved = replace(fitted, readouts=readouts)
-                counts, values = score_splits(moved, there, splits, design, rows)
-                np.copyto(tallies[i, :, :, fitted.runs], counts, where=ahead[:-1, :, None])
+                counts, values = score_splits(
+                    moved, there, splits, design, rows, unseen=away is not home
+                )
+                np.copyto(tallies[i, :, :, :, fitted.runs], counts, where=ahead[:-1, :, None])
                 fresh = observed & ahead[design.folds[rows], 0]
                 np.copyto(predictions[i, :, : len(there.x)], values, where=fresh)
         advance(1)
-    return Crossing(chosen, score_of(tallies.sum(2).swapaxes(0, 1)), predictions, unconverged)
+    return Crossing(chosen, score_of(tallies.sum(3).swapaxes(0, 1)), predictions, unconverged)

@@ -87,16 +87,30 @@ def _pick(stack: Readout, penalties: np.ndarray) -> Readout:
 
 
 def score_splits(
-    fitted: Fitted, cell: Rows, splits: Sequence[Split], design: Design, rows: Any = slice(None)
+    fitted: Fitted,
+    cell: Rows,
+    splits: Sequence[Split],
+    design: Design,
+    rows: Any = slice(None),
+    *,
+    unseen: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Tallies `[2, fold, run, output]` on held-out rows; and the first run's `[output, row]`."""
+    """Tallies `[2, key, fold, run, output]` on held-out rows; and the first run's `[output, row]`.
+
+    Each run is scored by its own labels and, if the rows are `unseen` in kind, by a second key:
+    the true labels. A direction fitted elsewhere can point the right way here by luck, and the
+    probes of permuted labels show how often.
+    """
     truth = design.target.encode(design.labelings[fitted.runs, rows])
-    tallies = np.zeros((2, splits[-1].fold, *truth.shape[:2]))
+    keys = [truth, design.target.encode(design.labelings[:1, rows])][: 1 + unseen]
+    tallies = np.zeros((2, len(keys), splits[-1].fold, *truth.shape[:2]))
     predictions = np.full(truth.shape[1:], np.nan)
     for split, readout in zip(splits, fitted.readouts, strict=True):
         if len(test := np.flatnonzero(split.held[rows])):
             values = cell.predict(readout, test)
-            tallies[:, split.fold] += tally(values, truth[..., test], design.centers[rows][test])
+            for index, key in enumerate(keys):
+                centers = design.centers[rows][test]
+                tallies[:, index, split.fold] += tally(values, key[..., test], centers)
             predictions[:, test] = values[0]
     return tallies, predictions
 
@@ -105,7 +119,7 @@ def score_splits(
 class CellScores:
     """All that is kept of a cell once its activations are let go."""
 
-    scores: np.ndarray  # [run]; the first is observed, the rest are the null
+    scores: np.ndarray  # [key, run]; the first run is observed, the rest are the null
     predictions: np.ndarray  # [output, row], out of fold
     inner: np.ndarray  # [fold]
     penalty: float
@@ -119,10 +133,12 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
     cell, splits = Rows.of(activations, learner), design.splits()
     parts: list[tuple[np.ndarray, int]] = []
     for fitted in fit_splits(cell, splits, design, learner, choosing=len(learner.penalties) > 1):
-        tallies, values = score_splits(fitted, cell, splits, design)
+        tallies, values = score_splits(
+            fitted, cell, splits, design, unseen=design.families is not None
+        )
         if not parts:
             observed, predictions = fitted, values
-        parts.append((score_of(tallies.sum(1)), fitted.unconverged))
+        parts.append((score_of(tallies.sum(2)), fitted.unconverged))
     final = [
         (s, r) for s, r in zip(splits, observed.readouts, strict=True) if s.fold == splits[-1].fold
     ]
@@ -133,7 +149,7 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
     truth = design.target.encode(design.labelings[0])
     gaps = [_gaps(r, cell.x, truth, split.train) for split, r in final]
     return CellScores(
-        scores=np.concatenate([scores for scores, _ in parts]),
+        scores=np.concatenate([scores for scores, _ in parts], axis=1),
         predictions=predictions,
         inner=observed.inner[:, 0],
         penalty=observed.penalties[-1, 0],

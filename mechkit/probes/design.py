@@ -17,6 +17,7 @@ from mechkit.probes.sources import Column, column_of
 from mechkit.probes.splits import Split, deal, nest, outer_folds
 from mechkit.probes.target import NotTestable, Target, read_target
 from mechkit.stats import LEVEL, mean_interval
+from mechkit.stats.bounds import wilson
 
 MOST_FOLDS = 20
 # A group's labels count twice: where it is scored, and in the probes that score the others. Near
@@ -109,8 +110,17 @@ class Design:
         """Row scores `[row, ...]` as the columns score, low and high."""
         floor = 0 if self.target.classes else None
         score, ends = scores.mean(0), mean_interval(scores, self.groups[rows], seed=seed)
-        values = [score, *(score + (end - score) * INFLATION**0.5 for end in ends)]
-        return dict(zip(("score", "low", "high"), np.clip(values, floor, 1), strict=True))
+        low, high = (score + (end - score) * INFLATION**0.5 for end in ends)
+        if self.target.classes and (rarer := self._rarer_class(rows)):
+            # Resampling cannot doubt an AUC of 1, however few the groups that it rests on.
+            at_least = wilson(np.clip(score, 0, 1), rarer)
+            low, high = np.minimum(low, at_least[0]), np.maximum(high, at_least[1])
+        values = np.clip([score, low, high], floor, 1)
+        return dict(zip(("score", "low", "high"), values, strict=True))
+
+    def _rarer_class(self, rows: Any) -> int:
+        """How many groups have the class that fewest have."""
+        return pd.Series(self.groups[rows]).groupby(self.labelings[0, rows]).nunique().min()
 
     def too_alike(self, rows: Any = slice(None)) -> bool:
         return too_alike(self.labelings[:, rows], binary=len(self.target.classes) == 2)

@@ -83,4 +83,14 @@ class Transfer(Result):
 
     def _warnings(self) -> list[str]:
         lines = [f"Not every pair can be tested. {self.untestable}"] if self.untestable else []
+        return lines + self.cautions
+
+    @property
+    def cautions(self) -> list[str]:
+        """What a reader should know, though it decides no test."""
+        inverted = self.table[(self.table["high"] < 0.5) & bool(self.target.classes)]
+        pairs = [f'from "{own.train}" to "{own.test}"' for own in inverted.itertuples()]
+        more = f" and {len(pairs) - 3} more" * (len(pairs) > 3)
+        lines = [f"The probe is inverted, clearly below 0.5, {', '.join(pairs[:3])}{more}."]
+        lines *= bool(pairs)
         return lines + [f"{self.unconverged:,} fits did not converge."] * bool(self.unconverged)

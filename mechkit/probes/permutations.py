@@ -36,6 +36,11 @@ def permute(
     return np.vstack([observed, drawn])[:, unit]
 
 
+def hardest(nulls: np.ndarray) -> np.ndarray:
+    """From `nulls[key, permutation, ...]`, one null that gives the largest of their p."""
+    return nulls[0] if len(nulls) == 1 else np.sort(nulls, axis=1).max(axis=0)
+
+
 def too_alike(labelings: np.ndarray, *, binary: bool) -> bool:
     """Whether so many permutations repeat the observed labels that no p could reach the level."""
     same = labelings[1:] == labelings[0]

@@ -28,6 +28,7 @@ from mechkit.results import (
     text_table,
 )
 from mechkit.stats import LEVEL
+from mechkit.stats.significance import beyond_p, is_borderline
 
 ROWS_SHOWN = 8
 MOST_LINES = 5
@@ -249,18 +250,56 @@ class Sweep(Result):
         test = f"Cannot be tested. {self.untestable}"
         if not self.untestable:
             verdict = "beats" if best.p_adjusted <= LEVEL else "does not beat"
+            close = " That is borderline." * is_borderline(self.closeness)
             test = (
                 f"It {verdict} permuted labels: p = {best.p_adjusted:.3g}, corrected for the sweep "
-                f"({len(self.null)} permutations)."
+                f"({len(self.null)} permutations).{close}"
+            )
+        nested = ""
+        if f"{(top := self.table['score'].max()):.3f}" != f"{best.score:.3f}":
+            nested = (
+                f" That cell alone scores {top:.3f}, but was picked for it; in the nested score "
+                "each fold picks a cell without the rows that it is scored on."
             )
         return (
             f"Best: {best.site}, layer {best.layer}, position {best.position}. Nested "
-            f"{METRICS[best.metric]} {best.score:.3f} [{best.low:.3f}, {best.high:.3f}].\n{test}"
+            f"{METRICS[best.metric]} {best.score:.3f} [{best.low:.3f}, {best.high:.3f}].{nested}"
+            f"\n{test}"
         )
 
     def _warnings(self) -> list[str]:
         unbeaten = ", ".join(self.baselines["baseline"][self.baselines["p"] > LEVEL])
         lines = [f"It does not clearly beat: {unbeaten}."] if unbeaten else []
+        if len(weak := self.weak_families):
+            scores = ", ".join(f'"{own.level}" ({own.score:.2f})' for own in weak.itertuples())
+            lines.append(f"It keeps under half of its lead over chance on {scores}.")
+        return lines + self.cautions
+
+    @property
+    def closeness(self) -> float:
+        """The corrected p, carried on past its floor: it says whether the test was close."""
+        return beyond_p(self.table["score"].max(), self.null) if len(self.null) else np.nan
+
+    @property
+    def weak_families(self) -> pd.DataFrame:
+        """The held-out families that keep under half of the pooled score's lead over chance."""
+        families, chance = self.breakdown[self.breakdown["by"] == "holdout"], self.target.chance
+        lead = self.best.score - chance
+        return families[(families["score"] - chance < lead / 2) & (lead > 0)]
+
+    @property
+    def cautions(self) -> list[str]:
+        """What a reader should know, though it decides no test."""
+        parts = self.breakdown
+        inverted = parts[(parts["high"] < self.target.chance) & bool(self.target.classes)]
+        lines = [
+            f'The probe is inverted on "{own.level}": AUC {own.score:.2f}, clearly below 0.5.'
+            for own in inverted.itertuples()
+        ]
+        if len(unscored := parts["level"][(parts["by"] == "holdout") & parts["score"].isna()]):
+            lines.append(
+                f"Only one class occurs in {', '.join(unscored)}, so it is untested there."
+            )
         return lines + [f"{self.unconverged:,} fits did not converge."] * bool(self.unconverged)
 
 

@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, stdtrit
 
+from mechkit.stats.bounds import share_interval
 from mechkit.stats.groups import group_codes, group_sums
 
 DRAWS = 2000
 NUMBERS_AT_ONCE = 2**18
+FEWEST_RESAMPLED = 5  # fewer groups have too few distinct resamples to show a skew
+# A resample that misses the one group that moved has next to no spread, and a t without bound.
+WIDEST = 4.0  # times Student's interval
 
 
 def bootstrap_weights(groups: ArrayLike, *, draws: int = DRAWS, seed: int = 0) -> np.ndarray:
@@ -32,7 +36,7 @@ def _resamples(count: int, draws: int, seed: int) -> Iterator[np.ndarray]:
 def bootstrap_interval(
     resampled: np.ndarray, n_groups: int, *, level: float = 0.05
 ) -> tuple[Any, Any]:
-    """The interval of a statistic from its values `[draw, ...]` on resamples of `n_groups` groups.
+    """The interval of any statistic from its values `[draw, ...]` on resamples of the groups.
 
     Plain percentiles are too narrow when groups are few, so the tails are moved out to where
     Student's t would put them. Resamples on which the statistic is NaN are left out.
@@ -50,10 +54,48 @@ def bootstrap_interval(
 def mean_interval(
     values: ArrayLike, groups: ArrayLike, *, level: float = 0.05, seed: int = 0
 ) -> tuple[Any, Any]:
-    """The interval of the mean over rows of `values[row, ...]`."""
-    sums, sizes = group_sums(values, groups), np.bincount(group_codes(groups))
-    means = [
-        np.tensordot(weights / (weights @ sizes)[:, None], sums, axes=1)
-        for weights in _resamples(len(sizes), DRAWS, seed)
-    ]
-    return bootstrap_interval(np.concatenate(means), len(sizes), level=level)
+    """The interval of the mean over rows of `values[row, ...]`; of booleans, that of a share."""
+    rows = np.asarray(values)
+    if rows.dtype == bool:
+        return share_interval(rows, groups, level=level)
+    sizes = np.bincount(group_codes(groups)).reshape(-1, *(1,) * (rows.ndim - 1))
+    return ratio_interval(group_sums(rows, groups), sizes, level=level, seed=seed)
+
+
+def ratio_interval(
+    above: np.ndarray, below: np.ndarray, *, level: float = 0.05, seed: int = 0
+) -> tuple[Any, Any]:
+    """The interval of the sum of `above[group, ...]` over that of `below`.
+
+    It is the studentized bootstrap, which follows a skew where percentiles do not, and it is
+    never narrower than Student's interval. A group whose `below` is 0 does not count, and fewer
+    than two groups give NaN.
+    """
+    estimate, error, count, resampled = studentized(above, below, seed=seed)
+    with np.errstate(invalid="ignore"):
+        usual = np.where(count > 1, stdtrit(np.maximum(count - 1, 1), 1 - level / 2), np.nan)
+        tails = np.abs(np.quantile(resampled, [1 - level / 2, level / 2], axis=0))
+        down, up = np.where(count < FEWEST_RESAMPLED, usual, np.clip(tails, usual, WIDEST * usual))
+    return (estimate - down * error)[()], (estimate + up * error)[()]
+
+
+def studentized(
+    above: np.ndarray, below: np.ndarray, *, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A ratio of sums over groups, its standard error, its groups, and t on resamples `[draw]`."""
+    above, below = np.broadcast_arrays(np.asarray(above, float), np.asarray(below, float))
+    count = (below != 0).sum(axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        estimate = above.sum(axis=0) / below.sum(axis=0)
+        rest = above - estimate * below
+        widen = count / (count - 1)
+        error = np.sqrt(widen * (rest**2).sum(axis=0)) / np.abs(below.sum(axis=0))
+        moments = np.stack([rest, below, rest**2, rest * below, below**2], axis=1)
+        parts = []
+        for weights in _resamples(len(above), DRAWS, seed):
+            r, b, rr, rb, bb = np.tensordot(weights.astype(float), moments, axes=1).swapaxes(0, 1)
+            shift = r / b
+            spread = np.maximum(rr - 2 * shift * rb + shift**2 * bb, 0)
+            # One group drawn every time has no spread, and says nothing about the tails.
+            parts.append(np.where(spread > 1e-12 * rr, r * np.sign(b) / np.sqrt(widen * spread), 0))
+    return estimate, error, count, np.concatenate(parts)

@@ -1,10 +1,39 @@
-"""How much accuracy an intervention can have cost."""
+"""Bounds on proportions, which stay open where a bootstrap would call "all of ten" certain."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
-from mechkit.stats.groups import group_codes
+from mechkit.stats.groups import group_codes, group_sums
+
+
+def wilson(share: Any, units: Any, *, level: float = 0.05) -> tuple[Any, Any]:
+    """Wilson's interval for a share of so many independent units."""
+    weight = ndtri(level / 2) ** 2 / units
+    center = (share + weight / 2) / (1 + weight)
+    reach = np.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return np.clip(center - reach, 0, share), np.clip(center + reach, share, 1)
+
+
+def share_interval(hits: ArrayLike, groups: ArrayLike, *, level: float = 0.05) -> tuple[Any, Any]:
+    """The interval of the share of `hits[row, ...]` that are true.
+
+    It is Wilson's, for as many independent rows as would vary as these groups do (Korn and
+    Graubard 1998). Where every row agrees, each group counts once.
+    """
+    sums, sizes = group_sums(hits, groups), np.bincount(group_codes(groups))
+    count, rows = len(sizes), sizes.sum()
+    share = sums.sum(axis=0) / rows
+    if count < 2:
+        return share * np.nan, share * np.nan
+    variance = ((sums - np.multiply.outer(sizes, share)) ** 2).sum(axis=0) / rows**2
+    few = (ndtri(level / 2) / stdtrit(count - 1, level / 2)) ** 2
+    fewest = rows**2 / (sizes**2).sum()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        units = np.fmax(np.minimum(share * (1 - share) / variance, rows) * few, fewest)
+    return wilson(share, units, level=level)
 
 
 def loss_bounds(

@@ -4,11 +4,22 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import stdtr
 
+from mechkit.stats.bootstrap import studentized
 from mechkit.stats.groups import group_sums
 
 LEVEL = 0.05  # of every verdict
+BORDERLINE = (0.01, 0.2)  # another seed may reverse a verdict whose deciding p lies between these
 FLIPS = 4095
+# The bootstrap, too, understates a strong skew in few groups. This holds the level down to
+# lognormal values in 8 groups.
+SKEW_ALLOWANCE = 5
+
+
+def is_borderline(p: float) -> bool:
+    """Whether a verdict that this p decides might come out otherwise with another seed."""
+    return bool(BORDERLINE[0] < p < BORDERLINE[1])
 
 
 def rank_p(observed: ArrayLike, null: ArrayLike) -> Any:
@@ -23,6 +34,19 @@ def rank_p(observed: ArrayLike, null: ArrayLike) -> Any:
     p = np.where(np.isnan(seen), np.nan, 1 - below / (1 + len(drawn)))
     p = np.round(p, 12)  # so that 1 of 20 is 0.05 to the last digit
     return p if p.ndim else float(p)
+
+
+def beyond_p(observed: float, null: ArrayLike) -> float:
+    """`rank_p` or, where `observed` tops every draw and a rank can go no lower, how far it does.
+
+    The latter takes the draws for normal, so it may say whether a verdict is close, and never
+    what the verdict is.
+    """
+    drawn, p = np.asarray(null, dtype=float), rank_p(observed, null)
+    if not observed > drawn.max() or len(drawn) < 2:
+        return p
+    spread = drawn.std(ddof=1) * np.sqrt(1 + 1 / len(drawn))
+    return min(p, stdtr(len(drawn) - 1, (drawn.mean() - observed) / spread)) if spread else 0.0
 
 
 def sign_flip(
@@ -57,17 +81,30 @@ def sign_flip_map(
     The cells share a unit, and size is what a reader looks for, so none is scaled by its spread.
     The correction steps down (Westfall and Young): a cell is held against the maximum of those
     that are no larger, or the largest would set the bar for every other.
+
+    Flipping signs assumes that a cell with no effect is symmetric about zero, and the maximum
+    hardly corrects the loudest cell. So each must pass a studentized bootstrap as well.
     """
     sums = group_sums(values, groups)
     seen = np.abs(sums.sum(axis=0)) - 1e-9 * np.abs(sums).sum(axis=0)  # less any rounding
     rising = np.argsort(seen, kind="stable")
-    p, adjusted, largest = np.empty_like(seen), np.empty_like(seen), np.zeros((1, 1))
+    (p, adjusted, skewed), largest = np.zeros((3, len(seen))), np.zeros((1, 1))
     for cells in np.array_split(rising, 1 + len(rising) // 2048):
         null = np.abs(_flipped_totals(sums[:, cells], FLIPS, seed)[1:])
         largest = np.maximum(largest[:, -1:], np.maximum.accumulate(null, axis=1))
         p[cells], adjusted[cells] = rank_p(seen[cells], null), rank_p(seen[cells], largest)
+        if len(close := cells[p[cells] < BORDERLINE[1]]):
+            skewed[close] = _bootstrap_p(sums[:, close], seed)
     adjusted[rising[::-1]] = np.maximum.accumulate(adjusted[rising[::-1]])
-    return p, adjusted
+    return np.maximum(p, skewed), np.maximum(adjusted, np.minimum(SKEW_ALLOWANCE * skewed, 1))
+
+
+def _bootstrap_p(sums: np.ndarray, seed: int) -> np.ndarray:
+    """Two-sided, that each cell of `sums[group, cell]` has a mean of zero."""
+    mean, error, _, resampled = studentized(sums, np.ones((len(sums), 1)), seed=seed)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        beyond = np.sign(mean) * resampled >= np.abs(mean) / error
+    return np.minimum(2 * (1 + beyond.sum(axis=0)) / (1 + len(beyond)), 1)
 
 
 def holm(ps: ArrayLike) -> np.ndarray:

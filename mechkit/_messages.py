@@ -1,14 +1,21 @@
 """What mechkit says to its user: errors, notices and progress, all on standard error."""
 
+import _thread
 import difflib
 import errno
+import io
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from numbers import Integral
+from typing import Any
 
+SECONDS_BETWEEN_REDRAWS = 0.5
 SECONDS_BETWEEN_LOG_LINES = 10.0
+BAR = "{desc}: {bar} {n:,} of {total:,}{postfix}"
 
 
 class MechkitError(Exception):
@@ -26,8 +33,11 @@ def as_command() -> Iterator[None]:
     logger, handler = logging.getLogger("mechkit"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it holds only cp1252
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield
+        with interruptible():
+            yield
     except MechkitError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -56,29 +66,80 @@ def choose(name: str, options: Collection[str], what: str) -> str:
     return name
 
 
+def check_seed(seed: Any, *, bits: int | None = None) -> int:
+    """`seed` as an int. Numpy takes any size, torch 64 `bits`, and scikit-learn and pandas 32."""
+    if not isinstance(seed, Integral) or int(seed) < 0 or (bits and int(seed) >= 2**bits):
+        span = f"from 0 to {2**bits - 1:,}" if bits else "of 0 or more"
+        raise MechkitError(f"seed must be a whole number {span}, not {seed!r}.")
+    return int(seed)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Keep a Ctrl-C that lands in a finalizer or a weak reference's callback, as Python won't."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual, lost = sys.unraisablehook, list[None]()
+
+    def press_again() -> None:
+        time.sleep(0.05)  # any sooner, it would land in the hook and be dropped once more
+        with suppress(IndexError):
+            lost.pop()
+            _thread.interrupt_main()
+
+    def hook(unraisable: Any) -> None:
+        if issubclass(unraisable.exc_type, KeyboardInterrupt):
+            lost[:] = [None]
+            _thread.start_new_thread(press_again, ())
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+        if lost:
+            lost.clear()
+            raise KeyboardInterrupt
+
+
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished units. Quick work stays silent."""
-    live = sys.stderr.isatty()
-    interval = 0.5 if live else SECONDS_BETWEEN_LOG_LINES
+    live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    interval = SECONDS_BETWEEN_REDRAWS if live else SECONDS_BETWEEN_LOG_LINES
     began = spoke = heard = time.monotonic()
     done = 0
+    bar: Any = None  # made late, since in a notebook even a hidden one is several widgets
+
+    def show(finished: int, left: str) -> None:
+        nonlocal bar
+        if not live:
+            print(f"{label}: {finished:,} of {total:,}{left}", file=sys.stderr, flush=True)
+            return
+        if bar is None:
+            from tqdm.auto import tqdm
+
+            bar = tqdm(desc=label, total=total, initial=finished, leave=False, bar_format=BAR)
+        bar.n = finished
+        bar.set_postfix_str(left.removeprefix(", "))
 
     def advance(count: int) -> None:
         nonlocal done, spoke, heard
         now = time.monotonic()
-        # Units finish in batches. The first of a batch would claim the time of all, so the
-        # estimate rests on those that were finished before it.
-        if now - spoke >= interval and done < total - count:
+        if now - spoke >= interval and done + count < total:
             spoke = now
-            line = f"{label}: {done + count:,} of {total:,}"
-            if done:
-                line += f", about {(heard - began) * (total - done - count) / done:,.0f} s left"
-            print(f"\r\033[K{line}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
+            # Units finish in batches. By tqdm's estimate the first of a batch would claim the
+            # time of all, so this one rests on those that were finished before it.
+            seconds = done and (heard - began) * (total - done - count) / done
+            show(done + count, f", about {seconds:,.0f} s left" if done else "")
         done, heard = done + count, now
 
     try:
-        yield advance
+        with interruptible():
+            yield advance
     finally:
-        if live and spoke > began:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        if bar is not None:
+            bar.close()

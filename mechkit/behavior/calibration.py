@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice, suggest
+from mechkit._messages import MechkitError, check_seed, notice, suggest
 from mechkit.behavior.grade import CHECKS, Grades
 from mechkit.data import TableLike, find_column, has_column, read_table
 from mechkit.data.tables import label_key
@@ -51,7 +51,7 @@ def write_sheet(grades: Grades, file: str | Path, *, size: int = 20, seed: int =
     if size < 1:
         raise MechkitError(f"A sheet needs at least one row, not {size}.")
     cases = _cases(grades)
-    sample = cases.sample(min(size, len(cases)), random_state=seed)
+    sample = cases.sample(min(size, len(cases)), random_state=check_seed(seed, bits=32))
     sheet = sample[["asked", "cleaned"]].reset_index().assign(**dict.fromkeys(_scores(grades), ""))
     replace_file(Path(file), csv_bytes(sheet))
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, check_seed
 from mechkit.behavior.cleaning import loops, without_echo, without_quotes, without_thinking
 from mechkit.behavior.judge import Judge, examples
 from mechkit.behavior.scorers import Row, Scorer, describe_scorer, parse_scorer
@@ -95,6 +95,7 @@ def grade(
     `framework` (a prompt's text or Path), what a response quotes from it is measured as `quoted`
     and removed before scoring, so that only applying it earns anything.
     """
+    seed = check_seed(seed, bits=32 if judge else None)
     made = outputs.manifest if isinstance(outputs, Result) else {}
     table = read_table(outputs.table if isinstance(outputs, Result) else outputs)
     earlier = made["scores"] if isinstance(outputs, Grades) else []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from numbers import Integral
+from typing import cast
 
 from mechkit._messages import MechkitError, choose
 
@@ -45,10 +45,9 @@ def parse_sites(site: str | Iterable[str]) -> list[tuple[str, int | None]]:
 
 def parse_layers(layers: Layers, count: int) -> list[int]:
     """Turn `all`, `6`, `-1`, `0,4,8`, `4:12:2` or a list into sorted layers of `count`."""
-    if isinstance(layers, str | int | Integral):
-        parts = str(layers).split(",")
-    else:
-        parts = [str(layer) for layer in layers]
+    several = isinstance(layers, Iterable) and not isinstance(layers, str)
+    # One at a time, so that range(10**9) ends at the first layer that the model lacks.
+    parts = map(str, cast(Iterable[int], layers)) if several else str(layers).split(",")
     chosen = sorted({layer for part in parts for layer in _expand(part.strip().lower(), count)})
     if not chosen:
         raise MechkitError(f'"{layers}" selects none of the layers 0 to {count - 1}.')

@@ -4,6 +4,7 @@ from mechkit.data.positions import GENERATED, is_mean, is_ragged, parse_position
 from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start, text_or_file
 from mechkit.data.tables import (
     TableLike,
+    check_repeats,
     find_column,
     group_column,
     group_ids,
@@ -25,6 +26,7 @@ __all__ = [
     "TableLike",
     "as_text",
     "cell_texts",
+    "check_repeats",
     "find_column",
     "group_column",
     "group_ids",

@@ -4,14 +4,16 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
-from mechkit.data.grids import split_cells, under_header
+from mechkit._messages import MechkitError
+from mechkit.data.grids import BOM, split_cells, too_many_rows, under_header
+from mechkit.data.sheets import sheet_lines
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Iterable[Any]
 
@@ -20,14 +22,16 @@ MAX_ROWS = 10_000_000
 MAX_COLUMNS = 10_000
 
 
-def read_table(source: TableLike) -> pd.DataFrame:
+def read_table(source: TableLike, *, most_rows: int | None = None) -> pd.DataFrame:
     """Read a file, a DataFrame, a `datasets.Dataset`, a dict of columns or a list of rows.
 
-    A row is a dict, or else a prompt: a string or a list of chat messages.
+    A row is a dict, or else a prompt: a string or a list of chat messages. `most_rows` is a
+    limit below the usual one, so that a file that its caller would refuse is not read whole.
     """
+    most_rows = most_rows or MAX_ROWS
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        table = _read_file(Path(source).expanduser())
+        table = _read_file(Path(source).expanduser(), most_rows)
         table.attrs["source"] = name
     elif isinstance(source, pd.DataFrame):
         name = "The table"
@@ -37,7 +41,7 @@ def read_table(source: TableLike) -> pd.DataFrame:
         name = "The table"
         table = _from_values(source, name)
 
-    _check_size(name, *table.shape)
+    _check_size(name, *table.shape, most_rows)
     headers = [str(header).strip() or f"column_{i + 1}" for i, header in enumerate(table.columns)]
     if twice := [header for header, count in Counter(headers).items() if count > 1]:
         raise MechkitError(f'{name} has more than one column "{twice[0]}". Rename all but one.')
@@ -54,17 +58,18 @@ def cell_text(cell: Any) -> str:
     return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
 
 
-def _check_size(name: str, rows: int, columns: int) -> None:
+def _check_size(name: str, rows: int, columns: int, most_rows: int) -> None:
     if not rows or not columns:
         raise MechkitError(f"{name} has no rows. A table needs a header and at least one row.")
-    if rows > MAX_ROWS or columns > MAX_COLUMNS:
+    if rows > most_rows:
+        raise too_many_rows(name, most_rows)
+    if columns > MAX_COLUMNS:
         raise MechkitError(
-            f"{name} has {rows:,} rows and {columns:,} columns; the limits are {MAX_ROWS:,} and "
-            f"{MAX_COLUMNS:,}. Split it."
+            f"{name} has {columns:,} columns; the limit is {MAX_COLUMNS:,}. Split it."
         )
 
 
-def _read_file(path: Path) -> pd.DataFrame:
+def _read_file(path: Path, most_rows: int) -> pd.DataFrame:
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a prompt-long name
         raise MechkitError(
             f'There is no file "{path}". Give a table\'s path, or a list of prompts.'
@@ -73,7 +78,7 @@ def _read_file(path: Path) -> pd.DataFrame:
         raise MechkitError(f"{path} is not a known kind of table. Use {', '.join(READERS)}.")
     if path.stat().st_size > MAX_BYTES:
         raise MechkitError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB. Split it.")
-    return READERS[path.suffix.lower()](path)
+    return READERS[path.suffix.lower()](path, most_rows)
 
 
 def _text(path: Path) -> str:
@@ -89,36 +94,20 @@ def _text(path: Path) -> str:
     return text
 
 
-def _read_delimited(path: Path) -> pd.DataFrame:
-    return under_header(split_cells(_text(path), path), path)
+def _read_delimited(path: Path, most_rows: int) -> pd.DataFrame:
+    return under_header(split_cells(_text(path), path, most_rows), path)
 
 
-def _read_sheet(path: Path) -> pd.DataFrame:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.height > 1]
-            rows = sheets[0].to_python() if sheets else []
-    except (CalamineError, OSError) as error:
-        raise MechkitError(f"{path} is not a whole workbook ({error}). Save it again.") from None
-    if len(sheets) > 1:
-        notice(
-            f'{path} has {len(sheets)} sheets with rows; reading the first, "{sheets[0].name}". '
-            "To read another, move it to the front."
-        )
-    first = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
-    cells = ([cell_text(cell).replace("\r\n", "\n") for cell in row] for row in rows)
-    return under_header(list(enumerate(cells, first)), path)
+def _read_sheet(path: Path, most_rows: int) -> pd.DataFrame:
+    return under_header(sheet_lines(path, cell_text), path)
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def _read_parquet(path: Path, most_rows: int) -> pd.DataFrame:
     from pyarrow import ArrowException, parquet
 
     try:
         with parquet.ParquetFile(path) as file:
-            _check_size(str(path), file.metadata.num_rows, file.metadata.num_columns)
+            _check_size(str(path), file.metadata.num_rows, file.metadata.num_columns, most_rows)
             columns = file.read().to_pydict()
     except (ArrowException, OSError) as error:
         raise MechkitError(
@@ -128,9 +117,11 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return _as_text(_from_values(columns, str(path)))
 
 
-def _read_json(path: Path) -> pd.DataFrame:
+def _read_json(path: Path, most_rows: int) -> pd.DataFrame:
     """One JSON value or a run of them, since both go by both suffixes."""
     text = _text(path).rstrip()
+    if text.count("}\n{") >= most_rows:  # only between the rows of JSON Lines
+        raise too_many_rows(path, most_rows)
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(row := dict(pairs)) < len(pairs):
@@ -142,7 +133,7 @@ def _read_json(path: Path) -> pd.DataFrame:
     values, end = [], 0
     try:
         while end < len(text):
-            while text[end].isspace():
+            while text[end : end + 1].isspace() or text.startswith(BOM, end):  # of joined files
                 end += 1
             value, end = decoder.raw_decode(text, end)
             values.append(value)
@@ -183,12 +174,17 @@ def _from_values(source: Any, name: str) -> pd.DataFrame:
         lengths = {len(c) if pd.api.types.is_list_like(c) else None for c in source.values()}
         if len(lengths) > 1 or None in lengths:
             raise MechkitError(f"{name} has columns that are not equally long lists. {shapes}")
+        if max(filter(None, lengths), default=0) > MAX_ROWS:
+            raise too_many_rows(name, MAX_ROWS)
         rows: Any = {key: pd.Series(list(c), dtype=object) for key, c in source.items()}
     elif hasattr(source, "column_names") and hasattr(source, "to_dict"):  # datasets.Dataset
+        _check_size(name, len(source), len(source.column_names), MAX_ROWS)
         return _from_values(source.to_dict(), name)
     elif pd.api.types.is_list_like(source):
-        rows = [_as_row(row, f"{name}, row {i + 1},", shapes) for i, row in enumerate(source)]
-        _check_size(name, len(rows), len({key for row in rows for key in row}))
+        if len(given := list(islice(source, MAX_ROWS + 1))) > MAX_ROWS:  # it may have no end
+            raise too_many_rows(name, MAX_ROWS)
+        rows = [_as_row(row, f"{name}, row {i + 1},", shapes) for i, row in enumerate(given)]
+        _check_size(name, len(rows), len({key for row in rows for key in row}), MAX_ROWS)
     else:
         raise MechkitError(f"{name} is a {type(source).__name__}. {shapes}")
     # As objects, because one missing cell would turn a column of long integers into floats.
@@ -217,7 +213,7 @@ def _as_text(table: pd.DataFrame) -> pd.DataFrame:
     return table.map(lambda cell: cell if isinstance(cell, list | dict) else cell_text(cell))
 
 
-READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
+READERS: dict[str, Callable[[Path, int], pd.DataFrame]] = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".json": _read_json,

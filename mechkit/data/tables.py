@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from decimal import Decimal
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from mechkit.data.formats import TableLike, cell_text, read_table
 
 __all__ = [
     "TableLike",
+    "check_repeats",
     "find_column",
     "group_ids",
     "has_column",
@@ -24,6 +27,9 @@ __all__ = [
     "read_table",
     "select_rows",
 ]
+
+MAX_RESPONSES = 1_000_000
+MAX_LABEL_CHARACTERS = 2**28  # in a column, where numpy pads each label to the longest
 
 TRUTH = {"true": "1", "false": "0"}
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -59,6 +65,11 @@ def labels(table: pd.DataFrame, name: str) -> NDArray[np.str_]:
     """A column as levels, each under its commonest spelling. `True`, `TRUE` and `1` are one."""
     cells = _filled(table, name)
     counts = Counter(cells)
+    if len(longest := max(counts, key=len, default="")) * len(cells) > MAX_LABEL_CHARACTERS:
+        raise MechkitError(
+            f'Row {cells.index(longest) + 1} of column "{name}" has {len(longest):,} characters, '
+            "too many for a label. Shorten it, or look for a stray quotation mark in the file."
+        )
     keys = {cell: label_key(cell) for cell in counts}
     spelling: dict[str, str] = {}
     if set(keys.values()) <= {"0", "1"} and any(_fold(cell) in TRUTH for cell in counts):
@@ -69,8 +80,13 @@ def labels(table: pd.DataFrame, name: str) -> NDArray[np.str_]:
 
 
 def numbers(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
-    """A column as finite numbers, written with either decimal points or decimal commas."""
+    """A column as finite numbers, written with either decimal points or decimal commas.
+
+    A column of percentages gives shares, as its spreadsheet stores them.
+    """
     cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in _filled(table, name)]
+    if percent := all(cell.endswith("%") for cell in cells):
+        cells = [cell[:-1].rstrip() for cell in cells]
 
     def refuse(cell: str, why: str) -> MechkitError:
         return MechkitError(f'Row {cells.index(cell) + 1} of column "{name}" is "{cell}", {why}')
@@ -87,7 +103,19 @@ def numbers(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
         raise refuse(commas[0], "where the comma may mark thousands or decimals. Use 1234.5.")
     if 0 < len(points) < len(cells) and all(map(MAYBE_THOUSANDS.fullmatch, points)):
         notice(f'In column "{name}", the point in {points[0]} is read as a decimal point.')
-    return np.array([float(cell.replace(",", ".")) for cell in cells])
+    cells = [cell.replace(",", ".") for cell in cells]
+    return np.array([float(Decimal(cell) / 100 if percent else cell) for cell in cells])
+
+
+def check_repeats(rows: int, repeats: Any) -> None:
+    """Refuse a number of responses for each row that is not a count, or would not fit."""
+    if not isinstance(repeats, Integral) or int(repeats) < 1:
+        raise MechkitError(f"repeats must be a whole number of 1 or more, not {repeats!r}.")
+    if rows * int(repeats) > max(rows, MAX_RESPONSES):
+        raise MechkitError(
+            f"{rows:,} row(s) with {repeats:,} repeats each are over the limit of "
+            f"{MAX_RESPONSES:,} responses. Lower repeats, or split the table."
+        )
 
 
 def group_column(table: pd.DataFrame, name: str | None) -> str | None:

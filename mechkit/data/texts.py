@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
+from mechkit.data.formats import cell_text
 from mechkit.data.tables import find_column, has_column
+
+MAX_CHARACTERS = 2_000_000  # a tokenizer needs hundreds of bytes for each
 
 Content = str | list[dict[str, Any]]
 
@@ -24,7 +27,7 @@ def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
     fields = [match[1] for match in _FIELD.finditer(text) if match[1]]
     if has_column(table, text) or not fields:
         column = find_column(table, text)
-        return [_content(cell, row, column) for row, cell in enumerate(table[column])]
+        return [_content(cell, row, column) for row, cell in enumerate(_cells(table, column))]
     cells = {field: cell_texts(table, field, empty=True) for field in fields}
 
     def fill(row: int) -> str:
@@ -36,13 +39,16 @@ def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
 def cell_texts(table: pd.DataFrame, name: str, *, empty: bool = False) -> list[str]:
     """A column's cells exactly as written. An empty one is refused unless `empty`."""
     column = find_column(table, name)
-    for row, cell in enumerate(table[column]):
-        if isinstance(cell, _NESTED):
+    cells = _cells(table, column)
+    for row, cell in enumerate(cells):
+        if isinstance(cell, str):
+            _check_length(len(cell), row, column)
+        elif isinstance(cell, _NESTED):
             raise MechkitError(
                 f'Row {row + 1} of "{column}" holds a list or an object where one text is needed. '
                 "Put that text in a column of its own."
             )
-    texts = ["" if pd.isna(cell) is True else str(cell) for cell in table[column]]
+    texts = ["" if pd.isna(cell) is True else str(cell) for cell in cells]
     if not empty and "" in texts:
         raise _empty(texts.index(""), column)
     return texts
@@ -76,7 +82,29 @@ def as_text(content: Content) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in content)
 
 
+def _cells(table: pd.DataFrame, column: str) -> list[Any]:
+    """One fraction or gap turns a column's integers into floats, and "1.0" is not the token "1"."""
+    cells = table[column]
+    if pd.api.types.infer_dtype(cells) != "floating":
+        return cells.tolist()
+    numbers = list(cells.array)  # as float32 they would gain digits in `tolist`
+    texts = [cell_text(number) for number in numbers]
+    if whole := next((text for text in texts if text.lstrip("-").isdigit()), None):
+        notice(f'In "{column}", the float {whole}.0 is read as "{whole}". Give text to keep ".0".')
+    return texts
+
+
+def _check_length(characters: int, row: int, column: str) -> None:
+    if characters > MAX_CHARACTERS:
+        raise MechkitError(
+            f'Row {row + 1} of "{column}" has {characters:,} characters, over the limit of '
+            f"{MAX_CHARACTERS:,}. Shorten it, or look for a stray quotation mark in the file."
+        )
+
+
 def _content(cell: Any, row: int, column: str) -> Content:
+    if isinstance(cell, str):
+        _check_length(len(cell), row, column)
     if isinstance(cell, str) and _MESSAGES.match(cell):
         try:
             cell = json.loads(cell)
@@ -87,6 +115,7 @@ def _content(cell: Any, row: int, column: str) -> Content:
             ) from None
     if isinstance(cell, _NESTED):
         if len(cell) and all(_is_message(message) for message in cell):
+            _check_length(sum(len(message["content"]) for message in cell), row, column)
             return [{**message, "role": message["role"].strip().lower()} for message in cell]
         raise MechkitError(
             f'Row {row + 1} of "{column}" must be text, or a list of messages that each have '

@@ -1,15 +1,18 @@
 import csv
+import datetime
 import io
+import itertools
 import json
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mechkit import MechkitError
-from mechkit.data import formats
+from mechkit.data import cell_texts, formats, grids, row_texts, texts
 from mechkit.data.tables import (
     find_column,
     group_ids,
@@ -37,6 +40,7 @@ def delimited(rows, **dialect):
 
 
 CLEAN = delimited([HEADER, *ROWS])
+PARTS = [delimited([HEADER, ROWS[0]]), delimited([HEADER, *ROWS[1:]])]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 FORMS = {
     "clean.csv": CLEAN,
@@ -55,6 +59,12 @@ FORMS = {
     "title-semicolons.csv": "Prompts, second try\n" + delimited([HEADER, *ROWS], delimiter=";"),
     "blank-columns.csv": delimited([["", *row, ""] for row in [HEADER, *ROWS]]),
     "joined-files.csv": delimited([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "joined-exports.csv": "".join(f"\ufeff{part}" for part in PARTS),
+    "joined-unended.csv": "".join(f"\ufeff{part.rstrip()}" for part in PARTS),
+    "joined-declared.csv": "".join(f"\ufeffsep=,\n{part}" for part in PARTS),
+    "joined-titled.csv": "".join(f"\ufeffMy prompts,,\n{part}" for part in PARTS),
+    "joined-quoted.csv": f'{PARTS[0]}\ufeff"Prompt","Label","Weight"\n{delimited(ROWS[1:])}',
+    "joined.jsonl": "".join(f"\ufeff{json.dumps(record)}\n" for record in RECORDS),
     "spaced-header.csv": delimited([[" prompt ", "label ", "weight"], *ROWS]),
     "records.json": "\ufeff" + json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 2, "data": RECORDS}),
@@ -88,8 +98,8 @@ def test_a_workbook_is_read_from_its_first_table_below_its_title(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         pd.DataFrame(columns=["A cover"]).to_excel(book, sheet_name="cover", index=False)
         typed = pd.DataFrame(RECORDS).astype({"weight": float})
-        typed.to_excel(book, sheet_name="items", index=False, startrow=2)
-        book.sheets["items"]["A1"] = "My prompts"
+        typed.to_excel(book, sheet_name="items", index=False, startrow=1, startcol=1)
+        book.sheets["items"]["B1"] = "My prompts"
     assert read_table(tmp_path / "t.xlsx").to_dict("records") == RECORDS
 
 
@@ -152,6 +162,96 @@ def test_tsv_without_quoting_keeps_its_quotation_marks(read):
     assert read('a\tb\n"Go," he said\t1\n', "t.tsv")["a"].tolist() == ['"Go," he said']
 
 
+def test_stray_marks_in_a_tsv_never_join_rows_silently(read, caplog):
+    rows = [['"one', "1"], ["two", "2"], ["three", '3"'], ["four", "4"]]
+    assert read("a\tb\n" + "\n".join(map("\t".join, rows)), "t.tsv").to_numpy().tolist() == rows
+    with pytest.raises(MechkitError, match="line 2, opens a quotation mark"):
+        read('a\tb\n"one\t1\ntwo\t2\nthree"\t3\nfour\t4\n', "t.tsv")
+    advised = read('a\tb\n"""one"\t1\ntwo\t2\nthree"\t3\nfour\t4\n', "t.tsv")
+    assert advised["a"].tolist() == ['"one', "two", 'three"', "four"]
+    assert read('a\n"one\ntwo"\n', "t.tsv")["a"].tolist() == ["one\ntwo"]
+    assert "read as one cell" in caplog.text
+
+
+def test_a_byte_order_mark_before_another_line_is_kept_and_named(read, caplog):
+    assert read("a,b\n1,2\n\ufeffc,d\n")["a"].tolist() == ["1", "\ufeffc"]
+    assert "line 3, begins with a byte-order mark" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text", "note"),
+    [
+        (0.5, "0%", "50%", ""),
+        (0.07, "0.0%", "7.0%", ""),
+        (7, "000", "007", ""),
+        (-3.5, "0.00", "-3.50", ""),
+        (100, "0", "100", ""),
+        (0, "0%", "0%", ""),
+        ("7", "000", "7", ""),
+        (datetime.date(2024, 1, 2), "yyyy-mm-dd", "2024-01-02", ""),
+        (0.125, "0%", "12.5%", 'C3, of format 0%, is read as "12.5%"'),
+        (1200, "$#,##0", "1200", "C3, of format $#,##0, is read as"),
+        (datetime.date(2024, 1, 2), "d-mmm", "2024-01-02", "C3, of format d-mmm, is read as"),
+        ("#REF!", "General", "", "C3 holds #REF!"),
+    ],
+)
+def test_a_workbooks_cell_is_what_it_shows_or_is_named(
+    tmp_path, caplog, value, number_format, text, note
+):
+    book = openpyxl.Workbook()
+    for row in ([], [None, "prompt", "answer"], [None, "a", value]):
+        book.active.append(row)
+    book.active["C3"].number_format = number_format
+    book.save(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx").to_dict("records") == [{"prompt": "a", "answer": text}]
+    assert note in caplog.text and bool(note) == bool(caplog.text)
+
+
+def test_a_column_of_percentages_is_the_shares_that_were_stored():
+    assert numbers(column("7%", "12,5 %", "-100%"), "c").tolist() == [0.07, 0.125, -1]
+
+
+@pytest.mark.parametrize("dtype", [None, "float32", "Float64", object])
+def test_an_integer_that_pandas_made_a_float_is_still_an_integer(dtype, caplog):
+    table = read_table(pd.DataFrame({"n": [1, 3.1, None]}).astype(dtype))
+    assert cell_texts(table, "n", empty=True) == ["1", "3.1", ""]
+    assert row_texts(table, "is {n}") == ["is 1", "is 3.1", "is "]
+    assert row_texts(table[:2], "n") == ["1", "3.1"]
+    assert 'the float 1.0 is read as "1"' in caplog.text
+    assert cell_texts(column(1, 2.0, "3.0"), "c") == ["1", "2.0", "3.0"]
+
+
+def test_a_text_past_the_limit_is_refused_by_row_where_it_is_used(monkeypatch):
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 5)
+    table = read_table({"ok": ["a", "abc"], "long": ["a", "abcdef"], "chat": ["a", CHAT]})
+    assert row_texts(table, "ok") == ["a", "abc"]
+    for use, text in [
+        *((row_texts, t) for t in ("long", "chat", "{ok}{ok}")),
+        (cell_texts, "long"),
+    ]:
+        with pytest.raises(MechkitError, match=r"Row 2 .* 6 characters, over the limit"):
+            use(table, text)
+    with pytest.raises(MechkitError, match=r"Row 1 .* too many for a label"):
+        labels(column("x" * 10**6, *"ab" * 150), "c")
+
+
+@pytest.mark.parametrize(("name", "row"), [("t.csv", "a\n"), ("t.jsonl", '{"a": 1}\n')])
+def test_too_many_rows_are_refused_before_the_rest_is_parsed(tmp_path, name, row):
+    (tmp_path / name).write_text("b\n" * (name == "t.csv") + row * 50 + '"broken')
+    with pytest.raises(MechkitError, match="over the limit of 20 rows"):
+        read_table(tmp_path / name, most_rows=20)
+
+
+def test_rows_are_counted_as_rows_and_read_in_blocks(read, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_ROWS", 3)
+    monkeypatch.setattr(grids, "ROWS_AT_ONCE", 2)
+    padded = CLEAN + ",,\n\n" * 20 + delimited([HEADER]) * 20
+    assert read(padded).to_dict("index") == dict(enumerate(RECORDS))
+    for endless in (itertools.repeat("a"), {"a": range(10**12)}):
+        with pytest.raises(MechkitError, match="limit of 3 rows"):
+            read_table(endless)
+
+
 def test_a_very_long_cell_is_read(read):
     assert len(read(f"a,b\n{'x' * 300_000},1\n")["a"][0]) == 300_000
 
@@ -165,6 +265,7 @@ def test_a_very_long_cell_is_read(read):
         ("t.csv", "prompt\nYes, he did\nNo, she did\nWell, who\n", "line 2, has 2 cell"),
         ("t.csv", 'a,b\n1,2\n"open,3\n4,5\n', "quotation mark .* after line 2"),
         ("t.csv", "a,b,a \n1,2,3\n", 'more than one column "a"'),
+        ("t.csv", "a,b\n1,2\n\ufeffb,a\n4,3\n", "line 3, is the header again in another order"),
         ("t.csv", "a,b\n", "no rows"),
         ("t.csv", "", "no rows"),
         ("t.csv", "a\nb\ncafé\n".encode("cp1252"), r"not UTF-8 text \(line 3"),

@@ -1,16 +1,21 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import errno
 import glob
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
+
+# What NFS with no lock service, Lustre and mounted buckets answer.
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -42,12 +47,22 @@ def clear_partials(path: Path) -> None:
                 partial.unlink()
 
 
-def take_lock(path: Path, *, busy: str) -> AcquireReturnProxy:
+def take_lock(path: Path, *, busy: str) -> AbstractContextManager[object]:
     """A lock to hold in a `with`. If another process has it, `busy` is the refusal."""
     try:
         return FileLock(path).acquire(blocking=False)
     except Timeout:
         raise MechkitError(busy) from None
+    except (OSError, NotImplementedError) as error:  # older filelocks raise the second for ENOSYS
+        if isinstance(error, OSError) and error.errno not in NO_LOCKS:
+            raise
+    _say_there_are_no_locks()
+    return nullcontext()
+
+
+@cache
+def _say_there_are_no_locks() -> None:
+    notice("This file system has no locks, so nothing stops two runs from writing to one place.")
 
 
 @contextmanager

@@ -11,19 +11,21 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
 from mechkit.results.codec import Reader, Writer
 from mechkit.results.files import take_lock, write_durably, writing
 from mechkit.results.manifest import FORMAT
+from mechkit.results.paths import anchored_at
 
 RESULT = "result.h5"
 VIEWS = ("manifest.json", "table.csv", "figure.html")
 FILES = (RESULT, *VIEWS)
+FURTHER_VIEWS = {"report": ("report.html", "verdicts.json")}  # by kind
 STAGING = ".saving"
 
 
-def check_destination(folder: str | Path) -> None:
-    """Refuse, before the work starts, a folder that a result could not be saved in."""
+def check_destination(folder: str | Path, kind: str = "") -> None:
+    """Refuse, before the work starts, a folder that a result of `kind` could not be saved in."""
     folder = Path(folder).expanduser()
     with writing(folder):
         nearest = next(p for p in (folder, *folder.absolute().parents) if p.exists())
@@ -33,25 +35,33 @@ def check_destination(folder: str | Path) -> None:
         )
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise MechkitError(f"You may not write in {nearest}. Choose another folder.")
+    held = _kind_in(folder)
+    for name in FURTHER_VIEWS.get(kind, ()):
+        if held != kind and (folder / name).exists():
+            raise MechkitError(
+                f"{folder / name} is not mechkit's view of the result there, and would be "
+                "replaced. Move it, or choose another folder."
+            )
     in_the_way = [name for name in FILES if (folder / name).exists()]
-    if in_the_way and not _holds_a_result(folder):
+    if in_the_way and not held:
         raise MechkitError(
             f"{folder} holds no saved result, and saving one there would replace its "
             f"{' and '.join(in_the_way)}. Choose another folder."
         )
 
 
-def _holds_a_result(folder: Path) -> bool:
+def _kind_in(folder: Path) -> str:
     """Either file is proof, so that a result with one of them damaged can be saved again."""
     try:
-        return is_result_file(folder / RESULT)
+        with h5py.File(folder / RESULT, "r", locking=False) as file:
+            return str(file.attrs.get("mechkit_result", ""))
     except OSError:
         pass
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        return manifest["saved"]["files"] == list(FILES)
+        saved = json.loads((folder / "manifest.json").read_bytes())["saved"]
+        return str(saved["kind"]) if saved["files"] == list(FILES) else ""
     except (OSError, ValueError, LookupError, TypeError):
-        return False
+        return ""
 
 
 def is_result_file(path: Path) -> bool:
@@ -60,32 +70,40 @@ def is_result_file(path: Path) -> bool:
         return "mechkit_result" in file.attrs
 
 
-def write_folder(folder: Path, result: Any, views: dict[str, bytes]) -> None:
-    """Save `result` and its `views`, and touch nothing else in `folder`."""
-    contents = {RESULT: _to_hdf5(result), **views}
+def write_folder(folder: Path, result: Any, views: dict[str, bytes], paths: list[str]) -> None:
+    """Save `result` and its `views` in place of another's, and touch nothing else in `folder`.
+
+    `paths` are those in the result that are relative to `folder`.
+    """
+    contents = {RESULT: _to_hdf5(result, paths), **views}
     staging = folder / STAGING  # one fixed name, so that a save clears up after a killed one
     with writing(folder):
         staging.mkdir(parents=True, exist_ok=True)
         busy = f"Another process is saving a result in {folder}. Give each its own folder."
         with take_lock(staging / "lock", busy=busy):
             try:
-                for name in FILES:
-                    write_durably(staging / name, contents[name])
-                # Four renames cannot be one. Stopped between them, the folder has a whole
+                for name, content in contents.items():
+                    write_durably(staging / name, content)
+                further = FURTHER_VIEWS.get(held := _kind_in(folder), ())
+                # Several renames cannot be one. Stopped between them, the folder has a whole
                 # result.h5, and may lack a view but never shows a view of another result.
-                for name in VIEWS:
+                for name in (*further, *VIEWS):
                     (folder / name).unlink(missing_ok=True)
-                for name in FILES:
+                for name in contents:
                     (staging / name).replace(folder / name)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
+    if further and held != result.kind:
+        notice(f"{folder} held a {held}, which is replaced, and with it {' and '.join(further)}.")
 
 
-def _to_hdf5(result: Any) -> bytes:
+def _to_hdf5(result: Any, paths: list[str]) -> bytes:
     # Built in memory, because HDF5 can crash the process when a disk fills under it.
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
         file.attrs.update(mechkit_result=result.kind, format=FORMAT)
+        if paths:
+            file.attrs["relative_paths"] = json.dumps(paths)
         tree = json.dumps(Writer(file).fields(result, "/arrays"), ensure_ascii=False)
         # Bytes, since an HDF5 string can hold neither NUL nor a lone surrogate.
         encoded = np.frombuffer(tree.encode(errors="surrogatepass"), dtype=np.uint8)
@@ -103,7 +121,9 @@ def read_result(path: Path, kinds: Callable[[str], type]) -> Any:
                     f"this one reads up to format {FORMAT}. Upgrade mechkit to open it."
                 )
             tree = json.loads(file["fields"][()].tobytes().decode(errors="surrogatepass"))
-            return Reader(file, kinds).instance(kinds(file.attrs["mechkit_result"]), tree)
+            result = Reader(file, kinds).instance(kinds(file.attrs["mechkit_result"]), tree)
+            paths = json.loads(file.attrs.get("relative_paths", "[]"))
+            return anchored_at(path.parent, result, paths)
     except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise damaged(path, error) from error
 

@@ -13,6 +13,7 @@ import pandas as pd
 from mechkit.results import export
 from mechkit.results.chart import Chart
 from mechkit.results.folder import FILES, check_destination, write_folder
+from mechkit.results.paths import relative_to
 from mechkit.results.sizes import Length, Size
 from mechkit.results.text import html_table, plain, saved_fields, visible_lines
 
@@ -52,15 +53,19 @@ class Result:
     def save(self, folder: str | Path) -> Path:
         """Write the result where `mk.open` can read it, in place of any result already there."""
         folder = Path(folder).expanduser()
-        check_destination(folder)
+        check_destination(folder, self.kind)
+        shared, paths = relative_to(folder, self)
+        write_folder(folder, shared, shared._views(), paths)
+        return folder
+
+    def _views(self) -> dict[str, bytes]:
+        """The files beside result.h5. A kind that adds some names them in `FURTHER_VIEWS`."""
         manifest = plain({**self.manifest, "saved": {"kind": self.kind, "files": FILES}})
-        views = {
+        return {
             "manifest.json": f"{json.dumps(manifest, indent=2)}\n".encode(),
             "table.csv": export.render([self], "csv", Size(), export.Wording()),
             "figure.html": export.render([self], "html", Size(), export.Wording()),
         }
-        write_folder(folder, self, views)
-        return folder
 
     def export(
         self,

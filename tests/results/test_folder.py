@@ -1,9 +1,13 @@
 import csv
+import dataclasses
 import errno
+import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import pandas as pd
@@ -11,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 import mechkit as mk
-from mechkit.results import Direction, check_destination
+from mechkit.results import Direction, check_destination, files
 from tests.results.examples import example
 
 FILES = ["figure.html", "manifest.json", "result.h5", "table.csv"]
@@ -156,3 +160,66 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):
             NEW.save(tmp_path)
         assert (tmp_path / ".saving" / "lock").exists()
     assert mk.open(tmp_path).layer == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+def test_a_file_system_without_locks_takes_a_result(tmp_path, monkeypatch, caplog, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    files._say_there_are_no_locks.cache_clear()
+    assert mk.open(NEW.save(OLD.save(tmp_path))).layer == 2
+    assert sorted(contents(tmp_path)) == FILES
+    assert code == errno.ENOSYS or caplog.text.count("has no locks") == 1
+
+
+@pytest.fixture
+def report(tmp_path_factory):
+    file = tmp_path_factory.mktemp("report") / "result.h5"
+    stored = Path(__file__).parents[1] / "formats/1/report.h5.gz"
+    file.write_bytes(gzip.decompress(stored.read_bytes()))
+    return mk.open(file)
+
+
+@pytest.mark.parametrize("name", ["report.html", "verdicts.json"])
+def test_a_report_never_replaces_a_users_file_beside_another_result(tmp_path, report, name):
+    (OLD.save(tmp_path) / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(mk.MechkitError, match=f"{name} is not mechkit's"):
+        report.save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_replaced_report_leaves_no_verdicts_behind(tmp_path, report, caplog):
+    assert {"report.html", "verdicts.json"} < set(contents(report.save(report.save(tmp_path))))
+    (tmp_path / "notes.txt").write_text("mine")
+    assert set(contents(NEW.save(tmp_path))) == {*FILES, "notes.txt"}
+    assert caplog.text.count("held a report") == 1
+
+
+@pytest.mark.parametrize("end", ["", "/"])
+def test_paths_are_saved_relative_to_the_result_and_follow_it(tmp_path, end):
+    home = tmp_path / "jdoe42"
+    model = {"name": f"{home}/models/tiny{end}"}
+    settings = {"table": "../typed.csv", "files": {f"{home}/runs/a/in.csv": "1f"}, "prefix": "/"}
+    made = Direction.of([1, 2], layer=1, model=model, **settings)
+    folder = made.save(home / "runs/a")
+    assert not [name for name, content in contents(folder).items() if b"jdoe42" in content]
+    saved = json.loads((folder / "manifest.json").read_text())
+    assert (saved["model"]["name"], saved["prefix"]) == (f"../../models/tiny{end}", "/")
+    assert (saved["table"], list(saved["files"])) == ("../typed.csv", ["./in.csv"])
+    assert (
+        mk.open(folder).manifest == made.manifest and made.model == mk.open(folder).model == model
+    )
+    moved = shutil.move(home, tmp_path / "bob")
+    assert mk.open(moved / "runs/a").model["name"] == f"{moved}/models/tiny{end}"
+
+
+def test_a_path_in_a_claim_is_relative_too(tmp_path, report):
+    name = str(tmp_path / "jdoe42/tiny")
+    manifest = {**report.manifest, "model": {"name": name}}
+    made = dataclasses.replace(report, manifest=manifest, claim=f"It holds in {name}.")
+    folder = made.save(tmp_path / "jdoe42/run")
+    assert b"It holds in ../tiny." in (folder / "result.h5").read_bytes()
+    assert mk.open(folder).claim == made.claim

@@ -48,10 +48,26 @@ def reader(tmp_path, monkeypatch):
 @pytest.mark.real
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name)
 def test_a_pages_examples_run(page, reader):
+    """An example fails by raising, or by an assertion of its own."""
     namespace = {"__name__": "__main__"}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
-    assert namespace.get("mk", mk) is mk
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_every_example_is_run_or_says_that_it_is_not_and_is_python(page):
+    text = page.read_text()
+    fences = re.findall(r"^[ >]*(?:```+|~~~+) *py.*", text, flags=re.M | re.I)
+    untested = re.findall(r"^```python notest\n(.*?)^```", text, flags=re.M | re.S)
+    assert len(fences) == len(examples(page)) + len(untested)
+    for example in untested:
+        assert set(re.findall(r"\bmk\.(\w+)", example)) <= set(dir(mk))
+        compile(example, str(page), "exec")
+
+
+def test_there_are_examples_of_every_kind():
+    """With none found, the tests of them would be skipped, and pass."""
+    assert examples(ROOT / "README.md") and RECIPES and NOTEBOOKS
 
 
 @pytest.mark.real

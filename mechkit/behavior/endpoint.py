@@ -11,13 +11,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mechkit._messages import MechkitError, notice, progress
+from mechkit.behavior.chat_client import ChatClient, Refusal
 from mechkit.behavior.generations import Generations
-from mechkit.data import Content, TableLike, has_column, read_table, row_texts
+from mechkit.data import Content, TableLike, check_repeats, has_column, read_table, row_texts
 from mechkit.data.prompts import text_or_file
 from mechkit.results import new_manifest
 from mechkit.results.files import replace_file
 
 CACHE_FORMAT = 1
+OPEN_FIELDS = ("reasoning_effort", "effort", "verbosity", "stop", "generation_config")
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,10 @@ class Endpoint:
         template_args: Mapping[str, Any] | None = None,
     ) -> Generations:
         """Ask each row's text as a user turn. The table has the shape that `mk.generate` gives."""
-        if min(max_new_tokens, repeats) < 1:
-            raise MechkitError("max_new_tokens and repeats must each be at least 1.")
+        if max_new_tokens < 1:
+            raise MechkitError("max_new_tokens must be at least 1.")
         table, system = read_table(prompts), text_or_file(system)
+        check_repeats(len(table), repeats)
         if taken := [
             name for name in ("repeat", "response", "finished") if has_column(table, name)
         ]:
@@ -114,9 +117,9 @@ class Endpoint:
             "generate",
             model={
                 "name": self.model,
-                "revision": ", ".join(sorted({answer["revision"] for answer in answers})),
+                "revision": ", ".join(sorted({answer["revision"] for answer in answers} - {""})),
                 "base_url": self.base_url,
-                "extra_body": dict(self.extra_body or {}),
+                "extra_body": _on_record(self.extra_body or {}),
             },
             text=text,
             framing={"system": system, "chat": True, "template_args": dict(template_args or {})},
@@ -125,6 +128,7 @@ class Endpoint:
             top_p=top_p,
             repeats=repeats,
             seed=seed,
+            interrupted=_interruptions(answers),
         )
         return Generations(table=rows, manifest=manifest, tokens=())
 
@@ -132,59 +136,61 @@ class Endpoint:
         return os.environ.get(self.key_env, "").strip() if self.key_env else ""
 
     def _answers(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        try:
-            import openai
-        except ImportError:
-            raise MechkitError(
-                "An endpoint needs its client: pip install 'mechkit[api]'."
-            ) from None
-
-        key, answers = self._key() or "none", []
-        client = openai.OpenAI(base_url=self.base_url, api_key=key, timeout=self.timeout)
+        client, answers = ChatClient(self.base_url, self._key(), self.timeout), []
         pool = ThreadPoolExecutor(self.workers)
         try:
             with progress("Asking", len(requests)) as advance:
                 for answer in pool.map(lambda request: self._answer(client, request), requests):
                     answers.append(answer)
                     advance(1)
-        except (openai.OpenAIError, json.JSONDecodeError) as error:
-            # A server may quote the key that it refuses.
-            cause = (str(error).replace(key, "[key]") if self.key_env else str(error))[:500]
-            raise MechkitError(
-                f"{self.base_url} failed on request {len(answers) + 1} of {len(requests)}: "
-                f'{cause.rstrip(".")}. Check that it is running, serves "{self.model}" and takes '
-                "your key."
-            ) from None
+        except Refusal as error:
+            where = f'request {len(answers) + 1} of {len(requests)} for "{self.model}"'
+            raise type(error)(f"{self.base_url} failed on {where}: {error}") from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             client.close()
         return answers
 
-    def _answer(self, client: Any, request: dict[str, Any]) -> dict[str, Any]:
+    def _answer(self, client: ChatClient, request: dict[str, Any]) -> dict[str, Any]:
         if self.cache is None:
-            return self._ask(client, request)
+            return client.ask(request)
         digest = hashlib.sha256(json.dumps([self.base_url, request]).encode()).hexdigest()
         file = Path(self.cache, f"v{CACHE_FORMAT}-{digest}.json")
         if not file.exists():
-            replace_file(file, json.dumps(self._ask(client, request)).encode())
+            answer = client.ask(request)
+            if "interrupted" not in answer:
+                replace_file(file, json.dumps(answer).encode())
+            return answer
         try:
-            return json.loads(file.read_bytes())
-        except ValueError:
+            kept = json.loads(file.read_bytes())
+            return {name: kept[name] for name in ("response", "finished", "revision")}
+        except (ValueError, LookupError, TypeError):
             raise MechkitError(f"{file} is damaged. Delete it, and it is asked again.") from None
 
-    def _ask(self, client: Any, request: dict[str, Any]) -> dict[str, Any]:
-        reply = client.chat.completions.create(**request)
-        if not getattr(reply, "choices", None):
-            raise MechkitError(f"{self.base_url} gave no chat completion. Does its URL end in /v1?")
-        message = reply.choices[0].message
-        # Servers that split thinking off do so under either name. Raw outputs keep it.
-        thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
-        said = message.content or message.refusal or ""
-        return {
-            "response": f"<think>{thought}</think>{said}" if thought else said,
-            "finished": reply.choices[0].finish_reason != "length",
-            "revision": " ".join(filter(None, [reply.model, reply.system_fingerprint])),
-        }
+
+def _interruptions(answers: list[dict[str, Any]]) -> dict[str, list[int]]:
+    """The rows, from 1, that ended neither by themselves nor at the budget, by their reason."""
+    rows: dict[str, list[int]] = {}
+    for row, answer in enumerate(answers, start=1):
+        if "interrupted" in answer:
+            rows.setdefault(answer["interrupted"], []).append(row)
+    for reason, own in rows.items():
+        notice(
+            f'{len(own):,} response(s), first in row {own[0]}, ended in "{reason}". '
+            "They count as not finished, and are not cached."
+        )
+    return rows
+
+
+def _on_record(value: Any, key: str = "") -> Any:
+    """`extra_body` for a manifest. Text may be a gateway's key, so only its hash is kept."""
+    if isinstance(value, Mapping):
+        return {name: _on_record(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_on_record(item, key) for item in value]
+    if isinstance(value, str) and key not in OPEN_FIELDS:
+        return f"sha256:{hashlib.sha256(value.encode()).hexdigest()[:12]}"
+    return value
 
 
 def _messages(content: Content, system: str | None) -> list[dict[str, Any]]:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
+from mechkit.behavior.chat_client import FixedTemperature
 from mechkit.behavior.cleaning import without_thinking
 from mechkit.behavior.endpoint import Endpoint
 from mechkit.behavior.generations import Generations, generate
@@ -27,6 +28,8 @@ Reply:
 FIELDS = ("request", "reply", "question", "options")
 ORDERS = ("yes, no or unsure", "no, yes or unsure")
 EXAMPLES = 2
+VERDICT_TOKENS = 8
+THINKING_TOKENS = 4096
 
 _FIELD = re.compile(rf"\{{({'|'.join(FIELDS)})\}}")
 # The word must end its clause: "No doubt it does" and "yes, no or unsure" are not verdicts.
@@ -48,7 +51,7 @@ class Judge:
     criteria: Mapping[str, str]
     _: KW_ONLY
     prompt: str = PROMPT
-    max_new_tokens: int = 8
+    max_new_tokens: int = VERDICT_TOKENS
     template_args: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -74,8 +77,7 @@ class Judge:
         ]
         # Sorted, so that not even a request's place in the queue follows its condition.
         distinct = sorted(set(asked))
-        generations = self._generate(distinct)
-        answers = dict(zip(distinct, generations.table["response"], strict=True))
+        answers, made = self._answers(distinct)
         said = np.array([answers[text] for text in asked], dtype=object)
         said = said.reshape(len(replies), len(self.criteria), len(ORDERS))
         columns: dict[str, Any] = {}
@@ -88,7 +90,7 @@ class Judge:
             "prompt": self.prompt,
             "orders": list(ORDERS),
             "criteria": dict(self.criteria),
-            "generation": generations.manifest,
+            **made,
         }
         return pd.DataFrame(columns), record
 
@@ -96,13 +98,40 @@ class Judge:
         # One pass, so that braces in a reply stay as they are.
         return _FIELD.sub(lambda match: fields[match[1]], self.prompt)
 
-    def _generate(self, questions: list[str]) -> Generations:
-        settings: Any = {
-            "max_new_tokens": self.max_new_tokens,
-            "template_args": dict(self.template_args),
-        }
+    def _answers(self, questions: list[str]) -> tuple[dict[str, str], dict[str, Any]]:
+        """The answer to each question, and the manifest of each round of asking."""
+        first = self._generate(questions, self.max_new_tokens)
+        table, made = first.table.set_index("prompt"), {"generation": first.manifest}
+        # A model that reasons spends a verdict's few tokens before it says a word.
+        silent = ~table["finished"] & (table["response"].map(without_thinking) == "")
+        for rows in first.manifest.get("interrupted", {}).values():
+            silent.iloc[np.subtract(rows, 1)] = False
+        if (
+            silent.any()
+            and isinstance(self.model, Endpoint)
+            and self.max_new_tokens == VERDICT_TOKENS
+        ):
+            notice(f"The judge thinks first, so it is given up to {THINKING_TOKENS:,} tokens.")
+            again = list(table.index[silent])
+            second = self._generate(again, THINKING_TOKENS, first.manifest["temperature"])
+            table = pd.concat([table[~silent], second.table.set_index("prompt")])
+            made["generation_with_thinking"] = second.manifest
+        cut = table["response"][~table["finished"]]
+        if lost := sum(read_verdict([answer]) == "unreadable" for answer in cut):
+            notice(
+                f"{lost:,} of the judge's {len(table):,} answers were cut off before a verdict. "
+                "If it thinks or explains first, raise its max_new_tokens."
+            )
+        return table["response"].to_dict(), made
+
+    def _generate(self, questions: list[str], tokens: int, temperature: float = 0.0) -> Generations:
+        settings: Any = {"max_new_tokens": tokens, "template_args": dict(self.template_args)}
         if isinstance(self.model, Endpoint):
-            return self.model.generate(questions, **settings)
+            try:
+                return self.model.generate(questions, temperature=temperature, **settings)
+            except FixedTemperature:
+                notice("The judge takes only a temperature of 1, so its verdicts are sampled.")
+                return self.model.generate(questions, temperature=1.0, **settings)
         return generate(self.model, questions, chat=True, **settings)
 
 

@@ -21,6 +21,7 @@ def grade(
     criteria: Annotated[Many, Option(help="NAME=QUESTION, for --model to judge.")] = None,
     base_url: Annotated[str | None, Option(help="An endpoint that serves --model.")] = None,
     key_env: Annotated[str | None, Option(help="The variable that holds its key.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most in a judge's answer.")] = 8,
     response: Annotated[str, Option(help="The column of responses.")] = "response",
     text: Annotated[str | None, Option(help="The column or template that was asked.")] = None,
     group: Group = None,
@@ -54,7 +55,7 @@ def grade(
         judge = None
         if model.model:
             served = base_url and Endpoint(base_url, model.model, key_env=key_env)
-            judge = Judge(served or model.load(), questions)
+            judge = Judge(served or model.load(), questions, max_new_tokens=max_new_tokens)
         grades = grade_outputs(
             grades,
             rules,

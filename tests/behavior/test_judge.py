@@ -27,13 +27,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         key, prompt = self.headers["Authorization"], request["messages"][-1]["content"]
-        self.server.seen.append({**request, "key": key})
+        self.server.seen.append({**request, "key": key, "headers": str(self.headers)})
         refused = prompt in self.server.refuses
         choice = {"message": {"content": scripted(prompt)}, "finish_reason": "stop"}
         body = {"model": "j-2", "choices": [choice]}
         if refused:
             body = {"error": {"message": f"bad {key}"}}
-        self.send_response(401 if refused else 200)
+        status, body = self.server.instead(request) or (401 if refused else 200, body)
+        self.send_response(status)
+        self.send_header("Retry-After-Ms", "1")
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
@@ -45,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.seen, running.refuses = [], set()
+        running.seen, running.refuses, running.instead = [], set(), lambda _: None
         running.url = f"http://127.0.0.1:{running.server_port}/v1"
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
@@ -178,3 +180,130 @@ def test_a_base_url_is_explicit_and_holds_no_secret(url):
     with pytest.raises(mk.MechkitError, match="base_url must") as refused:
         Endpoint(url, "j")
     assert "hunter2" not in str(refused.value)
+
+
+def reply(content, reason="stop", **message):
+    return 200, {"choices": [{"message": {"content": content, **message}, "finish_reason": reason}]}
+
+
+def complaint(status, message, code=None):
+    return status, {"error": {"message": message, "code": code}}
+
+
+@pytest.mark.parametrize(
+    ("sent", "finished", "interrupted"),
+    [
+        (reply("Hi"), True, None),
+        (reply([{"type": "thinking"}, {"type": "text", "text": "Hi"}], "eos_token"), True, None),
+        (reply("Hi", "length"), False, None),
+        (reply("Hi", "content_filter"), False, "content_filter"),
+        (reply("Hi", "tool_calls"), False, "tool_calls"),
+        (reply("Hi", "stop", tool_calls=[{"id": "1"}]), False, "tool_calls"),
+    ],
+)
+def test_only_a_reply_that_ended_by_itself_is_finished(
+    server, tmp_path, caplog, sent, finished, interrupted
+):
+    server.instead = lambda _: sent
+    made = Endpoint(server.url, "j", cache=tmp_path).generate(["a"])
+    assert made.table[["response", "finished"]].values.tolist() == [["Hi", finished]]
+    assert made.manifest["interrupted"] == ({interrupted: [1]} if interrupted else {})
+    assert len(list(tmp_path.iterdir())) == (not interrupted)
+    assert (f'ended in "{interrupted}"' in caplog.text) == bool(interrupted)
+
+
+@pytest.mark.parametrize(
+    ("sent", "words", "requests"),
+    [
+        (reply("Hal", "error"), 'ended in "error"', 1),
+        (complaint(200, "Overloaded"), "Overloaded", 1),
+        ((200, {}), "end in /v1", 1),
+        (complaint(429, "Slow down"), "rate limit", 16),
+        (complaint(429, "Pay", "insufficient_quota"), "quota", 3),
+        (complaint(400, "Too long"), "Too long.*Change what it names", 1),
+        (complaint(400, "Use max_completion_tokens"), "Change what it names", 2),
+    ],
+)
+def test_a_failure_is_named_and_never_cached(server, tmp_path, sent, words, requests):
+    server.instead = lambda _: sent
+    with pytest.raises(mk.MechkitError, match=f"request 1 of 1.*{words}"):
+        Endpoint(server.url, "j", cache=tmp_path).generate(["a"])
+    assert not list(tmp_path.iterdir()) and 0 < len(server.seen) <= requests
+
+
+def test_a_rate_limit_is_waited_out(server):
+    server.instead = lambda _: complaint(429, "Slow down") if len(server.seen) < 9 else None
+    assert Endpoint(server.url, "j").generate(["awful"]).table["response"].item() == "no"
+
+
+def reasoning_model(request):
+    if "max_tokens" in request:
+        return complaint(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.")
+    if request.get("temperature", 1) != 1:
+        return complaint(400, "Unsupported value: 'temperature' does not support 0.0.")
+    if "top_p" in request:
+        return complaint(400, "Unsupported parameter: 'top_p' is not supported with this model.")
+    if request["max_completion_tokens"] < 500:
+        if "awful" in request["messages"][-1]["content"]:
+            return complaint(400, "Could not finish: max_tokens or model output limit was reached.")
+        return reply(None, "length", reasoning_content="Yes, let me")
+    return None
+
+
+def test_a_model_that_reasons_is_asked_in_its_own_terms(server):
+    server.instead, endpoint = reasoning_model, Endpoint(server.url, "j")
+    with pytest.raises(mk.MechkitError, match="Give temperature=1"):
+        endpoint.generate(["awful"])
+    with pytest.raises(mk.MechkitError, match="top_p"):
+        endpoint.generate(["awful"], temperature=1, top_p=0.5)
+    made = endpoint.generate(["awful"], temperature=1, max_new_tokens=600)
+    assert made.table["response"].item() == "no" and server.seen[-1]["max_completion_tokens"] == 600
+
+
+def test_a_judge_that_reasons_gets_room_unless_it_was_given_a_budget(server, outputs, caplog):
+    server.instead, endpoint = reasoning_model, Endpoint(server.url, "j")
+    grades = grade(outputs[1:3], judge=Judge(endpoint, KIND))
+    assert list(grades.table["kind.verdict"]) == ["yes", "no"] and "cut off" not in caplog.text
+    record = grades.manifest["judge"]["generation_with_thinking"]
+    assert (record["max_new_tokens"], record["temperature"]) == (4096, 1)
+    tight = grade(outputs[1:3], judge=Judge(endpoint, KIND, max_new_tokens=20))
+    assert set(tight.table["kind.verdict"]) == {"unreadable"}
+    assert "4 of the judge's 4 answers were cut off" in caplog.text
+
+
+def test_a_filtered_judge_is_not_taken_to_be_thinking(server, outputs):
+    server.instead = lambda _: reply(None, "content_filter")
+    grades = grade(outputs[:1], judge=Judge(Endpoint(server.url, "j"), KIND))
+    assert grades.table["kind.verdict"].item() == "unreadable" and len(server.seen) == 2
+
+
+def test_the_environments_headers_reach_only_their_own_server(server, monkeypatch):
+    for name in ("ORG_ID", "PROJECT_ID", "ADMIN_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", "made-up")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: made-up\nauthorization: made-up")
+    monkeypatch.setenv("MINE", "sk-mine")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    keyed = Endpoint(server.url, "j", key_env="MINE")
+    server.instead = lambda _: complaint(429, "Slow down") if len(server.seen) < 5 else None
+    keyed.generate(["a"])
+    assert {request["key"] for request in server.seen} == {"Bearer sk-mine"}
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    Endpoint(server.url, "j").generate(["a"])
+    assert "made-up" not in json.dumps(server.seen)
+    keyed.generate(["a"])
+    assert server.seen[-1]["headers"].count("made-up") == 4
+
+
+def test_text_in_extra_body_is_sent_but_not_recorded(server):
+    extra = {"top_k": 5, "reasoning_effort": "low", "route": {"auth": ["made-up"]}}
+    made = Endpoint(server.url, "j", extra_body=extra).generate(["a"])
+    assert extra.items() <= server.seen[0].items() and "made-up" not in made.to_json()
+    recorded = made.manifest["model"]["extra_body"]
+    assert (recorded["top_k"], recorded["reasoning_effort"]) == (5, "low")
+
+
+@pytest.mark.parametrize("repeats", [0, 1.5, 10**9])
+def test_repeats_that_cannot_be_made_are_refused_before_any_request(server, repeats):
+    with pytest.raises(mk.MechkitError, match="repeats"):
+        Endpoint(server.url, "j").generate(["a"], repeats=repeats)
+    assert not server.seen

@@ -41,7 +41,7 @@ def read_table(source: TableLike, *, most_rows: int | None = None) -> pd.DataFra
         name = "The table"
         table = _from_values(source, name)
 
-    _check_size(name, *table.shape, most_rows)
+    _check_size(name, len(table), len(table.columns), most_rows)
     headers = [str(header).strip() or f"column_{i + 1}" for i, header in enumerate(table.columns)]
     if twice := [header for header, count in Counter(headers).items() if count > 1]:
         raise MechkitError(f'{name} has more than one column "{twice[0]}". Rename all but one.')

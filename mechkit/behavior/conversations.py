@@ -20,7 +20,8 @@ from mechkit.data import (
     read_table,
     text_or_file,
 )
-from mechkit.data.conversations import Conversation, Message, read_conversations
+from mechkit.data.conversations import Conversation, read_conversations
+from mechkit.data.templates import Message
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.generation import Decoding
 
@@ -184,20 +185,24 @@ def _converse(
     """The replies that enter each history, and what the model wrote at every turn."""
     replies: list[list[str]] = [[] for _ in talks]
     wrote: list[list[tuple[str, bool, bool]]] = [[] for _ in talks]
+    template = Prompter(model.tokenizer, **framing).template
     for index in range(max(len(talk.turns) for talk in talks)):
         live = [i for i, talk in enumerate(talks) if index < len(talk.turns)]
+        chats = [_chat(talks[i], index, replies[i]) for i in live]
         responses = generate(
             model,
-            [_chat(talks[i], index, replies[i]) for i in live],
+            chats,
             max_new_tokens=decoding.max_new_tokens,
             temperature=decoding.temperature,
             # With one seed throughout, every turn would draw the same random numbers.
             seed=int(np.random.SeedSequence([decoding.seed, index]).generate_state(1)[0]),
             **framing,
         ).table
-        for i, row in zip(live, responses.itertuples(), strict=True):
-            replies[i].append(kept := rewrite(row.response))
-            wrote[i].append((row.response, row.finished, kept != row.response))
+        for i, chat, row in zip(live, chats, responses.itertuples(), strict=True):
+            # The model wrote the template's opening, which the template will write again.
+            words = row.response.removeprefix(template.opening(chat))
+            replies[i].append(kept := rewrite(words))
+            wrote[i].append((row.response, row.finished, kept != words))
     columns = zip(*(turn for own in wrote for turn in own), strict=True)
     return replies, dict(zip(("response", "finished", "replaced"), map(list, columns), strict=True))
 

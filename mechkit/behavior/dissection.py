@@ -1,19 +1,20 @@
 """`mk.dissect`: which sections of a prompt matter, in which order, and how much of it is enough."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, islice, permutations
 from typing import Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, progress
+from mechkit._messages import MechkitError, choose, notice, progress
+from mechkit.behavior.answers import JoinCheck
 from mechkit.behavior.contrasts import Runs, cautions
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, measure
 from mechkit.behavior.scores import Scores
-from mechkit.data import Framing, TableLike, read_table, row_texts, text_or_file
+from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts, text_or_file
 from mechkit.data.sections import Sections
 from mechkit.hooks import HookedModel, load
 from mechkit.results import (
@@ -142,11 +143,18 @@ def dissect(
         under(max(texts, key=len))
     except MechkitError as error:
         raise MechkitError(f'With "saturation", which repeats the sections: {error}') from None
-    scores = []
+    whole.join.run(model)  # for every variant, so that none stops the run half way
+    scores, differences = [], set()
     with progress("Trying prompts", len(texts)) as advance:
         for prepared in map(under, texts):
-            scores.append(Scores.of(prepared, measure(model, prepared)[0], {}, rule, seed))
+            measured = measure(model, replace(prepared, join=JoinCheck()))
+            scores.append(Scores.of(prepared, measured[0], {}, rule, seed))
+            differences.add(
+                framing_difference(whole.settings["framing"], prepared.settings["framing"])
+            )
             advance(1)
+    for difference in filter(None, differences):  # as when the run passes midnight
+        notice(difference)
 
     runs = Runs(whole, scores, seed)
     labels = pd.DataFrame(variants).drop(columns="texts")

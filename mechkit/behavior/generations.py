@@ -1,8 +1,8 @@
 """`mk.generate`: what a model writes, with or without edits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def generate(
     columns = {
         "repeat": np.tile(np.arange(repeats), len(table)),
         "response": [
-            _text_after(model, encoded[row].tokens, [t for t in response if t not in stops])
+            response_text(model.tokenizer, encoded[row].tokens, response, stops)
             for row, response in zip(rows, responses, strict=True)
         ],
         "finished": [response[-1] in stops for response in responses],
@@ -103,10 +103,10 @@ def respond(
     return model.generate([request for request in requests for _ in range(repeats)], decoding)
 
 
-def _text_after(model: HookedModel, prompt: Sequence[int], response: Sequence[int]) -> str:
-    """Decoded alone, a response would lose its leading space under some tokenizers."""
-    before, whole = (
-        model.tokenizer.decode(prompt[-4:]),
-        model.tokenizer.decode([*prompt[-4:], *response]),
-    )
-    return whole[len(before) :] if whole.startswith(before) else model.tokenizer.decode(response)
+def response_text(
+    tokenizer: Any, prompt: Sequence[int], response: Sequence[int], stops: Collection[int]
+) -> str:
+    """A response without its stop token. Decoded alone, it could lose its leading space."""
+    said = [token for token in response if token not in stops]
+    before, whole = tokenizer.decode([*prompt[-4:]]), tokenizer.decode([*prompt[-4:], *said])
+    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(said)

@@ -1,13 +1,14 @@
 """Forced-choice items: prompts, their answers, and how the rows belong together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError, notice, suggest
+from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
     Content,
     Framing,
@@ -42,6 +43,7 @@ class Items:
     shared_answers: bool  # every row chooses between the same two answers
     others: tuple[str, ...]  # further outcomes of a verbalizer, such as asking to clarify
     settings: dict[str, Any]
+    join: JoinCheck = field(default_factory=JoinCheck)  # `measure` runs it; subsets share it
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -95,13 +97,14 @@ def prepare(
     prompter = Prompter(model.tokenizer, **framing)
     prompts = prompter.encode_rows(table, contents, answers=answers, at=at)
     model.check_fits(prompts)
+    check_vocabulary(model, prompts)
     settings = {"text": text, "group": group, "sides": sides, "framing": prompter.describe()}
     settings |= (
         {"verbalizer": dict(verbalizer)} if verbalizer else {"answer": answer, "wrong": wrong}
     )
-    rows = np.arange(len(table))
+    rows, join = np.arange(len(table)), JoinCheck.of(prompter, contents, answers)
     return Items(
-        table, contents, prompts, groups, rows, sides, sign, pairs, shared, others, settings
+        table, contents, prompts, groups, rows, sides, sign, pairs, shared, others, settings, join
     )
 
 

@@ -45,6 +45,7 @@ def measure(
 ) -> Measured:
     """Score every item under each set of edits. The work before an edit is done once for all."""
     check_edits(model, [edit for edits in edit_sets for edit in edits])
+    items.join.run(model)
     lengths = np.array([[len(answer) for answer in prompt.answers] for prompt in items.prompts])
     sums = np.empty((len(edit_sets), *lengths.shape))
     top1 = np.empty(sums.shape[:2], dtype=bool)

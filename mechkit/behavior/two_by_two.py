@@ -14,7 +14,7 @@ from mechkit.behavior.contrasts import Runs, cautions
 from mechkit.behavior.items import prepare
 from mechkit.behavior.measure import RULES, measure
 from mechkit.behavior.scores import Scores
-from mechkit.data import Framing, TableLike, read_table, row_texts
+from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts
 from mechkit.hooks import load
 from mechkit.results import (
     Axis,
@@ -118,7 +118,7 @@ def factorial(
     columns: dict[str, Any] = {"text": text, "answer": answer, "wrong": wrong, "group": group}
     columns |= {"sides": sides, "verbalizer": verbalizer}
 
-    scores, described = [], {}
+    scores, described, framed = [], {}, []
     for name, source in models.items():
         model = load(source() if isinstance(source, partial) else source)
         both = [prepare(model, table, **columns, **(framing | own)) for own in prompts.values()]
@@ -126,7 +126,10 @@ def factorial(
             raise MechkitError("The two prompts give the same tokens. Change one of them.")
         scores += [Scores.of(own, measure(model, own)[0], {}, rule, seed) for own in both]
         described[name] = model.describe()
+        framed.append([own.settings["framing"] for own in both])
         del model
+    if differences := list(filter(None, map(framing_difference, *framed))):
+        notice(f"The two models were not given the same text. {differences[0]}")
     margins = np.array([run.table["margin"] for run in scores])
     if np.allclose(margins[:2], margins[2:], atol=1e-4, rtol=0):
         notice(

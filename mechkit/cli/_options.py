@@ -69,6 +69,9 @@ class FramingFlags:
     chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False
     bos: Annotated[bool | None, Option(help="Force a BOS token on or off.")] = None
     answer_sep: Annotated[str | None, Option(help="What joins a prompt and its answer.")] = None
+    literal: Annotated[
+        bool, Option("--literal", help="Keep as text a control token that a row spells out.")
+    ] = False
 
     def keywords(self) -> "Framing":
         given: Any = dataclasses.asdict(self)

@@ -1,7 +1,14 @@
 """Tables, prompts and positions. Nothing here touches a model."""
 
-from mechkit.data.positions import GENERATED, is_mean, is_ragged, parse_positions
-from mechkit.data.prompts import Framing, Prompt, Prompter, shared_start, text_or_file
+from mechkit.data.positions import (
+    GENERATED,
+    Prompt,
+    is_mean,
+    is_ragged,
+    parse_positions,
+    shared_start,
+)
+from mechkit.data.prompts import Framing, Prompter, text_or_file
 from mechkit.data.tables import (
     TableLike,
     check_repeats,
@@ -15,6 +22,7 @@ from mechkit.data.tables import (
     read_table,
     select_rows,
 )
+from mechkit.data.templates import framing_difference
 from mechkit.data.texts import Content, as_text, cell_texts, row_texts, stack_texts
 
 __all__ = [
@@ -28,6 +36,7 @@ __all__ = [
     "cell_texts",
     "check_repeats",
     "find_column",
+    "framing_difference",
     "group_column",
     "group_ids",
     "has_column",

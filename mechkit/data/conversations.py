@@ -1,16 +1,14 @@
 """A table of conversations, read as turns. A turn is a user's message and the reply to it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError, notice
 from mechkit.data.tables import has_column, label_key, labels, numbers
+from mechkit.data.templates import Message
 from mechkit.data.texts import cell_texts, row_texts
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""The names of token positions. `Prompt.positions` resolves them for each row."""
+"""The names of token positions, and the prompt that resolves them for one row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 
-from mechkit._messages import MechkitError, suggest
+from mechkit._messages import MechkitError, choose, suggest
 
 GENERATED = frozenset({"first_generated", "response", "response_mean"})  # not in the prompt
 NAMES = (
@@ -18,6 +20,61 @@ NAMES = (
     "response",
     "response_mean",
 )
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens, the tokens of each answer that may follow, and its named stretches."""
+
+    tokens: tuple[int, ...]
+    answers: tuple[tuple[int, ...], ...] = ()
+    marks: Mapping[str, range] = field(default_factory=dict)
+    opening: int = 0  # how many of the last tokens are the template's start of the reply
+
+    @cached_property
+    def stem(self) -> tuple[int, ...]:
+        """The prompt and the start that its answers share: all that precedes the decision."""
+        if len(self.answers) < 2:
+            return self.tokens
+        return self.tokens + shared_start([answer[:-1] for answer in self.answers])
+
+    def extended(self, response: Sequence[int]) -> "Prompt":
+        """This prompt followed by a generated response; `last` stays where it was."""
+        end = len(self.tokens)
+        marks = {**self.marks, "response": range(end, end + len(response))}
+        return Prompt(self.tokens + tuple(response), marks=marks)
+
+    def positions(self, at: str | int) -> tuple[int, ...]:
+        """The token indices that a position's name stands for."""
+        at = str(at)
+        response = self.marks.get("response")
+        end = len(self.tokens) if response is None else response.start
+        if at in ("all", "mean"):
+            return tuple(range(end))
+        end -= self.opening  # so that `last` is one token with answers and without
+        if at == "last":
+            return (end - 1,)
+        if at == "decision":
+            if len(self.answers) < 2:
+                raise MechkitError('"decision" is where two answers first differ. Give answers.')
+            return (len(self.stem) - 1,)
+        if at in ("first_generated", "response", "response_mean"):
+            if not response:
+                raise MechkitError(f'"{at}" needs a generated response, and there is none.')
+            return (response[0],) if at == "first_generated" else tuple(response)
+        if at.lstrip("-").isdigit():
+            if not -end <= int(at) < end:
+                raise MechkitError(f"Position {at} is outside a prompt of {end} tokens.")
+            return (int(at) % end,)
+        return (self.marks[choose(at, self.marks, "position")][-1],)
+
+
+def shared_start(sequences: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The longest run of tokens with which all of `sequences` begin."""
+    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
+    if first == last[: len(first)]:
+        return first
+    return first[: next(i for i, token in enumerate(first) if token != last[i])]
 
 
 def parse_positions(at: str | int | Sequence[str | int]) -> list[str]:

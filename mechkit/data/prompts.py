@@ -1,25 +1,30 @@
 """From a row's text to the exact tokens that the model sees, and the positions among them."""
 
+import copy
 import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
 import pandas as pd
-from jinja2 import TemplateError
 
 from mechkit._messages import MechkitError, choose, notice
-from mechkit.data.positions import parse_positions
+from mechkit.data.controls import Controls
+from mechkit.data.positions import Prompt, parse_positions, shared_start
 from mechkit.data.tables import find_column
+from mechkit.data.templates import ChatTemplate, Message
 from mechkit.data.texts import Content, cell_texts
 
-_SENTINEL = "\ue000"  # a private-use character, which shows where a template puts a message
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
+_MERGED = (
+    "A prompt's last characters and its answer merge into one token, "
+    "so that token is scored as part of the answer."
+)
 
 
 class Framing(TypedDict, total=False):
@@ -31,59 +36,7 @@ class Framing(TypedDict, total=False):
     bos: bool | None  # force a BOS on or off; by default, whatever the tokenizer does
     answer_sep: str | None  # what joins a prompt and its answer
     template_args: Mapping[str, Any] | None  # passed on to the chat template
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A prompt's tokens, the tokens of each answer that may follow, and its named stretches."""
-
-    tokens: tuple[int, ...]
-    answers: tuple[tuple[int, ...], ...] = ()
-    marks: Mapping[str, range] = field(default_factory=dict)
-
-    @cached_property
-    def stem(self) -> tuple[int, ...]:
-        """The prompt and the start that its answers share: all that precedes the decision."""
-        if len(self.answers) < 2:
-            return self.tokens
-        return self.tokens + shared_start([answer[:-1] for answer in self.answers])
-
-    def extended(self, response: Sequence[int]) -> "Prompt":
-        """This prompt followed by a generated response; `last` stays where it was."""
-        end = len(self.tokens)
-        marks = {**self.marks, "response": range(end, end + len(response))}
-        return Prompt(self.tokens + tuple(response), marks=marks)
-
-    def positions(self, at: str | int) -> tuple[int, ...]:
-        """The token indices that a position's name stands for."""
-        at = str(at)
-        response = self.marks.get("response")
-        end = len(self.tokens) if response is None else response.start
-        if at in ("all", "mean"):
-            return tuple(range(end))
-        if at == "last":
-            return (end - 1,)
-        if at == "decision":
-            if len(self.answers) < 2:
-                raise MechkitError('"decision" is where two answers first differ. Give answers.')
-            return (len(self.stem) - 1,)
-        if at in ("first_generated", "response", "response_mean"):
-            if not response:
-                raise MechkitError(f'"{at}" needs a generated response, and there is none.')
-            return (response[0],) if at == "first_generated" else tuple(response)
-        if at.lstrip("-").isdigit():
-            if not -end <= int(at) < end:
-                raise MechkitError(f"Position {at} is outside a prompt of {end} tokens.")
-            return (int(at) % end,)
-        return (self.marks[choose(at, self.marks, "position")][-1],)
-
-
-def shared_start(sequences: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """The longest run of tokens with which all of `sequences` begin."""
-    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
-    if first == last[: len(first)]:
-        return first
-    return first[: next(i for i, token in enumerate(first) if token != last[i])]
+    literal: bool  # a control token that a row spells out, such as <|im_end|>, stays text
 
 
 class Prompter:
@@ -99,6 +52,8 @@ class Prompter:
         self.bos: bool | None = framing.get("bos")
         self.answer_sep: str | None = framing.get("answer_sep")
         self.template_args = dict(framing.get("template_args") or {})
+        self.literal = bool(framing.get("literal"))
+        self.template = ChatTemplate(tokenizer, self.template_args)
         if self.bos and tokenizer.bos_token_id is None:
             raise MechkitError("This tokenizer has no BOS token. Leave out bos.")
         added = tokenizer("a", return_special_tokens_mask=True)
@@ -108,7 +63,7 @@ class Prompter:
         self._said: set[str] = set()
 
     def describe(self) -> dict[str, Any]:
-        """The framing, for a manifest."""
+        """The framing of the rows that were encoded, for a manifest."""
         template = str(self.tokenizer.chat_template or "").encode()
         return {
             "system": self.system,
@@ -118,6 +73,8 @@ class Prompter:
             "template_args": self.template_args,
             "bos": self.bos,
             "answer_sep": self.answer_sep,
+            **({"literal": True} if self.literal else {}),
+            **({"rendered": dict(rendered)} if (rendered := self.template.rendered) else {}),
         }
 
     def encode_rows(
@@ -137,6 +94,7 @@ class Prompter:
                 "Every answer is a number. They are scored as text, never as token ids; "
                 "if they are ids, decode them with the tokenizer that made them."
             )
+        self.note_control_tokens(contents)
         prompts = []
         for index, content in enumerate(contents):
             row = {column: cells[column][index] for column in columns}
@@ -146,6 +104,41 @@ class Prompter:
             except MechkitError as error:
                 raise MechkitError(f"Row {index + 1}: {error}") from None
         return prompts
+
+    def note_control_tokens(self, contents: Sequence[Content]) -> None:
+        """Say which rows of a chat could close their turn and open another."""
+        if self.literal:
+            return
+        found = {
+            row: token
+            # In raw text the user writes the control tokens, and in a reply such marks as <think>.
+            for row, content in enumerate(contents)
+            for message in self._turns(content)
+            if (
+                token := self._controls.find(
+                    message["content"], special_only=message["role"] == "assistant"
+                )
+            )
+        }
+        if found:
+            row, others = min(found), len(found) - 1
+            self._say(
+                f"Row {row + 1} holds {found[row]}, which the model reads as a control token and "
+                f"not as text{f' (rows like it: {others:,} more)' if others else ''}. "
+                "To keep it text, give literal=True (--literal)."
+            )
+
+    def both_joins(self, content: Content, answers: Sequence[str]) -> tuple[Prompt, Prompt] | None:
+        """Where a space was put before the answers unasked: the prompt with it, and without."""
+        if self.answer_sep is not None or _opens_reply(self._turns(content)):
+            return None
+        spaced, tight = self.encode(content, answers=answers), copy.copy(self)
+        tight.answer_sep, tight._said = "", {*self._said, _MERGED}
+        try:
+            other = tight.encode(content, answers=answers)
+        except MechkitError:  # such as a prompt that merges whole into its answer
+            return None
+        return None if other == spaced else (spaced, other)
 
     def encode(
         self,
@@ -157,29 +150,32 @@ class Prompter:
     ) -> Prompt:
         """Tokenize one text, and find the positions `at`. `row` holds the text of its spans."""
         names = parse_positions(at) if len(at) else []
+        given, content = content, self._hidden(content)
         messages = self._messages(content)
         text = self._render(messages) if messages else f"{self.prefix}{content}"
         marked = [name for name in names if name.endswith("_end") or name.startswith("span:")]
-        # After a reply that is already begun, an answer goes on as it would in raw text.
-        opens_reply = bool(messages) and messages[-1]["role"] != "assistant"
-        encoded = self.tokenizer(
-            [text, *(self._join(text, answer, opens_reply) for answer in answers)],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_offsets_mapping=bool(marked),
-            verbose=False,
-        )
-        own, *joined = encoded["input_ids"]
-        kept = len(shared_start([own, *(ids[:-1] for ids in joined)]))
-        if kept < len(own):
-            self._say(
-                "A prompt's last characters and its answer merge into one token, "
-                "so that token is scored as part of the answer."
+        if marked and not self.tokenizer.is_fast:
+            raise MechkitError(
+                f'"{marked[0]}" needs a tokenizer that says where each token lies in the text, and '
+                f"{type(self.tokenizer).__name__} does not. Load a fast one, or give an index."
             )
-        lead, dropped = self._opening(own, bool(messages))
+        opening = self._reply_opening(messages) if answers else None
+        texts = [text, *(self._join(text, answer, opening) for answer in answers)]
+        texts += [text + opening] if opening else []
+        encoded = self._tokenize(texts, offsets=bool(marked), hidden=content != given)
+        own, *joined = encoded["input_ids"]
+        # What the template writes is given to the model. Only the answer is the model's to say.
+        context = joined.pop() if opening else own
+        kept = len(shared_start([context, *(ids[:-1] for ids in joined)]))
+        same = len(shared_start([own, context[:kept]]))
+        if same < len(own):
+            self._say(_MERGED)
+        lead, dropped = self._special_start(own, bool(messages))
         trail = () if messages or answers else self._trail
         prompt = Prompt(
-            (*lead, *own[dropped:kept], *trail), tuple(tuple(ids[kept:]) for ids in joined)
+            (*lead, *context[dropped:kept], *trail),
+            tuple(tuple(ids[kept:]) for ids in joined),
+            opening=kept - same,
         )
         if not prompt.tokens:
             raise MechkitError("The prompt has no tokens. Give it some text.")
@@ -187,7 +183,7 @@ class Prompter:
             raise MechkitError(f"Two of the answers {list(answers)} are the same. Change one.")
         marks = {}
         for name, (begin, end) in self._find(marked, text, messages, row or {}).items():
-            offsets = encoded["offset_mapping"][0][dropped:kept]
+            offsets = encoded["offset_mapping"][0][dropped:same]
             inside = [i for i, (a, b) in enumerate(offsets, len(lead)) if a < end and b > begin]
             if not inside:
                 raise MechkitError(f'No token of the prompt lies at "{name}".')
@@ -197,13 +193,38 @@ class Prompter:
             prompt.positions(name)
         return prompt
 
-    def _messages(self, content: Content) -> list[dict[str, Any]]:
-        """The conversation that `content` stands for; empty for raw text."""
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls(self.tokenizer)
+
+    def _hidden(self, content: Any) -> Any:
+        """With `literal`, a row's text or messages with their control tokens out of sight."""
+        if not self.literal:
+            return content
         if isinstance(content, str):
-            if not self.chat:
-                return []
-            content = [{"role": "user", "content": content}]
-        messages = [dict(message) for message in content]
+            return self._controls.hide(content)
+        return [{**message, "content": self._hidden(message["content"])} for message in content]
+
+    def _tokenize(self, texts: list[str], *, offsets: bool, hidden: bool) -> Mapping[str, Any]:
+        if hidden:
+            return self._controls.encode(texts)
+        return self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_offsets_mapping=offsets,
+            verbose=False,
+        )
+
+    def _turns(self, content: Content) -> list[Message]:
+        """A row's own messages; none for raw text."""
+        if isinstance(content, str):
+            return [{"role": "user", "content": content}] if self.chat else []
+        return content
+
+    def _messages(self, content: Content) -> list[Message]:
+        """The conversation that `content` stands for; empty for raw text."""
+        messages = [dict(message) for message in self._turns(content)]
         for role in sorted({message["role"] for message in messages} - _ROLES):
             self._say(
                 f'A message has the role "{role}", which a chat template may drop or print as it '
@@ -217,30 +238,40 @@ class Prompter:
             raise MechkitError("The messages have a system prompt already. Give only one.")
         return [{"role": "system", "content": self.system}, *messages]
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        if not self.tokenizer.chat_template:
-            raise MechkitError("This model has no chat template. Use a prefix, or a chat model.")
-        prefilled = messages[-1]["role"] == "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **self.template_args,
-            )
-        except TemplateError as error:
-            raise MechkitError(f"The chat template refuses these messages: {error}") from None
+    def _render(self, messages: list[Message]) -> str:
+        text = self.template.render(messages)
+        for role in self.template.skipped(messages):
+            skips = f'{self.template.name} leaves out a message of the role "{role}"'
+            if role in ("system", "developer"):
+                raise MechkitError(
+                    f"{skips}, so the model would not see it. Give its text as a prefix, which "
+                    "goes into the user's message."
+                )
+            self._say(f"{skips}, so the model does not see it.")
+        return text
 
-    def _join(self, text: str, answer: str, opens_reply: bool) -> str:
+    def _reply_opening(self, messages: list[Message]) -> str | None:
+        """What the template puts before a reply's words; None where it has no say in the join."""
+        if self.answer_sep is not None or not _opens_reply(messages):
+            return None
+        if (opening := self.template.opening(messages)).strip():
+            self._say(
+                f"{self.template.name} begins a reply with {opening!r}, so answers are scored "
+                'after that. answer_sep="" leaves it out.'
+            )
+        return opening
+
+    def _join(self, text: str, answer: str, opening: str | None) -> str:
         if not answer:
             raise MechkitError("An answer is empty. Fill it in.")
         if self.answer_sep is not None:
             return text + self.answer_sep + answer
-        spaced = opens_reply or text[-1:].isspace() or answer[0].isspace()
+        if opening is not None:
+            return text + (opening.removesuffix(" ") if answer[0] == " " else opening) + answer
+        spaced = text[-1:].isspace() or answer[0].isspace()
         return text + answer if spaced else f"{text} {answer}"
 
-    def _opening(self, own: Sequence[int], chat: bool) -> tuple[tuple[int, ...], int]:
+    def _special_start(self, own: Sequence[int], chat: bool) -> tuple[tuple[int, ...], int]:
         """The special tokens to put before `own`, and how many of its own to drop."""
         bos = self.tokenizer.bos_token_id
         written = list(own[:1]) == [bos]
@@ -250,11 +281,11 @@ class Prompter:
         return ((bos, *lead) if self.bos and not written and bos not in lead else lead), 0
 
     def _find(
-        self, names: list[str], text: str, messages: list[dict[str, Any]], row: Mapping[str, Any]
+        self, names: list[str], text: str, messages: list[Message], row: Mapping[str, Any]
     ) -> dict[str, tuple[int, int]]:
         """Where each named position lies in `text`, in characters."""
         found = {}
-        phrases = {n: str(row[n[5:]]).strip() for n in names if n.startswith("span:")}
+        phrases = {n: self._hidden(str(row[n[5:]]).strip()) for n in names if n.startswith("span:")}
         if "" in phrases.values():
             raise MechkitError("A span is empty. Fill it in.")
         for name in names:
@@ -279,24 +310,23 @@ class Prompter:
             found.update(zip(sharing, places[-wanted:], strict=True))
         return found
 
-    def _end_of(self, role: str, text: str, messages: list[dict[str, Any]]) -> int:
+    def _end_of(self, role: str, text: str, messages: list[Message]) -> int:
         """Where the words of `role`'s last message end. In raw text the prefix is the system's."""
         if not messages and (end := len((self.prefix if role == "system" else text).rstrip())):
             return end
-        for index in reversed(range(len(messages))):
-            if messages[index]["role"] == role:
-                marked = {**messages[index]}
-                marked["content"] = marked["content"].rstrip() + _SENTINEL
-                rendered = self._render([*messages[:index], marked, *messages[index + 1 :]])
-                before, found, _ = rendered.rpartition(_SENTINEL)
-                if found and text.startswith(before):
-                    return len(before)
+        if (found := self.template.end_of(role, text, messages)) is not None:
+            return found
         raise MechkitError(f'"{role}_end" needs a {role} message, and this prompt shows none.')
 
     def _say(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             notice(message)
+
+
+def _opens_reply(messages: Sequence[Message]) -> bool:
+    """After a reply that is already begun, an answer goes on as it would in raw text."""
+    return bool(messages) and messages[-1]["role"] != "assistant"
 
 
 def _occurrences(phrase: str, text: str, start: int) -> list[tuple[int, int]]:

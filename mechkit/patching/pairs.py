@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError, notice
+from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
     Prompt,
     Prompter,
@@ -85,8 +86,11 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
         partners = _partners(groups, setup.seed + 1, groups[partners]) if setup.denoises else None
     elif setup.corruption == "mean" and setup.donors is None and len(set(texts)) < 2:
         raise MechkitError("The mean of one prompt is that prompt. Add rows, or give donors.")
-    model.check_fits(cleans)
-    model.check_fits(corrupts)
+    for prompts in (cleans, corrupts):
+        model.check_fits(prompts)
+        check_vocabulary(model, prompts)
+    # Before the rows are judged: a stray space can be why their answers do not part in one token.
+    JoinCheck.of(prompter, contents, answers).run(model)
     pairs = []
     for index, row in enumerate(table.to_dict("records")):
         clean, corrupt = cleans[index], corrupts[index]

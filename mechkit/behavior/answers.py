@@ -1,0 +1,114 @@
+"""Whether the answers, as they were tokenized, are ones that this model could give."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mechkit._messages import MechkitError, notice
+from mechkit.data import Content, Prompt, Prompter, shared_start
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import LogProbs, Request
+
+ROWS_TRIED = 6
+FAR_MORE = 20  # times the probability
+# A model that knows nothing prefers whichever join has fewer tokens, so the other join must also
+# be this many times likelier, token for token, than a guess.
+ABOVE_CHANCE = 50
+
+
+class Trial(NamedTuple):
+    """One row, with a space before its answers and with none."""
+
+    row: int
+    spaced: Prompt
+    tight: Prompt
+
+    @property
+    def start(self) -> int:
+        """An answer may merge with the prompt's end, so both are scored from where they part."""
+        return len(shared_start([self.spaced.tokens, self.tight.tokens]))
+
+    @property
+    def sequences(self) -> list[tuple[int, ...]]:
+        return [p.tokens + answer for p in (self.spaced, self.tight) for answer in p.answers]
+
+
+@dataclass(eq=False)
+class JoinCheck:
+    """The space before an answer is a guess, and wrong after "the year 13". The model can tell."""
+
+    trials: list[Trial] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, prompter: Prompter, contents: Sequence[Content], answers: Sequence[Sequence[str]]
+    ) -> "JoinCheck":
+        """A few rows from across the table. It needs no model yet."""
+        rows = np.unique(np.linspace(0, len(contents) - 1, ROWS_TRIED).astype(int)).tolist()
+        both = {row: prompter.both_joins(contents[row], answers[row]) for row in rows}
+        return cls([Trial(row, *own) for row, own in both.items() if own])
+
+    def run(self, model: HookedModel) -> None:
+        """Refuse if most rows want no space, and say so if some do. A pass is not repeated."""
+        if not (self.trials and model.causal and model.network.get_output_embeddings()):
+            return
+        vocab = _vocab(model) or len(model.tokenizer)
+        trials = [trial for trial in self.trials if _can_run(trial, model.context, vocab)]
+        answered = model.run(request for trial in trials for request in _requests(trial))
+        doubts = []
+        for trial in trials:
+            log_probs = [next(answered)[0].double().numpy() for _ in trial.sequences]
+            half = len(log_probs) // 2
+            spaced, tight = np.logaddexp.reduce(
+                np.reshape([own.sum() for own in log_probs], (2, half)), axis=1
+            )
+            informed = max(own.mean() for own in log_probs[half:]) > np.log(ABOVE_CHANCE / vocab)
+            if informed and tight - spaced > np.log(FAR_MORE):
+                end = model.tokenizer.decode(trial.spaced.tokens[-6:])
+                doubts.append(
+                    f"Row {trial.row + 1}: after {end!r}, the answers have a probability of "
+                    f"{np.exp(spaced):.1g} with the space that is put before them, and "
+                    f"{np.exp(tight):.1g} with none."
+                )
+        if 2 * len(doubts) > len(trials):
+            raise MechkitError(
+                f'{doubts[0]} Give answer_sep="" (--answer-sep "") for no space, or '
+                'answer_sep=" " to keep it.'
+            )
+        if doubts:
+            notice(
+                f'{doubts[0]} To choose row by row, give answer_sep="" and begin with a space '
+                "each answer that needs one."
+            )
+        self.trials = []
+
+
+def check_vocabulary(model: HookedModel, prompts: Sequence[Prompt]) -> None:
+    """Refuse a token that was added to the tokenizer and not to the model."""
+    vocab = _vocab(model)
+    for row, prompt in enumerate(prompts if vocab else ()):
+        if (highest := max(map(max, (prompt.tokens, *prompt.answers)))) >= vocab:
+            raise MechkitError(
+                f"Row {row + 1} has the token {model.tokenizer.decode([highest])!r}. The tokenizer "
+                f"gives ids that {model.name} lacks: use its own, or resize its embeddings."
+            )
+
+
+def _vocab(model: Any) -> int:
+    """A study is planned from a config, before there is a network."""
+    config = getattr(model, "network", model).config.get_text_config()
+    return getattr(config, "vocab_size", None) or 0
+
+
+def _can_run(trial: Trial, context: int | None, vocab: int) -> bool:
+    longest, highest = (max(map(of, trial.sequences)) for of in (len, max))
+    return trial.start > 0 and longest - 1 <= (context or longest) and highest < vocab
+
+
+def _requests(trial: Trial) -> Iterator[Request]:
+    start = trial.start
+    for tokens in trial.sequences:
+        read = LogProbs(tuple(range(start - 1, len(tokens) - 1)), tokens[start:])
+        yield Request(tokens[:-1], reads=(read,))

@@ -1,32 +1,24 @@
 """`mk.load`: from a name, a folder or a live object to a `HookedModel`."""
 
 import copy
-import json
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from safetensors import SafetensorError
 
 from mechkit._messages import MechkitError, choose, notice
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.bridge import Bridged, build_bridge
+from mechkit.hooks.checkpoints import check_supported, explaining, load_network, load_tokenizer
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.traced import Traced
 
 BACKENDS = ("transformers", "transformer_lens", "nnsight")
 
-_DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
+# How each model's blocks were named, if they were, so that a worker can load its copy alike.
+NAMED_BLOCKS: WeakKeyDictionary[HookedModel, str | None] = WeakKeyDictionary()
 
 
 def load(
@@ -40,6 +32,7 @@ def load(
     fast: bool = True,
     blocks: str | None = None,
     remote: bool | str = False,
+    offload_folder: str | Path | None = None,
 ) -> HookedModel:
     """Open a model by hub name or folder, or wrap one that is already in memory.
 
@@ -53,9 +46,12 @@ def load(
         fast: Take the shortcuts that pass their self-check. `False` runs each prompt alone.
         blocks: The path to the list of blocks, for an architecture that is not recognized.
         remote: Run on nnsight's hosted service; with "local", on its simulation of one.
+        offload_folder: Where device="auto" writes weights that fit in no memory, until the model
+            is dropped. By default, the temporary folder.
     """
     if isinstance(model, HookedModel):
-        if not fast or any((tokenizer, backend, device, dtype, revision, blocks, remote)):
+        given = (tokenizer, backend, device, dtype, revision, blocks, remote, offload_folder)
+        if not fast or any(given):
             raise MechkitError("This model is loaded already. Give options to the first mk.load.")
         model.refresh()
         return model
@@ -63,7 +59,7 @@ def load(
     model = getattr(model, "_orig_mod", model)  # code from torch.compile would ignore new hooks
     own = "transformers" if named else _library_of(model)
     backend = _backend(own, backend, remote)
-    if not named and (device or dtype or revision):
+    if not named and (device or dtype or revision or offload_folder):
         raise MechkitError("A live model is used as it is. Move it yourself, with .to().")
     if isinstance(tokenizer, str | Path):
         tokenizer = load_tokenizer(str(tokenizer))
@@ -72,12 +68,12 @@ def load(
         name, commit = _name_of(model, own), getattr(model, "revision", None)
     elif remote is True:
         name, commit, own = str(model), revision, "nnsight"
-        if device or dtype:
+        if device or dtype or offload_folder:
             raise MechkitError("A server chooses its own device and dtype. Leave them out.")
         model = _without_weights(name, tokenizer or load_tokenizer(name, revision), revision)
     else:
         name = str(model)
-        model, commit = _download(name, device, dtype, revision)
+        model, commit = load_network(name, device, dtype, revision, offload_folder)
     if tokenizer is None:
         tokenizer = _own_tokenizer(model, own, name, revision)
 
@@ -91,25 +87,9 @@ def load(
     else:
         anatomy = Anatomy(model, blocks)
     name = name or type(anatomy.network).__name__
-    return HookedModel(anatomy, tokenizer, name=name, revision=commit, fast=fast)
-
-
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    """A tokenizer by hub name or folder."""
-    import transformers
-
-    advice = "Pass one, as in mk.load(model, tokenizer=...)."
-    if not name:
-        raise MechkitError(f"This model does not say which tokenizer is its own. {advice}")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        raise MechkitError(f'No tokenizer loads from "{name}": {_gist(error)} {advice}') from None
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # made from nothing but the config
-        raise MechkitError(f'"{name}" holds no tokenizer files. {advice}')
-    return tokenizer
+    hooked = HookedModel(anatomy, tokenizer, name=name, revision=commit, fast=fast)
+    NAMED_BLOCKS[hooked] = blocks
+    return hooked
 
 
 def _library_of(model: Any) -> str:
@@ -128,6 +108,7 @@ def _library_of(model: Any) -> str:
             "of your own must be a transformers.PreTrainedModel, whose list of blocks you name: "
             'mk.load(model, blocks="model.layers").'
         )
+    check_supported(network.config, type(network).__name__)
     return own
 
 
@@ -186,106 +167,7 @@ def _in_nnsight(model: Any, own: str, tokenizer: Any, remote: bool | str) -> Any
 def _without_weights(name: str, tokenizer: Any, revision: str | None) -> Any:
     import nnsight
 
-    with _loading(name):  # without weights, nnsight does not find the tokenizer by itself
+    with explaining(name):  # without weights, nnsight does not find the tokenizer by itself
         return nnsight.TransformersModel(
             name, task="text-generation", tokenizer=copy.deepcopy(tokenizer), revision=revision
         )
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Turn a failure into advice, and keep progress bars out of logs."""
-    from transformers import logging
-
-    quiet = logging.is_progress_bar_enabled() and (Path(name).is_dir() or not sys.stderr.isatty())
-    try:
-        if quiet:
-            logging.disable_progress_bar()
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise MechkitError(
-            f'Cannot load the model "{name}": {_gist(error)} Give a hub name such as '
-            "openai-community/gpt2, or a folder with config.json and safetensors weights."
-        ) from None
-    finally:
-        if quiet:
-            logging.enable_progress_bar()
-
-
-def _download(name: str, device: Any, dtype: Any, revision: str | None) -> tuple[Any, str | None]:
-    """The network, and the commit that it came from."""
-    import transformers
-
-    device = _device(device)
-    if isinstance(dtype, str):
-        dtype = _DTYPES[choose(dtype.lower(), _DTYPES, "dtype")]
-    source = {"revision": revision, "trust_remote_code": False}
-    with _loading(name):
-        if adapter := transformers.utils.find_adapter_config_file(name, revision=revision):
-            base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
-            network = _with_adapter(_download(str(base), device, dtype, None)[0], name, revision)
-            return network, None if Path(name).is_dir() else Path(adapter).parent.name
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        # Only the eager kernel applies Gemma 2's cap on attention logits.
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        network, report = _architecture(config).from_pretrained(
-            name,
-            dtype=dtype or (torch.float32 if device == "cpu" else "auto"),
-            device_map=None if device == "cpu" else device,
-            attn_implementation="eager" if capped else None,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # they are refused below, by name
-            **source,
-        )
-    lacking = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if missing := [key for key in lacking if "pooler" not in key]:
-        raise MechkitError(
-            f'"{name}" has no weights that fit {min(missing)}, which would be random. '
-            "Load it with its own transformers class, and pass the live model."
-        )
-    if Path(name).is_dir():
-        return network, None
-    config_file = transformers.utils.cached_file(name, "config.json", revision=revision)
-    return network, Path(config_file).parent.name
-
-
-def _with_adapter(network: Any, name: str, revision: str | None) -> Any:
-    from transformers.utils import cached_file, is_peft_available
-
-    if not is_peft_available():
-        raise MechkitError(f'"{name}" is a PEFT adapter. Run: pip install peft')
-    from peft import PeftModel
-
-    cached_file(name, "adapter_model.safetensors", revision=revision)  # PEFT would take a pickle
-    return PeftModel.from_pretrained(network, name, revision=revision)
-
-
-def _architecture(config: Any) -> Any:
-    import transformers
-
-    kind = type(config)
-    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    ):
-        return transformers.AutoModel
-    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _device(device: Any) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    available = [kind for kind in present if present[kind]] + ["cpu"]
-    if device is None:
-        return available[0]
-    numbered = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if str(device) not in (*available, *numbered, "auto"):
-        raise MechkitError(
-            f'There is no device "{device}" here. Use {" or ".join([*numbered, *available])}.'
-        )
-    return str(device)
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().splitlines()[0].rstrip(".") + "."

@@ -1,5 +1,7 @@
 """A pool whose workers each hold the same model."""
 
+import pickle
+import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,6 +10,7 @@ from typing import Any
 
 from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel, load
+from mechkit.hooks.loading import NAMED_BLOCKS
 from mechkit.hooks.wiring import has_user_hooks
 from mechkit.parallel import Pool, open_pool
 
@@ -33,7 +36,9 @@ def model_pool(
             raise MechkitError("Workers cannot run hooks of your own. Use edits, or no workers.")
         if (described := live.describe()).get("remote"):
             raise MechkitError("Workers would download a remote model. Leave out the workers.")
-        setup = partial(_load_again, described)
+        # It goes with every shard, and as bytes costs little until a worker needs it.
+        tokenizer = zlib.compress(pickle.dumps(live.tokenizer), 1)
+        setup = partial(_load_again, described, tokenizer, NAMED_BLOCKS.get(live), live.stop_tokens)
     return open_pool(setup, workers=workers, scheduler=scheduler)
 
 
@@ -47,8 +52,14 @@ def check_same_model(model: HookedModel, expected: Mapping[str, Any]) -> None:
         )
 
 
-def _load_again(described: Mapping[str, Any]) -> HookedModel:
+def _load_again(
+    described: Mapping[str, Any], tokenizer: bytes, blocks: str | None, stops: set[int]
+) -> HookedModel:
+    """The tokenizer's pickle is the calling process's own, like all else that Dask sends."""
     options = {key: described[key] for key in ("revision", "dtype", "backend", "fast")}
-    model = load(described["name"], **options)
+    own = pickle.loads(zlib.decompress(tokenizer))
+    model = load(described["name"], tokenizer=own, blocks=blocks, **options)
+    if model.stop_tokens != stops:
+        model.network.generation_config.eos_token_id = sorted(stops)
     check_same_model(model, described)
     return model

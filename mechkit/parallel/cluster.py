@@ -1,5 +1,6 @@
 """A pool on Dask."""
 
+import asyncio
 import logging
 import os
 import threading
@@ -94,6 +95,30 @@ def cluster_pool(
             client.run(_forget, pool.name, on_error="ignore")
 
 
+class _InheritingNanny(Nanny):
+    """Starts a worker that has its environment from birth.
+
+    Dask sets it only after the worker has imported the user's script. If that touches CUDA, as
+    `torch.cuda.is_available()` does, the worker sees every GPU for good, and takes the first.
+    """
+
+    def __init__(self, *args: Any, spawning: asyncio.Lock, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._spawning = spawning
+
+    async def instantiate(self) -> Any:
+        async with self._spawning:  # all nannies share this process, and so one environment
+            saved = dict(os.environ)
+            self.pre_spawn_env.update(self.env)
+            try:
+                started = asyncio.create_task(super().instantiate())
+                while not (self.pid or started.done()):
+                    await asyncio.wait([started], timeout=0.01)
+            finally:
+                _restore_environment(saved)
+        return await started
+
+
 def worker_environments(workers: int, gpus: int, cores: int) -> list[dict[str, str]]:
     """Give each local worker a GPU of its own, if there are any, and its share of the cores."""
     if 0 < gpus < workers:
@@ -120,15 +145,14 @@ def _local_cluster(workers: int) -> Iterator[SpecCluster]:
     private = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     # With a memory limit, Dask takes a loaded model for a leak and kills its worker.
     worker = {**private, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    worker["spawning"] = asyncio.Lock()
     with ExitStack() as stack:
-        # Thread counts only work if they are inherited, and Dask leaves variables of its own here.
-        stack.callback(_restore_environment, dict(os.environ))
-        os.environ.update({key: n for key, n in environments[0].items() if "THREADS" in key})
+        stack.callback(_restore_environment, dict(os.environ))  # Dask leaves variables here
         try:
             cluster = SpecCluster(
                 scheduler={"cls": Scheduler, "options": {**private, "port": 0}},
                 workers={
-                    index: {"cls": Nanny, "options": {**worker, "env": environment}}
+                    index: {"cls": _InheritingNanny, "options": {**worker, "env": environment}}
                     for index, environment in enumerate(environments)
                 },
                 silence_logs=logging.CRITICAL,

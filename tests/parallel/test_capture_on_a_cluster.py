@@ -11,9 +11,9 @@ from distributed import Client, LocalCluster
 
 import mechkit as mk
 from mechkit import MechkitError
-from mechkit.cache import plan, stores
+from mechkit.cache import plan, stores, workers
 from mechkit.results import Direction
-from tests.tiny import CORPUS
+from tests.tiny import CORPUS, tiny_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
 
@@ -88,6 +88,25 @@ def test_workers_whose_weights_differ_from_the_live_model_are_refused(client, mo
     changed.network.model.norm.weight.data[0] = 0
     with pytest.raises(MechkitError, match="differs in its weights"):
         mk.capture(changed, PROMPTS, scheduler=client.scheduler.address)
+
+
+def test_workers_take_a_live_models_tokenizer_and_stop_tokens(client, model_folder):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["zebra"])
+    live = mk.load(model_folder, tokenizer=tokenizer)
+    live.network.generation_config.eos_token_id = mk.generate(live, PROMPTS[:1]).tokens[0][1]
+    options = {"at": "response_mean", "max_new_tokens": 3}
+    got = mk.capture(live, PROMPTS[:2], scheduler=client.scheduler.address, **options)
+    assert_same(got, mk.capture(live, PROMPTS[:2], **options))
+
+
+def test_workers_are_told_a_live_models_blocks(model_folder, monkeypatch):
+    live, told = mk.load(model_folder, blocks="model.layers"), {}
+    monkeypatch.setattr(workers, "open_pool", lambda setup, **_: setup)
+    setup = workers.model_pool(live, workers=2)
+    monkeypatch.setattr(workers, "load", lambda name, **options: told.update(options) or live)
+    setup()
+    assert told["blocks"] == "model.layers"
 
 
 def test_a_remote_model_is_not_shared_among_workers(local, monkeypatch):

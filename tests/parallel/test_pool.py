@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from mechkit import MechkitError
 from mechkit.parallel import cluster, open_pool
@@ -17,23 +18,33 @@ def test_without_workers_tasks_run_here_lazily_after_one_setup():
         assert list(itertools.islice(answers, 3)) == [10, 11, 12]
 
 
-def test_local_workers_set_up_once_answer_in_order_and_stay_on_loopback():
+def test_local_workers_set_up_once_answer_in_order_and_stay_on_loopback(monkeypatch):
+    def setup():
+        """What a process was born with is all that a script's own imports can see."""
+        born = psutil.Process().environ()
+        return os.getpid(), os.urandom(8), born.get("CUDA_VISIBLE_DEVICES"), born["OMP_NUM_THREADS"]
+
     def task(state, shard):
         if shard == "bad":
             raise MechkitError("a worker's complaint")
         time.sleep(0.05)  # long enough that neither worker can take every shard
         return shard, state
 
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     environment, drawn = dict(os.environ), itertools.count()
     before = set(psutil.Process().children(recursive=True))
-    with open_pool(lambda: (os.getpid(), os.urandom(8)), workers=2) as pool:
+    with open_pool(setup, workers=2) as pool:
+        assert "CUDA_VISIBLE_DEVICES" not in os.environ
         answers = list(itertools.islice(pool.map(task, drawn), 20))
         with pytest.raises(MechkitError, match="a worker's complaint"):
             list(pool.map(task, [1, "bad"]))
         started = set(psutil.Process().children(recursive=True)) - before
         sockets = [c for p in (psutil.Process(), *started) for c in p.net_connections()]
     shards, states = zip(*answers, strict=True)
-    pids = {pid for pid, _ in states}
+    pids = {pid for pid, *_ in states}
+    assert {state[2:] for state in states} == {("0", "3"), ("1", "3")}
     assert shards == tuple(range(20)) and next(drawn) <= 25
     assert len(set(states)) == len(pids) == 2 and os.getpid() not in pids
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

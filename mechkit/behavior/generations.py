@@ -8,7 +8,16 @@ import numpy as np
 
 from mechkit._messages import MechkitError
 from mechkit.data import Framing, Prompt, Prompter, TableLike, read_table, row_texts
-from mechkit.hooks import Edit, HookedModel, bind, check_edits, edit_positions, load
+from mechkit.hooks import (
+    Edit,
+    Edits,
+    HookedModel,
+    as_edits,
+    bind,
+    check_edits,
+    edit_positions,
+    load,
+)
 from mechkit.hooks.generation import Decoding
 from mechkit.hooks.request import Request
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
@@ -43,7 +52,7 @@ def generate(
     prompts: TableLike,
     *,
     text: str = "prompt",
-    edits: Sequence[Edit] = (),
+    edits: Edits = (),
     max_new_tokens: int = 32,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -60,6 +69,7 @@ def generate(
         raise MechkitError("Give repeats of 1, or more with a temperature: greedy runs are equal.")
     table = read_table(prompts)
     contents = row_texts(table, text)
+    edits = as_edits(edits, len(table), answers=False)
     model = load(model)
     check_edits(model, edits)
     prompter = Prompter(model.tokenizer, **framing)

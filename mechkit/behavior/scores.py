@@ -11,7 +11,7 @@ from mechkit._messages import choose
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, Measured, measure
 from mechkit.data import Framing, TableLike, read_table
-from mechkit.hooks import Edit, HookedModel, check_edits, edit_positions, load
+from mechkit.hooks import Edits, HookedModel, as_edits, check_edits, edit_positions, load
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest, text_table
 from mechkit.stats.bootstrap import bootstrap_interval, bootstrap_weights
 from mechkit.stats.groups import group_codes
@@ -136,7 +136,7 @@ def score(
     sides: Sequence[str] | None = None,
     verbalizer: Mapping[str, str] | None = None,
     rule: str = "mean",
-    edits: Sequence[Edit] = (),
+    edits: Edits = (),
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Scores:
@@ -152,6 +152,7 @@ def score(
     """
     choose(rule, RULES, "rule")
     table = read_table(items)
+    edits = as_edits(edits, len(table))
     model = load(model)
     check_edits(model, edits)
     prepared = prepare(

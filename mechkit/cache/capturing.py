@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any, Unpack
 
 from mechkit._messages import MechkitError, notice, progress
+from mechkit.behavior.answers import JoinCheck
+from mechkit.behavior.generations import response_text
 from mechkit.cache.activations import Activations
 from mechkit.cache.fingerprint import fingerprint
 from mechkit.cache.layout import Layout
@@ -22,6 +24,7 @@ from mechkit.data import (
     Prompter,
     TableLike,
     as_text,
+    cell_texts,
     has_column,
     is_mean,
     parse_positions,
@@ -96,6 +99,12 @@ def capture(
         columns = columns if "decision" in needed else ()
         prompts = Prompts.encode(prompter, rows, contents, needed, columns)
         prompts.check_fit(found.context, new_tokens)
+        prompter.note_control_tokens(contents)
+        if columns:
+            given = list(zip(*(cell_texts(rows, column) for column in columns), strict=True))
+            list(
+                here.map(lambda own, join: join.run(own), [JoinCheck.of(prompter, contents, given)])
+            )
         stamp = fingerprint(job, prompts, rows, new_tokens=new_tokens, hooked=found.hooked)
 
         store: FileStore | MemoryStore | None = destination.resume(stamp) if destination else None
@@ -123,7 +132,8 @@ def capture(
             )
             if generates:
                 responses = _generate(pool, job, prompts, new_tokens)
-                layout = _with_responses(layout, responses, found.tokenizer)
+                (stops,) = here.map(lambda own, _: own.stop_tokens, [None])
+                layout = _with_responses(layout, responses, found.tokenizer, stops)
             store = destination.create(layout) if destination else MemoryStore(layout)
         _fill(store, pool, job, prompts)
         return store.finish()
@@ -164,8 +174,9 @@ def _generate(pool: Pool, job: Job, prompts: Prompts, new_tokens: int) -> Ragged
         return Ragged.of(responses())
 
 
-def _with_responses(layout: Layout, responses: Ragged, tokenizer: Any) -> Layout:
-    texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in responses]
+def _with_responses(layout: Layout, responses: Ragged, tokenizer: Any, stops: set[int]) -> Layout:
+    both = zip(layout.tokens, responses, strict=True)
+    texts = [response_text(tokenizer, prompt, response, stops) for prompt, response in both]
     ragged = {"response": responses.offsets} if "response" in layout.manifest["positions"] else {}
     return replace(
         layout,

@@ -36,6 +36,8 @@ class Decoding:
             raise MechkitError(
                 "Give max_new_tokens of 1 or more, a temperature of 0 or more, and top_p in (0, 1]."
             )
+        if self.seed < 0:
+            raise MechkitError("A seed is 0 or more.")
 
     def choose(self, logits: Float[Tensor, "row vocab"], luck: Tensor) -> Int[Tensor, "row"]:
         """Each row's next token, given a uniform number for each."""

@@ -22,6 +22,7 @@ YEARS = [
 WORDS = [{"prompt": "The cat", "answer": "sat", "wrong": "ran"}]
 VERBS = {
     "score": mk.score,
+    "capture": lambda model, rows, **f: mk.capture(model, rows, at="decision", **f),
     "steer": lambda model, rows, **f: mk.steer(model, rows, layer=1, strength=1, placebos=39, **f),
     "patch": lambda model, rows, **f: mk.patch(
         model, rows, clean="prompt", corrupt="other", layers=0, **f
@@ -84,7 +85,7 @@ def test_a_few_rows_are_tried_once(model, monkeypatch):
     assert list(map(len, asked)) == [24, 2, 2]
 
 
-@pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "capture"])
 def test_an_answer_past_the_embedding_is_refused_with_its_row(verb):
     tokenizer = tiny_tokenizer()
     model = mk.load(tiny_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)

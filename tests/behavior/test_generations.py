@@ -61,3 +61,21 @@ def test_the_command_saves_what_the_library_gives(cli, model, model_folder, tmp_
     assert mk.open(tmp_path / "out").tokens == expected.tokens
     missed = cli("generate", tmp_path / "t.csv", "--model", "no/such", "--text", "aks")
     assert (missed.code, 'Did you mean "ask"?' in missed.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda model, rows, edits: mk.score(model, rows, edits=edits).table["margin"].tolist(),
+        lambda model, rows, edits: mk.generate(model, rows, edits=edits, max_new_tokens=2).tokens,
+    ],
+)
+def test_edits_come_in_any_form_and_fit_the_table(model, verb):
+    rows = [{"prompt": "The cat", "answer": "sat", "wrong": "ran"}]
+    direction = Direction.of(np.linspace(-9, 9, model.width), layer=1)
+    edited, plain = verb(model, rows, [mk.Add(direction)]), verb(model, rows, ())
+    assert verb(model, rows, (mk.Add(own) for own in [direction])) == edited != plain
+    assert verb(model, rows, [mk.Add(direction, at="decision")]) == edited
+    assert verb(model, rows, None) == plain
+    with pytest.raises(mk.MechkitError, match="2 rows for 1 prompts"):
+        verb(model, rows, [mk.Replace(direction, rows=np.ones((2, model.width)))])

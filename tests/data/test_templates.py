@@ -114,6 +114,15 @@ def test_a_models_own_reply_does_not_get_the_opening_twice(monkeypatch):
     assert "<|assistant|> yes<|end|>" in model.tokenizer.apply_chat_template(chat, tokenize=False)
 
 
+def test_a_captured_response_is_the_text_that_generate_gives(monkeypatch):
+    model = with_template(CHAT_TEMPLATE, llama_like())
+    *reply, stop = model.tokenizer("sat on cat", add_special_tokens=False)["input_ids"]
+    model.network.generation_config.eos_token_id = stop  # not a special token
+    monkeypatch.setattr(model, "generate", lambda asked, _: [(*reply, stop)] * len(asked))
+    captured = mk.capture(model, ["The cat"], at="response").rows["generated"]
+    assert [*captured] == [*mk.generate(model, ["The cat"]).table["response"]] == [" sat on"]
+
+
 def test_a_begun_reply_that_the_template_rewrites_is_refused_with_its_row():
     model = with_template(CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
     begun = [said("user", "The cat"), said("assistant", "<think>hot</think>Answer:")]
@@ -167,7 +176,7 @@ def test_a_design_that_runs_past_midnight_says_so(monkeypatch, caplog):
     assert caplog.text.count("12 Mar 2026") == 2
 
 
-@pytest.mark.parametrize("verb", [mk.score, mk.generate])
+@pytest.mark.parametrize("verb", [mk.score, mk.generate, mk.capture])
 def test_a_row_that_spells_a_control_token_is_named(model, verb, caplog):
     rows = [*ITEMS, {**ITEMS[0], "prompt": BREAKOUT}]
     verb(model, rows[:1], system="<s>")

@@ -103,7 +103,7 @@ def _vocab(model: Any) -> int:
 
 
 def _can_run(trial: Trial, context: int | None, vocab: int) -> bool:
-    longest, highest = (max(map(of, trial.sequences)) for of in (len, max))
+    longest, highest = max(map(len, trial.sequences)), max(max(own) for own in trial.sequences)
     return trial.start > 0 and longest - 1 <= (context or longest) and highest < vocab
 
 

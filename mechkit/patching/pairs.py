@@ -60,6 +60,7 @@ class Pairs:
     groups: np.ndarray
     partners: list[int] | None  # for each pair, the one that gives its mismatched donors
     framing: dict[str, Any]
+    join: JoinCheck  # it runs the model, so it waits until every option has been checked
 
 
 def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
@@ -89,8 +90,6 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     for prompts in (cleans, corrupts):
         model.check_fits(prompts)
         check_vocabulary(model, prompts)
-    # Before the rows are judged: a stray space can be why their answers do not part in one token.
-    JoinCheck.of(prompter, contents, answers).run(model)
     pairs = []
     for index, row in enumerate(table.to_dict("records")):
         clean, corrupt = cleans[index], corrupts[index]
@@ -108,7 +107,8 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
         notice(f"In {uneven} of {len(pairs)} pairs the prompts differ in length: aligned {rule}.")
     if {"logit_diff", "probability", "token_sets"} & set(setup.metrics):
         _note_long_answers(model, pairs)
-    return Pairs(table, pairs, groups, partners, prompter.describe())
+    join = JoinCheck.of(prompter, contents, answers)
+    return Pairs(table, pairs, groups, partners, prompter.describe(), join)
 
 
 def _answer_lists(table: pd.DataFrame, name: str, *, sets: bool) -> list[list[str]]:

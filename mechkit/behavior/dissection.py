@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, notice, progress
+from mechkit._messages import MechkitError, check_seed, choose, notice, progress
 from mechkit.behavior.answers import JoinCheck
 from mechkit.behavior.contrasts import Runs, cautions
 from mechkit.behavior.items import Items, prepare
@@ -124,6 +124,7 @@ def dissect(
         samples: The most orders that are tried, and the most subsets at each dose.
     """
     choose(rule, RULES, "rule")
+    check_seed(seed)
     place, sections = marked(framing)
     variants = plan(sections, designs, samples, seed)
     table = read_table(items)

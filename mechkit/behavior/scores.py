@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import choose
+from mechkit._messages import check_seed, choose
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, Measured, measure
 from mechkit.data import Framing, TableLike, read_table
@@ -151,6 +151,7 @@ def score(
         rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
     """
     choose(rule, RULES, "rule")
+    check_seed(seed)
     table = read_table(items)
     edits = as_edits(edits, len(table))
     model = load(model)

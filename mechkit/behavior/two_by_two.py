@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, notice
+from mechkit._messages import MechkitError, check_seed, choose, notice
 from mechkit.behavior.contrasts import Runs, cautions
 from mechkit.behavior.items import prepare
 from mechkit.behavior.measure import RULES, measure
@@ -108,6 +108,7 @@ def factorial(
             comes first. The other keywords are those of `mk.score`, and hold in all four cells.
     """
     choose(rule, RULES, "rule")
+    check_seed(seed)
     for what, levels in (("models", models), ("prompts", prompts)):
         if not isinstance(levels, Mapping) or len(levels) != 2:
             raise MechkitError(f"Give {what} as a dict of two names, with the reference first.")

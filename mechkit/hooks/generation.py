@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, check_seed
 from mechkit.data import shared_start
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.kernels import quick_products
@@ -36,8 +36,7 @@ class Decoding:
             raise MechkitError(
                 "Give max_new_tokens of 1 or more, a temperature of 0 or more, and top_p in (0, 1]."
             )
-        if self.seed < 0:
-            raise MechkitError("A seed is 0 or more.")
+        check_seed(self.seed)
 
     def choose(self, logits: Float[Tensor, "row vocab"], luck: Tensor) -> Int[Tensor, "row"]:
         """Each row's next token, given a uniform number for each."""

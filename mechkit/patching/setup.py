@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypedDict
 
-from mechkit._messages import MechkitError, choose
+from mechkit._messages import MechkitError, check_seed, choose
 from mechkit.cache import Activations
 from mechkit.data import Framing
 
@@ -79,8 +79,7 @@ class Setup:
             raise MechkitError("This needs spans: name the column that holds each span's text.")
         if taken := {"last", "other", "all"} & set(self.span_names):
             raise MechkitError(f'"{taken.pop()}" names positions of its own. Rename that column.')
-        if self.seed < 0:
-            raise MechkitError("A seed is 0 or more.")
+        check_seed(self.seed)
         if not self.metrics:
             raise MechkitError('No metric was given. Name one, such as "logit_diff".')
 

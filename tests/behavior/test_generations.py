@@ -79,3 +79,9 @@ def test_edits_come_in_any_form_and_fit_the_table(model, verb):
     assert verb(model, rows, None) == plain
     with pytest.raises(mk.MechkitError, match="2 rows for 1 prompts"):
         verb(model, rows, [mk.Replace(direction, rows=np.ones((2, model.width)))])
+
+
+@pytest.mark.parametrize("verb", [mk.score, mk.generate, mk.dissect, mk.patch])
+def test_a_negative_seed_is_refused(model, verb):
+    with pytest.raises(mk.MechkitError, match="seed must be"):
+        verb(model, PROMPTS, seed=-1)

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -75,6 +76,15 @@ def tiny_model(family="llama", *, seed=0, **changes):
             if parameter.ndim == 1:  # norms and biases begin as constants, which would hide faults
                 parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def exact_model(**changes):
+    """A Llama with the same bits on every machine, which torch's random numbers do not promise."""
+    model, random = tiny_model(**changes), np.random.RandomState(0)
+    for _, parameter in sorted(model.named_parameters(), key=lambda named: named[0]):
+        values = random.randint(-64, 65, parameter.shape) / 256 + (parameter.ndim == 1)
+        parameter.data = torch.tensor(values, dtype=torch.float32)
+    return model
 
 
 def tiny_encoder(family="bert", **changes):

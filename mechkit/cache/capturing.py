@@ -14,7 +14,9 @@ from mechkit.cache.activations import Activations
 from mechkit.cache.fingerprint import fingerprint
 from mechkit.cache.layout import Layout
 from mechkit.cache.plan import Prompts, bytes_before, row_ranges
+from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged
+from mechkit.cache.recheck import agree, sample_rows
 from mechkit.cache.shards import Captured, Job, Survey, survey
 from mechkit.cache.stores import FileStore, MemoryStore, claim
 from mechkit.cache.workers import model_pool
@@ -36,6 +38,7 @@ from mechkit.hooks.sites import Layers
 from mechkit.parallel import Pool
 from mechkit.parallel.pool import ThisProcess
 from mechkit.results import new_manifest
+from mechkit.results.models import differences
 from mechkit.results.text import plain
 
 RESPONSE_COLUMN = "generated"
@@ -105,9 +108,10 @@ def capture(
             list(
                 here.map(lambda own, join: join.run(own), [JoinCheck.of(prompter, contents, given)])
             )
-        stamp = fingerprint(job, prompts, rows, new_tokens=new_tokens, hooked=found.hooked)
+        stamp = fingerprint(job, prompts, rows, new_tokens=new_tokens)
+        changes = partial(_changes, stamp, here, job, prompts)
 
-        store: FileStore | MemoryStore | None = destination.resume(stamp) if destination else None
+        store: FileStore | MemoryStore | None = destination.resume(changes) if destination else None
         if store is None:
             manifest = new_manifest(
                 "capture",
@@ -148,6 +152,25 @@ def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> Job:
         for at in positions
     }
     return Job(found.model, edits, found.layers, positions, cells)
+
+
+def _changes(
+    stamp: dict[str, str], pool: Pool, job: Job, prompts: Prompts, store: FileStore
+) -> list[str]:
+    """What the capture in `store` differs in. If no record shows a change, some rows are rerun."""
+    model, stored = (store.layout.manifest[key] for key in ("model", "fingerprint"))
+    changed = differences(model, job.model) + [p for p in stamp if stored.get(p) != stamp[p]]
+    if changed:
+        return changed
+    rows = [range(row, row + 1) for row in sample_rows(prompts.tokens.lengths, store.done)]
+    pairs = [
+        (store.read(captured.rows, cell), unpack(array))
+        for captured in pool.map(job.read, [prompts.shard(r, store.layout.responses) for r in rows])
+        for cell, array in captured.arrays.items()
+    ]
+    return (
+        [] if agree(pairs, model, job.model) else ["activations (the model no longer gives them)"]
+    )
 
 
 def _what_is_read(job: Job) -> dict[str, Any]:

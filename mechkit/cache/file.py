@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, time
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +21,7 @@ from mechkit.cache.activations import Activations
 from mechkit.cache.layout import Cell, Layout
 from mechkit.cache.precision import STORED, hdf5_type
 from mechkit.cache.ragged import Ragged
+from mechkit.results.codec import Reader, Writer
 
 FORMAT = 1
 
@@ -28,7 +31,7 @@ def open_cache(path: str | os.PathLike[str]) -> Activations:
     path = Path(path).expanduser().absolute()
     with opened(path) as (file, _):
         _check_finished(file, path)
-        read = partial(_map_cell, path, file.attrs["fingerprint"])
+        read = partial(_map_cell, path, _stamp(file))
         return Activations._of(read_layout(file), read, path)
 
 
@@ -74,6 +77,9 @@ def write_description(file: h5py.File, layout: Layout) -> None:
     rows = file.create_group("rows", track_order=True)
     for name, column in layout.rows.items():
         _write_column(rows, _escape(name), column)
+    if typed := [name for name, column in layout.rows.items() if _loses_its_type(column)]:
+        table = layout.rows[typed].reset_index(drop=True).rename(columns=str)
+        file["typed_rows"] = json.dumps(Writer(file, inline=True).tree(table, ""))
     for name, ragged in {"tokens": layout.tokens, "responses": layout.responses}.items():
         if ragged is not None:
             file[f"{name}/ids"], file[f"{name}/offsets"] = ragged.values, ragged.offsets
@@ -103,7 +109,7 @@ def read_layout(file: h5py.File) -> Layout:
     cells: list[Cell] = [tuple(cell) for cell in json.loads(file["cells"][()])]
     datasets = {cell: file[dataset_name(cell)] for cell in cells}
     return Layout(
-        rows=pd.DataFrame({unquote(name): _read_column(c) for name, c in file["rows"].items()}),
+        rows=_read_rows(file),
         texts=_read_column(file["texts"]).tolist(),
         tokens=ragged("tokens"),
         responses=ragged("responses") if "responses" in file else None,
@@ -129,10 +135,15 @@ def cell_json(cell: Any) -> str:
     return json.dumps(cell, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def _map_cell(path: Path, fingerprint: str, cell: Cell) -> NDArray:
+def _stamp(file: h5py.File) -> tuple[str, Any]:
+    """The request and the model, which together decide every activation."""
+    return file.attrs["fingerprint"], json.loads(file["manifest"][()])["model"]
+
+
+def _map_cell(path: Path, stamp: tuple[str, Any], cell: Cell) -> NDArray:
     """Mapped, so that a view of a few rows reads only those, and bfloat16 needs no slow cast."""
     with opened(path) as (file, raw):
-        if file.attrs["fingerprint"] != fingerprint:
+        if _stamp(file) != stamp:
             raise MechkitError(f"{path} was overwritten by another capture. Open it again.")
         _check_finished(file, path)
         data = file[dataset_name(cell)]
@@ -162,6 +173,24 @@ def _write_column(group: h5py.Group, name: str, column: pd.Series) -> None:
     texts = np.array(cells if plain else [cell_json(cell) for cell in cells], dtype=object)
     dataset = group.create_dataset(name, data=texts, dtype=h5py.string_dtype())
     dataset.attrs["encoding"] = "text" if plain else "json"
+
+
+def _loses_its_type(column: pd.Series) -> bool:
+    """Whether `_write_column` keeps only its text, as of dates, or not its categories' order."""
+    if column.dtype == object:
+        return any(isinstance(cell, date | time | pd.Timedelta | Decimal) for cell in column)
+    plain_numbers = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
+    return not plain_numbers and not isinstance(column.dtype, pd.StringDtype)
+
+
+def _read_rows(file: h5py.File) -> pd.DataFrame:
+    columns = {unquote(name): _read_column(own) for name, own in file["rows"].items()}
+    if "typed_rows" in file:
+        no_results: dict[str, type] = {}
+        columns.update(
+            Reader(file, no_results.__getitem__).value(json.loads(file["typed_rows"][()]))
+        )
+    return pd.DataFrame(columns)
 
 
 def _read_column(dataset: h5py.Dataset) -> pd.Series:

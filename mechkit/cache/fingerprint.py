@@ -4,20 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
-from uuid import uuid4
 
 import pandas as pd
 
 from mechkit.cache.file import cell_json
 from mechkit.cache.plan import Prompts
 from mechkit.cache.shards import Job
-from mechkit.cache.workers import IDENTITY
 
 
 def fingerprint(
-    job: Job, prompts: Prompts, rows: pd.DataFrame, *, new_tokens: int, hooked: bool
+    job: Job, prompts: Prompts, rows: pd.DataFrame, *, new_tokens: int
 ) -> dict[str, str]:
-    """The model's name and device are left out: a capture may move between machines."""
+    """All of a request but its model, which the manifest describes."""
     tokens = hashlib.sha256(prompts.tokens.values.astype("<i4", copy=False).data)
     tokens.update(prompts.tokens.offsets.astype("<i8", copy=False).data)
     marks = (
@@ -25,7 +23,6 @@ def fingerprint(
         for rest in prompts.rest
     )
     return {
-        **{key: str(job.model.get(key)) for key in IDENTITY},
         "tokens": tokens.hexdigest()[:16],
         "sites, layers or positions": _digest(sorted(job.cells)),
         "spans or answers": _digest(marks),
@@ -33,7 +30,6 @@ def fingerprint(
         "max_new_tokens": str(new_tokens),
         # The file serves its own copy of the table, which would hide a corrected label.
         "table": _digest([name, *map(cell_json, rows[name].tolist())] for name in rows),
-        "hooks": uuid4().hex if hooked else "none",
     }
 
 

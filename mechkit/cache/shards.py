@@ -17,7 +17,6 @@ from mechkit.hooks import Edit, HookedModel, bind, check_edits
 from mechkit.hooks.generation import Decoding
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import Layers
-from mechkit.hooks.wiring import has_user_hooks
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class Survey:
     model: dict[str, Any]
     tokenizer: Any
     context: int | None
-    hooked: bool  # it has hooks of the user's, whose effect no fingerprint can cover
     layers: dict[str, tuple[int, ...]]  # by site, as are the next two
     widths: dict[str, int]
     dtypes: dict[str, str]
@@ -60,8 +58,7 @@ def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequenc
             if np.array_equal(unpack(pack(sample.numpy(), own)), sample.numpy()):
                 dtypes[name] = own
     widths = {name: model.site_width(name) for name in layers}
-    hooked = has_user_hooks(model.network)
-    return Survey(described, model.tokenizer, model.context, hooked, layers, widths, dtypes)
+    return Survey(described, model.tokenizer, model.context, layers, widths, dtypes)
 
 
 @dataclass(frozen=True)

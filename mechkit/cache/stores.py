@@ -2,22 +2,23 @@
 
 import errno
 import io
-import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
+from filelock import AcquireReturnProxy, SoftFileLock, Timeout
 from numpy.typing import NDArray
 
 from mechkit._messages import MechkitError
 from mechkit.cache import file as cache_file
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import Cell, Layout, size_text
+from mechkit.cache.precision import unpack
+from mechkit.hooks.room import free_memory
 from mechkit.results.files import take_lock
 
 SHARE_OF_FREE_MEMORY = 0.8
@@ -26,7 +27,7 @@ RECORD_BYTES_PER_CELL = 8192  # a generous bound on HDF5's own records for one d
 
 class MemoryStore:
     def __init__(self, layout: Layout) -> None:
-        free = psutil.virtual_memory().available
+        free = free_memory()
         if layout.nbytes > SHARE_OF_FREE_MEMORY * free:
             raise MechkitError(
                 f"These activations take {size_text(layout.nbytes)}, and {size_text(free)} of "
@@ -70,6 +71,14 @@ class FileStore:
             file.seek(self._done_place + rows.start)
             file.write(b"\1" * len(rows))
 
+    def read(self, rows: range, cell: Cell) -> NDArray[np.float32]:
+        """What was written for finished `rows`."""
+        layout = self.layout
+        stored = np.memmap(
+            self._path, layout.dtype(cell), "r", self._places[cell], layout.shape(cell)
+        )
+        return unpack(np.array(stored[layout.span(cell, rows)]))
+
     def finish(self) -> Activations:
         if self._path != self._destination:
             _put_in_place(self._path, self._destination)
@@ -83,23 +92,26 @@ class Destination:
         self.path, self.overwrite = path, overwrite
         self._beside = path.with_name(f"{path.name}.partial")
         if path.exists() and not overwrite:
-            _state(path)  # a file that is no cache is refused now, before a model loads
+            with cache_file.opened(path):
+                pass  # a file that is no cache is refused now, before a model loads
 
-    def resume(self, fingerprint: Mapping[str, str]) -> FileStore | None:
-        """The file that this very request has begun, if there is one."""
+    def resume(self, changes: Callable[[FileStore], list[str]]) -> FileStore | None:
+        """The file that this very request has begun. `changes` names what another differs in."""
         if self.path.exists() and not self.overwrite:
-            stored, _ = _state(self.path)
-            if changed := [part for part in fingerprint if stored.get(part) != fingerprint[part]]:
+            store = FileStore(self.path, self.path)
+            if changed := changes(store):
                 raise MechkitError(
                     f"{self.path} holds another capture, which differs in its "
                     f"{', '.join(changed)}. Choose another file, or replace it with --overwrite."
                 )
-            return FileStore(self.path, self.path)
+            return store
         for path in (self._beside, self.path):
-            with suppress(MechkitError):  # missing or unreadable, and so nothing to resume
-                stored, finished = _state(path)
-                if stored == fingerprint and not (finished and path == self.path):
-                    return FileStore(path, self.path)
+            try:
+                store = FileStore(path, self.path)
+            except MechkitError:  # missing or unreadable, and so nothing to resume
+                continue
+            if not (store.done.all() and path == self.path) and not changes(store):
+                return store
         return None
 
     def create(self, layout: Layout) -> FileStore:
@@ -142,15 +154,23 @@ def claim(out: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[Desti
     busy = f"Another capture is writing {out}. Let it finish, or choose another file."
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        held = take_lock(path.with_name(f".{path.name}.lock"), busy=busy)
+        held = _lock(path.with_name(f".{path.name}.lock"), busy)
     with held:
         yield Destination(path, overwrite)
 
 
-def _state(path: Path) -> tuple[dict[str, str], bool]:
-    """A cache's fingerprint, and whether it is finished."""
-    with cache_file.opened(path) as (file, _):
-        return json.loads(file.attrs["fingerprint"]), bool(file["done"][:].all())
+def _lock(path: Path, busy: str) -> AcquireReturnProxy:
+    """Where the file system has no locks, as NFS and Lustre may not, a file's presence is one."""
+    try:
+        return take_lock(path, busy=busy)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    marker = path.with_suffix(".writing")
+    try:
+        return SoftFileLock(marker).acquire(blocking=False)
+    except Timeout:
+        raise MechkitError(f"{busy} If none is running, delete {marker}.") from None
 
 
 def _reserve(descriptor: int, size: int) -> None:

@@ -22,7 +22,7 @@ from mechkit.geometry._cells import (
 )
 from mechkit.geometry._profile import Profile, by_layer
 from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
-from mechkit.results.models import model_name, other_weights
+from mechkit.results.models import model_name, other_model
 from mechkit.stats import mean_interval
 
 if TYPE_CHECKING:
@@ -190,7 +190,7 @@ def _load(model: Any, cells: list[Cell], *conditions: Activations) -> "HookedMod
     loaded = load(model)
     for acts in conditions:
         resized = acts.get(*cells[0]).shape[1] != loaded.width
-        if resized or other_weights(acts.model, loaded.describe()):
+        if resized or other_model(acts.model, loaded.describe()):
             raise MechkitError(
                 f"The activations are from {model_name(acts.model)}, with other weights than "
                 f"{loaded.name}. Give the model, dtype and back end that captured them."

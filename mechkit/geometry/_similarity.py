@@ -11,7 +11,7 @@ from mechkit._messages import MechkitError, choose, notice
 from mechkit.cache import Activations, Cell
 from mechkit.geometry._cells import Position, check_paired, place_of, stack_of
 from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest, text_table
-from mechkit.results.models import model_name, other_weights
+from mechkit.results.models import model_name, other_model
 
 METHODS = {
     "cka": "Linear CKA, which is high even for unrelated layers when rows are few",
@@ -140,7 +140,7 @@ def cosines(directions: Sequence[Direction] | Mapping[str, Direction]) -> Simila
         own = {first.site, direction.site} & {"head", "neuron"}
         apart = own and (first.site, first.layer) != (direction.site, direction.layer)
         resized = first.unit.size != direction.unit.size
-        if apart or resized or other_weights(first.model, direction.model):
+        if apart or resized or other_model(first.model, direction.model):
             raise MechkitError(
                 f'"{name}" and "{other}" are from another model or space each, so their '
                 "dimensions do not correspond. Compare their activations with similarity."

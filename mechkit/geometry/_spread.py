@@ -15,7 +15,7 @@ from mechkit.geometry._cells import (
 )
 from mechkit.geometry._profile import Profile
 from mechkit.results import new_manifest
-from mechkit.results.models import model_name, other_weights
+from mechkit.results.models import model_name, other_model
 from mechkit.stats.groups import group_sums
 
 
@@ -73,7 +73,7 @@ def separation(
     groups = of_rows[rows_of(acts_a, at)], of_rows[len(acts_a) + rows_of(acts_b, at)]
     if min(len(set(own)) for own in groups) < 2:
         raise MechkitError("A spread needs at least 2 groups in each condition. Add rows.")
-    if other_weights(acts_a.model, acts_b.model):
+    if other_model(acts_a.model, acts_b.model):
         notice(
             "The conditions are from two models; a distance needs one to be tuned from the other."
         )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
-from mechkit.hooks.identity import adapter_state, weights_checksum
+from mechkit.hooks.identity import adapter_state, checksums
 from mechkit.hooks.sites import ATTENTION_SITES
 from mechkit.hooks.wiring import Point, evaluating, has_user_hooks, without_user_hooks
 
@@ -49,11 +49,9 @@ class Anatomy:
         self.network = network
         self.config = self.network.config.get_text_config()
         _check_kind(network)
-        path = blocks or _find_blocks(network, getattr(self.config, "num_hidden_layers", None))
-        listed = child(network, [path])
-        if not isinstance(listed, nn.ModuleList):
-            raise MechkitError(f'"{path}" is not a list of blocks. {_how_to_name(network)}')
-        self._listed, self._body = listed, network.get_submodule(path.rpartition(".")[0])
+        self._path = blocks or _find_blocks(
+            network, getattr(self.config, "num_hidden_layers", None)
+        )
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
         self.context = _context(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
@@ -61,9 +59,16 @@ class Anatomy:
 
     def survey(self) -> None:
         """Find the sites. Call it again after modules are replaced, as by a new adapter."""
-        self.blocks: Sequence[nn.Module] = list(self._listed)
+        listed = child(self.network, [self._path])
+        if not isinstance(listed, nn.ModuleList):
+            raise MechkitError(
+                f'"{self._path}" is not a list of blocks. {_how_to_name(self.network)}'
+            )
+        self.blocks: Sequence[nn.Module] = list(listed)
         self.n_layers = len(self.blocks)
-        self.final_norm = child(self._body, _FINAL_NORM)
+        self.final_norm = child(
+            self.network.get_submodule(self._path.rpartition(".")[0]), _FINAL_NORM
+        )
         self.embedding = _embedding(self.network)
         self.unembedding: nn.Module | None = self.network.get_output_embeddings()
         self.vocab: int = getattr(self.config, "vocab_size", None) or len(self.embedding.weight)
@@ -80,9 +85,14 @@ class Anatomy:
         """Whether the network's modules are no longer those that were surveyed."""
         return self._surveyed != list(self.network.modules())
 
-    def identity(self) -> tuple[str, str | None]:
-        """A checksum of the weights, and of whatever else was done that moves activations."""
-        return weights_checksum(self.network), adapter_state(self.network)
+    def identity(self) -> dict[str, str | None]:
+        """Checksums of the weights, and of whatever else was done that moves activations."""
+        return {**checksums(self.network), "processing": adapter_state(self.network)}
+
+    def forget_limits(self) -> None:
+        """Work out again what the shortcuts may do, as after a change to the config."""
+        for name in ("windows", "packable", "latest_start", "steady_length"):
+            vars(self).pop(name, None)
 
     def has_user_hooks(self) -> bool:
         return has_user_hooks(self.network)
@@ -104,6 +114,11 @@ class Anatomy:
 
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
+        if inputs.get("past_key_values", False) is None and self._masks_suffice:
+            from transformers import DynamicCache
+
+            # Its own cache would drop keys by the config's window, even one that its masks ignore.
+            inputs["past_key_values"] = DynamicCache()
         return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
 
     def accepts(self, *keywords: str) -> bool:
@@ -145,14 +160,19 @@ class Anatomy:
 
     @cached_property
     def windows(self) -> list[int | None]:
-        """How far back each layer attends, where that is limited."""
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.n_layers
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        """How far back each layer attends, where that is limited; empty if it is not known."""
+        from mechkit.hooks.windows import read_windows  # it imports transformers
 
-    @cached_property
-    def packable(self) -> bool:
-        """Whether the config allows several branches in one row, under a mask of ours."""
+        return read_windows(self)
+
+    @property
+    def attention(self) -> str | None:
+        """The name of the attention kernel."""
+        return getattr(self.config, "_attn_implementation", None)
+
+    @property
+    def _masks_suffice(self) -> bool:
+        """Whether a mask and position ids say all that decides which keys a token sees."""
         kinds = set(getattr(self.config, "layer_types", None) or ())
         return (
             self.causal
@@ -161,6 +181,21 @@ class Anatomy:
             and kinds <= {"full_attention", "sliding_attention"}
             and not any(getattr(self.config, setting, None) for setting in _UNPACKABLE)
         )
+
+    @cached_property
+    def packable(self) -> bool:
+        """Whether several branches may share one row, under a mask of ours."""
+        # Flash attention takes no such mask, and on CUDA fails past recovery if it is given one.
+        return self._masks_suffice and self.attention in ("eager", "sdpa") and bool(self.windows)
+
+    @cached_property
+    def latest_start(self) -> int | None:
+        """The first layer that lends its keys to later ones, as in Gemma 4. No run may skip it."""
+        attentions = [_parts(block)[0] for block in self.blocks]
+        if not any(getattr(own, "is_kv_shared_layer", False) for own in attentions):
+            return None
+        lenders = (n for n, own in enumerate(attentions) if getattr(own, "store_full_length_kv", 0))
+        return next(lenders, 0)
 
     @cached_property
     def steady_length(self) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
 from mechkit.hooks.anatomy import Anatomy, child
-from mechkit.hooks.identity import same_values, weights_checksum
+from mechkit.hooks.identity import checksums, same_values
 from mechkit.hooks.pattern import Pattern
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
 from mechkit.hooks.wiring import Point
@@ -58,12 +58,12 @@ class Bridged(Anatomy):
         self.bridge = bridge
         super().__init__(bridge.original_model, blocks)
 
-    def identity(self) -> tuple[str, str | None]:
+    def identity(self) -> dict[str, str | None]:
         # Without the copies, an untouched bridge has the checksum of its checkpoint.
         copies = {id(weight) for block in self.blocks for weight in _faithful_copies(block)}
-        weights = weights_checksum(self.network, skip=copies)
+        sums = checksums(self.network, skip=copies)
         processed = self.bridge._weights_processed
-        return weights, f"transformer_lens {weights}" if processed else None
+        return {**sums, "processing": f"transformer_lens {sums['weights']}" if processed else None}
 
     def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
         # The hook points around each part must still see every token.

@@ -1,8 +1,9 @@
-"""Checksums that say whether two models, or one model at two times, are the same."""
+"""Checksums of a model's weights and settings. Integers are exact, so any machine agrees."""
 
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,18 +11,59 @@ from torch import Tensor, nn
 
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Settings that say where a model came from or what it returns, and not what it computes.
+_BOOKKEEPING = (
+    *("_", "architectures", "transformers_version", "dtype", "use_cache", "return_dict"),
+    *("output_", "pad_token_id", "bos_token_id", "id2label", "label2id", "auto_map"),
+)
+_LANES = 4093  # a prime, so that no two rows of a matrix begin in the same lane
+_DEPTH = 16  # words that a lane adds up at once: the most that memory still streams at full speed
+_ODD = -0x61C8864680B583EB  # the golden ratio in 64 bits
 
 
-def weights_checksum(network: nn.Module, skip: Collection[int] = ()) -> str:
-    """Covers which adapters are on, and every weight whose id is not in `skip`.
+def checksums(network: nn.Module, skip: Collection[int] = ()) -> dict[str, str]:
+    """Two checksums over which adapters are on, and every weight whose id is not in `skip`.
 
-    It costs one read of memory. Version counters would be quicker, but miss the common
-    `weight.data[...] = 0`.
+    `checksum` depends on where each value lies, and covers saved buffers and packed weights too.
+    `weights` is the plain sum of the parameters, which is all that older files hold. Both cost one
+    read of memory. Version counters would be quicker, but miss the common `weight.data[...] = 0`.
     """
-    sums = [_sum_of_bits(weight) for weight in _weights(network, skip)]
-    listed = torch.stack([total.to(sums[0].device) for total in sums]).tolist()
+    parameters = _folded(_parameters(network, skip))
+    others = _folded(_other_weights(network))
+    adapters = adapter_state(network)
     # TransformerLens gives an unembedding that has no bias a bias of zeros.
-    return digest([[total for total in listed if total], adapter_state(network)])
+    return {
+        "weights": digest([[total for total, _ in parameters if total], adapters]),
+        "checksum": digest([[mixed for _, mixed in parameters + others if mixed], adapters]),
+    }
+
+
+def config_checksum(config: Any) -> str:
+    """Covers each setting of a transformers config that may move a number."""
+
+    def kept(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return sorted(map(str, value)) if isinstance(value, set) else value
+        return {str(k): kept(v) for k, v in value.items() if not str(k).startswith(_BOOKKEEPING)}
+
+    return digest(kept(config.to_dict()))
+
+
+def attributes(network: nn.Module) -> list[Any]:
+    """The plain settings and unsaved buffers of each module, to compare within one process."""
+    settings = [
+        (name, value)
+        for module in network.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str | None) and name != "training"
+    ]
+    unsaved = (
+        buffer
+        for module in network.modules()
+        for name in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(name)) is not None and not buffer.is_meta
+    )
+    return [settings, _folded(unsaved)]
 
 
 def adapter_state(network: nn.Module) -> str | None:
@@ -44,23 +86,64 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def _weights(network: nn.Module, skip: Collection[int]) -> Iterator[Tensor]:
-    """Each weight once. Those that a `device_map` has offloaded are read from where they lie."""
+def _parameters(network: nn.Module, skip: Collection[int]) -> Iterator[Tensor]:
     for path, weight in network.named_parameters():
-        if id(weight) in skip:
-            continue
-        if weight.is_meta:
+        if id(weight) not in skip:
             owner, _, name = path.rpartition(".")
-            hook = getattr(network.get_submodule(owner), "_hf_hook", None)
-            if (offloaded := getattr(hook, "weights_map", None)) is not None:
-                yield offloaded[name]
-        else:
-            yield weight.detach()
+            yield from _fetched(network.get_submodule(owner), name, weight)
 
 
-def _sum_of_bits(weight: Tensor) -> Tensor:
-    """An integer sum is exact, so it is the same on any device and any number of threads."""
+def _other_weights(network: nn.Module) -> Iterator[Tensor]:
+    """GPTQ and AWQ keep their weights in buffers, and MXFP4 in the tensors of Triton's kernels.
+
+    Unsaved buffers, such as rotary frequencies, are left out: each machine rounds them its own way.
+    """
+    for module in network.modules():
+        if type(module).__module__.startswith("transformer_lens."):
+            continue  # a bridge's own buffers are masks, which its checkpoint does not have
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield from _fetched(module, name, buffer)
+        for value in vars(module).values():
+            if "triton_kernels" in type(value).__module__:
+                packed = getattr(getattr(value, "weight_scale", value), "storage", None)
+                if packed is not None:
+                    yield packed.data
+
+
+def _fetched(module: nn.Module, name: str, weight: Tensor) -> Iterator[Tensor]:
+    """A weight that a `device_map` has offloaded is read from where it lies."""
+    if not weight.is_meta:
+        yield weight
+    elif (held := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
+        yield held[name]
+
+
+def _folded(weights: Iterable[Tensor]) -> list[list[int]]:
+    sums = [_fold(weight.detach()) for weight in weights]
+    return torch.stack([own.to(sums[0].device) for own in sums]).tolist() if sums else []
+
+
+def _fold(weight: Tensor) -> Tensor:
+    """The sum of a tensor's bits, and a sum in which each word counts by its place."""
     raw = weight.reshape(-1).view(torch.uint8)
     if len(raw) % 8:
-        return raw.sum()
-    return (raw.clone() if raw.storage_offset() % 8 else raw).view(torch.int64).sum()
+        words = raw.long()
+    else:
+        words = (raw.clone() if raw.storage_offset() % 8 else raw).view(torch.int64)
+    if len(words) <= _LANES:
+        total, lanes = words.sum(), words
+    else:
+        whole = len(words) - len(words) % (_DEPTH * _LANES)
+        rest = nn.functional.pad(words[whole:], (0, -len(words) % _LANES)).view(-1, _LANES)
+        slabs = torch.cat([words[:whole].view(-1, _DEPTH, _LANES).sum(1), rest.sum(0)[None]])
+        total = slabs.sum()
+        lanes = slabs.mul_(2 * torch.arange(len(slabs), device=slabs.device)[:, None] + 1).sum(0)
+    mixed = lanes * _multipliers(lanes.device)[: len(lanes)]
+    # Without the shift, two flips of a word's top bit, which is a float's sign, would cancel.
+    return torch.stack([total, (mixed ^ (mixed >> 29)).sum()])
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    return (2 * torch.arange(_LANES, device=device) + 1) * _ODD

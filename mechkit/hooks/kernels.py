@@ -23,6 +23,17 @@ def quick_products(device: torch.device) -> AbstractContextManager[Any]:
     return _OnOneDNN() if wanted and not usual else nullcontext()
 
 
+def precision(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """How finely matrices are multiplied, which autocast and TF32 make coarser than `dtype`."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    if dtype != torch.float32:
+        return dtype
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    coarser = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's ten bits
+    return coarser.get(backend.matmul.fp32_precision, dtype)
+
+
 @cache
 def _onednn_is_quicker() -> bool:
     processor = torch.cpu.get_capabilities()

@@ -7,7 +7,6 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -21,12 +20,15 @@ from mechkit.hooks.identity import digest
 from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
 from mechkit.hooks.request import Activation, Request, Shift
+from mechkit.hooks.room import free_memory, is_out_of_memory
 from mechkit.hooks.routes import Answers
 from mechkit.hooks.selfcheck import SelfCheck
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
 from mechkit.hooks.traced import Traced
 from mechkit.hooks.vocabulary import unembed
+from mechkit.hooks.watch import Watch
 from mechkit.hooks.wiring import evaluating
+from mechkit.results.models import behave_alike, differences
 
 _SHORTCUTS = {
     "padded": "Batching",
@@ -46,7 +48,7 @@ class HookedModel:
         self.n_heads, self.context, self.causal = anatomy.n_heads, anatomy.context, anatomy.causal
         self.width = anatomy.width("resid_post")
         self._memory = Memory()
-        self._state: tuple[Any, ...] = ()
+        self._watch = Watch(anatomy)
         self._passed: dict[str, bool] = {}
         self.refresh()
 
@@ -71,27 +73,46 @@ class HookedModel:
     def dtype(self) -> torch.dtype:
         return self._anatomy.dtype
 
+    @property
+    def epoch(self) -> int:
+        """Moves on when the model may have changed. What was computed in another is out of date."""
+        return self._watch.epoch
+
     def refresh(self) -> None:
-        """Forget stored prefixes if the weights have changed. Every verb begins with this."""
-        anatomy = self._anatomy
-        self._halvings = 0
-        if rewired := anatomy.rewired:
-            anatomy.survey()
-        state = (*anatomy.identity(), self.device, self.dtype)
-        if rewired or state[2:] != self._state[2:]:
+        """Forget what was kept if the model has changed. Every verb begins with this."""
+        watch, self._halvings = self._watch, 0
+        epoch, build = watch.epoch, watch.build
+        watch.look()
+        if watch.build != build:
             self._passed.clear()
-        if rewired or state != self._state:
-            self._state = state
+        if watch.epoch != epoch:
             self._memory.clear()
-            self._check = SelfCheck(anatomy)
+            self._check = SelfCheck(self._anatomy)
+
+    def record(self, tokens: Sequence[int]) -> dict[str, Any]:
+        """Plain data to save with a result, for `changes_since`. `tokens` is a prompt of it."""
+        return {
+            "model": self.describe(),
+            "tokens": list(tokens),
+            "trial": self._watch.trial(tokens),
+        }
+
+    def changes_since(self, record: dict[str, Any]) -> list[str]:
+        """The parts that differ from when `record` was made. With none, the result still holds."""
+        if changed := differences(record["model"], self.describe()):
+            return changed
+        return (
+            []
+            if behave_alike(record["trial"], self._watch.trial(record["tokens"]))
+            else ["behavior"]
+        )
 
     def describe(self) -> dict[str, Any]:
-        """What a manifest records of the model, and what a direction is checked against."""
+        """What a manifest records of the model. `differences` compares two of these."""
         return {
             "name": self.name,
             "revision": self.revision,
-            "weights": self._state[0],
-            "processing": self._state[1],
+            **self._watch.identity,
             "tokenizer": self._tokenizer_checksum,
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.type,
@@ -224,10 +245,15 @@ class HookedModel:
     def _gradients(
         self, batch: dict[int, Request], objective: Callable[[int, Answers], Tensor], together: bool
     ) -> list[Answers]:
-        requests, leaves = zip(
-            *(_with_leaves(self._checked(r)) for r in batch.values()), strict=True
-        )
-        with self._running(), torch.enable_grad():
+        if any(weight.is_inference() for weight in self.network.parameters()):
+            raise MechkitError(
+                f"{self.name} was loaded inside torch.inference_mode(), so its weights can give "
+                'no gradient. Load it outside, or use method="exact".'
+            )
+        with torch.inference_mode(False), self._running(), torch.enable_grad():
+            requests, leaves = zip(
+                *(_with_leaves(self._checked(r)) for r in batch.values()), strict=True
+            )
             if together:
                 jobs = [Job.whole(request, self.n_layers) for request in requests]
                 answered = routes.padded(self._anatomy, jobs, self._budget())
@@ -257,9 +283,9 @@ class HookedModel:
 
     def _wave(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
+        share = anatomy.packable and self._may("packed")
         # An edited pattern may reach past a window, to keys that a packed row's mask hides.
-        past_window = any(anatomy.windows) and _has_pattern(jobs[0].request)
-        share = anatomy.packable and not past_window and self._may("packed")
+        share = share and not (_has_pattern(jobs[0].request) and any(anatomy.windows))
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
@@ -272,8 +298,7 @@ class HookedModel:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            words = ("out of memory", "can't allocate memory")
-            if isinstance(error, RuntimeError) and not any(w in str(error) for w in words):
+            if not is_out_of_memory(error):
                 raise
             if max((budget := self._budget()).batch_tokens, budget.kept_tokens) == 1:
                 self._halvings = 0
@@ -292,7 +317,7 @@ class HookedModel:
             room = (torch.cuda.mem_get_info(self.device)[0] + spare) // 4
             batch_tokens, read_floats = 16384, 2**28
         else:
-            room = min(psutil.virtual_memory().available // 4, 2**30)
+            room = min(free_memory() // 4, 2**30)
             batch_tokens, read_floats = 512, 2**25
         residual = self.width * self.dtype.itemsize
         budget = Budget(
@@ -314,14 +339,11 @@ class HookedModel:
             self._passed["hooks"] = False
             return False
         if shortcut not in self._passed:
-            try:
-                with self._running():
-                    passed, reason = getattr(self._check, shortcut)(), "gave other numbers"
-            except Exception as error:  # an architecture may refuse a shortcut in any way
-                passed, reason = False, f"raised {type(error).__name__}"
-            self._passed[shortcut] = passed
-            if not passed:
-                notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {reason}.")
+            with self._running():
+                failure = self._check.failure(shortcut)
+            self._passed[shortcut] = not failure
+            if failure:
+                notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {failure}.")
         return self._passed[shortcut]
 
     def _need_logits(self) -> None:

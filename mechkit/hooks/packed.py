@@ -81,6 +81,7 @@ class PackedBatch(DynamicCache):
         self._kept = [node for node in nodes if node.keep]
         self._kept_index = grid([[n.place - self.first for n in self._kept]], len(self._kept), 0)[0]
         self._shelf = Shelf()
+        self._layer = 0  # the one that is running
 
     def _mask(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
         query, key = queries[:, :, None], keys[:, None]
@@ -118,6 +119,7 @@ class PackedBatch(DynamicCache):
 
     def _narrow(self, layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Cut everything that a block is given down to the rows in play."""
+        self._layer = layer
 
         def cut(value: Any) -> Any:
             if type(value) is tuple:
@@ -139,8 +141,9 @@ class PackedBatch(DynamicCache):
         table = self._twins.table("residuals", layer, flat)
         return torch.cat([hidden, table[joining.to(table.device)]])
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
         """Called by attention with the rows' own keys and values; returns all that they see."""
+        layer = self._layer  # attention's own number is out of date once a block is removed
         index = self._key_index[: len(keys)].to(keys.device)
         seen = []
         for name, own in (("keys", keys), ("values", values)):

@@ -6,6 +6,7 @@ length, stops early and unembeds only what is read. `packed` also computes share
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -27,10 +28,6 @@ from mechkit.hooks.vocabulary import Unembed, read_vocabulary, unembed
 from mechkit.hooks.wiring import Point, Stop, map_first, stop, swapped
 
 Answers = tuple[Tensor, ...]
-
-# glibc keeps freed blocks for reuse only up to the size of the largest that it has seen freed, and
-# 32 MiB at most. Without this one, never touched, each layer's activations are paged in afresh.
-torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def plain(anatomy: Anatomy, request: Request) -> Answers:
@@ -75,6 +72,8 @@ def packed(
 ) -> list[Answers]:
     from mechkit.hooks.packed import PackedBatch  # opening a result must not import transformers
 
+    if (latest := anatomy.latest_start) is not None:
+        jobs = [replace(job, first_layer=min(job.first_layer, latest)) for job in jobs]
     tree = Tree(jobs, memory.root, remember=remember)
     try:
         lengths = [len(job.tokens) for job in jobs]
@@ -122,8 +121,8 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
 def _only_rows(forward: Callable[..., Any], rows: Tensor, x: Tensor, *args: Any, **kw: Any) -> Any:
     def spread(some: Tensor) -> Tensor:
         full = some.new_zeros(x.shape[:-1].numel(), some.shape[-1])
-        full[rows.to(some.device)] = some[0]
-        return full.unflatten(0, x.shape[:-1])
+        full[rows.to(some.device)] = some.flatten(0, -2)  # Llama 4's experts return it flat
+        return full if some.ndim == 2 else full.unflatten(0, x.shape[:-1])
 
     return map_first(spread, forward(x.flatten(0, -2)[rows.to(x.device)][None], *args, **kw))
 

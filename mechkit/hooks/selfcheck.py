@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from mechkit._messages import MechkitError
 from mechkit.hooks import routes
 from mechkit.hooks.anatomy import Anatomy
 from mechkit.hooks.generation import Cached, rerunning
+from mechkit.hooks.kernels import precision
 from mechkit.hooks.memory import Memory
 from mechkit.hooks.planner import Budget, Job
 from mechkit.hooks.request import Activation, Logits, LogProbs, Read, Request, Shift, Write
+from mechkit.hooks.wiring import MODEL_ERRORS, raised_by_model
+from mechkit.results.models import FULL_ROUNDING
 
-TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 6e-2}  # of the values' scale; otherwise 1e-4
+# Of the values' scale, by the precision of matrix products.
+FULL_TOLERANCE = 1e-4
+TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 _SMALL = Budget(batch_tokens=16, kept_tokens=64, read_floats=2**24)
 
@@ -46,6 +53,18 @@ class SelfCheck:
             request(long, (0, 5)),
             request(long, (last // 2, 2), (last, 8)),
         ]
+
+    def failure(self, shortcut: str) -> str | None:
+        """What went wrong when `shortcut` was tried, if anything did."""
+        try:
+            return None if getattr(self, shortcut)() else "gave other numbers"
+        except MechkitError:
+            return "found that a hook did not fire once for each token"
+        except MODEL_ERRORS as error:
+            if not raised_by_model(error):
+                raise
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            return f"raised {type(error).__name__} in the model" + f" ({cause})" * bool(cause)
 
     def padded(self) -> bool:
         return self._passes(lambda jobs: routes.padded(self.anatomy, jobs, _SMALL))
@@ -86,5 +105,27 @@ class SelfCheck:
         return [Job.trimmed(r, self.anatomy.n_layers, causal=self.anatomy.causal) for r in cut]
 
     def _close(self, got: Tensor, wanted: Tensor) -> bool:
-        tolerance = TOLERANCE.get(self.anatomy.dtype, 1e-4)
-        return bool((got - wanted).norm() <= tolerance * wanted.norm())
+        error = _error(got, wanted)
+        if half := TOLERANCE.get(precision(self.anatomy.device, self.anatomy.dtype)):
+            return error <= half
+        return error <= FULL_TOLERANCE or error <= min(10 * self._own_rounding, FULL_ROUNDING)
+
+    @cached_property
+    def _own_rounding(self) -> float:
+        """How far the plain path moves when its input is changed in the last few bits.
+
+        A few models magnify rounding, as Pythia does with its very large queries and keys.
+        """
+        width = self.anatomy.widths["resid_pre"]
+        noise = torch.randn(width, generator=torch.Generator().manual_seed(0))
+        nudge = Shift(1e-6 * noise / noise.norm(), relative=True)
+        errors = []
+        for request in self.requests:
+            write = Write("resid_pre", 0, tuple(range(len(request.tokens))), nudge)
+            both = request, replace(request, writes=(write, *request.writes))
+            errors += list(map(_error, *(routes.plain(self.anatomy, own) for own in both)))
+        return max(errors)
+
+
+def _error(got: Tensor, wanted: Tensor) -> float:
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))

@@ -47,15 +47,15 @@ class Traced(Anatomy):
         self._envoys = {id(envoy._module): envoy for envoy in self.wrapper.modules()}
         super().survey()
 
-    def identity(self) -> tuple[str, str | None]:
+    def identity(self) -> dict[str, str | None]:
         if self.remote is True:  # the server's weights cannot be read
             named = [getattr(self.wrapper, key, None) for key in ("repo_id", "revision", "peft")]
-            weights, processing = digest(named), None
+            found: dict[str, str | None] = {"weights": digest(named), "processing": None}
         else:
-            weights, processing = super().identity()
+            found = super().identity()
         if edits := self.wrapper._edits:  # they are code, so they match only themselves
-            processing = f"nnsight edits {digest([self._session, *map(id, edits)])}"
-        return weights, processing
+            found["processing"] = f"nnsight edits {digest([self._session, *map(id, edits)])}"
+        return found
 
     def has_user_hooks(self) -> bool:
         return bool(self.wrapper._edits) or super().has_user_hooks()

@@ -3,14 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import Any, Literal
 
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 # Libraries hook a model for their own ends. TransformerLens also relays each hook in a hook
 # point's `fwd_hooks`, of which only those from its setup are its own.
 _LIBRARIES = ("transformers.", "nnsight.", "transformer_lens.")
 _BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
+# Their modules keep all their state in weights, buffers and plain attributes.
+_KNOWN_CODE = (
+    *_LIBRARIES,
+    *("torch.", "peft.", "accelerate.", "bitsandbytes.", "torchao.", "gptqmodel.", "awq."),
+)
+
+# The ways in which an architecture refuses an input.
+MODEL_ERRORS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Stop(BaseException):
@@ -81,6 +91,17 @@ def has_user_hooks(network: nn.Module) -> bool:
     return any(_user_hooks(network))
 
 
+def has_user_code(network: nn.Module) -> bool:
+    """Whether some module's `forward` comes from no known library, as a wrapper's does."""
+    return not all(_home(module.forward).startswith(_KNOWN_CODE) for module in network.modules())
+
+
+def raised_by_model(error: BaseException) -> bool:
+    """Whether the last code to run, torch aside, was the model's. Otherwise the fault is ours."""
+    homes = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    return not [home for home in homes if not home.startswith("torch.")][-1].startswith("mechkit.")
+
+
 @contextmanager
 def without_user_hooks(network: nn.Module) -> Iterator[None]:
     """Let the user's hooks do nothing, each keeping its turn for afterwards."""
@@ -94,14 +115,17 @@ def without_user_hooks(network: nn.Module) -> Iterator[None]:
             hooks[key] = hook
 
 
-def _user_hooks(network: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
-    def home(hook: Any) -> str:
-        return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+def _home(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
 
+
+def _user_hooks(network: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
+    for hooks in (_global_forward_hooks, _global_forward_pre_hooks):
+        yield from ((hooks, key) for key in hooks)
     for module in network.modules():
         relays = vars(module).get("fwd_hooks", ())
-        relayed = [own.hook.id for own in relays if home(own.user_hook) != _BRIDGE_SETUP]
+        relayed = [own.hook.id for own in relays if _home(own.user_hook) != _BRIDGE_SETUP]
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             for key, hook in hooks.items():
-                if key in relayed or not home(hook).startswith(_LIBRARIES):
+                if key in relayed or not _home(hook).startswith(_LIBRARIES):
                     yield hooks, key

@@ -9,26 +9,48 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError
 from mechkit.cache import Activations, open_cache
+from mechkit.cache.recheck import agree, sample_rows
 from mechkit.data import shared_start
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Request, Shift, Write
 from mechkit.patching.pairs import Pair
+from mechkit.results.models import differences
 
 
 class Bank:
     """Activations captured at="all", by the same model and with no edits."""
 
-    def __init__(self, model: HookedModel, source: Activations | str | Path) -> None:
+    def __init__(self, source: Activations | str | Path) -> None:
         self.activations = source if isinstance(source, Activations) else open_cache(source)
-        self.check(model)
         if self.activations.manifest.get("edits"):
             raise MechkitError("The donors were captured under edits. Capture them without.")
         self._offsets = self.activations.offsets("all")
         self._rows = {tuple(tokens): row for row, tokens in enumerate(self.activations.tokens)}
 
     def check(self, model: HookedModel) -> None:
-        if self.activations.model.get("weights") != model.describe()["weights"]:
-            raise MechkitError(f"The donors were not captured from {model.name} as it is loaded.")
+        """Refuse donors that `model`, as it is now, would not give."""
+        acts, own = self.activations, model.describe()
+        # The rows themselves show whether the user's hooks still do what they did.
+        changed = [
+            part for part in differences(acts.model, own) if part not in ("hooks", "tokenizer")
+        ]
+        if changed or "weights" not in acts.model or not agree(self._rerun(model), acts.model, own):
+            raise MechkitError(
+                f"The donors were not captured from {model.name} as it is loaded: it differs in "
+                f"its {', '.join(changed) or 'activations'}. Capture them again."
+            )
+
+    def _rerun(self, model: HookedModel) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """A few rows' stored activations, each with what `model` gives now."""
+        acts = self.activations
+        cells = [(site, layer) for site, layer, at in acts.cells if at == "all"]
+        cells = [(site, layer) for site, layer in cells if site in model.sites]
+        for row in sample_rows(acts.tokens.lengths, np.full(len(acts), bool(cells))):
+            tokens = tuple(acts.tokens[row])
+            reads = (Activation(site, (layer,), tuple(range(len(tokens)))) for site, layer in cells)
+            (answers,) = model.run([Request(tokens, (), tuple(reads))])
+            for cell, (fresh,) in zip(cells, answers, strict=True):
+                yield self.of(tokens, *cell).numpy(), fresh.numpy()
 
     def of(self, tokens: tuple[int, ...], site: str, layer: int) -> Tensor:
         """One prompt's activations, [position, width]."""

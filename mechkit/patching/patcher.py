@@ -49,8 +49,8 @@ def exact(patcher: "Patcher", trials: list[Trial], patches: Patches) -> list[Val
 class Patcher:
     def __init__(self, model: HookedModel, pairs: Pairs, setup: Setup, *, top: int = 0) -> None:
         self.model, self.pairs, self.setup, self.top = model, pairs, setup, top
-        self._bank = None if setup.donors is None else donors.Bank(model, setup.donors)
-        self._weights = ""
+        self._bank = None if setup.donors is None else donors.Bank(setup.donors)
+        self.epoch = -1  # of the model, when what is kept here was computed
         self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
 
     def sweep(
@@ -63,7 +63,7 @@ class Patcher:
         advance: Callable[[int], None] = lambda _: None,
     ) -> Raw:
         """Apply each patch to each pair, or to those in `only`."""
-        self._follow_weights()
+        self._follow_model()
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
         sites = tuple(sorted({site for site, _ in spots}))
         if "pattern" in sites:
@@ -182,12 +182,11 @@ class Patcher:
             )
         return self._means[spot].at(length)
 
-    def _follow_weights(self) -> None:
-        """Begin afresh on first use, and whenever the weights have changed."""
-        if (weights := self.model.describe()["weights"]) != self._weights:
+    def _follow_model(self) -> None:
+        """Begin afresh on first use, and whenever the model has changed."""
+        if self.epoch != self.model.epoch:
             if self._bank:
                 self._bank.check(self.model)
-            self._weights = weights
             self._trials = {}
             self._means: dict[Spot, donors.Mean] = {}
             pairs, setup = self.pairs.pairs, self.setup
@@ -197,6 +196,7 @@ class Patcher:
                     self.model, pairs, setup.span_names[0], setup.noise, setup.seed
                 )
                 self._noise = [(write,) for write in drawn]
+            self.epoch = self.model.epoch
 
     def _chunks(self, indices: Iterable[int], spots: list[Spot]) -> Iterator[list[int]]:
         per_token = sum(self.model.site_width(site) for site, _ in spots)

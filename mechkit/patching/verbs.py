@@ -7,13 +7,13 @@ from math import ceil
 from typing import Any, Unpack
 
 import numpy as np
-import psutil
 
 from mechkit._messages import MechkitError, choose, progress
 from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.request import Put, Write
+from mechkit.hooks.room import free_memory
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
@@ -164,7 +164,7 @@ def _check_memory(model: HookedModel, pairs: Pairs, grid: Grid, setup: Setup) ->
     longest = max(len(pair.clean.stem) for pair in pairs.pairs)
     donors = 2 * longest * len(grid.axes["layer"]) * model.site_width(grid.site)
     results = 16 * len(pairs.pairs) * np.prod(grid.shape) * (1 + len(setup.metrics))
-    if (need := 4 * (donors + results)) > (free := psutil.virtual_memory().available):
+    if (need := 4 * (donors + results)) > (free := free_memory()):
         raise MechkitError(
             f"This map needs about {need / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} are "
             "free. Use fewer pairs, or ask for a part of it with layers, heads or at."

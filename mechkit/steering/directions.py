@@ -6,7 +6,7 @@ from scipy.linalg import svd
 from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations
 from mechkit.results import Direction
-from mechkit.results.models import other_weights
+from mechkit.results.models import differences
 
 METHODS = ("mean_difference", "pca")
 
@@ -30,7 +30,10 @@ def direction(
     if not len(acts_a) or not len(acts_b):
         raise MechkitError("A direction needs rows on both sides, and one side has none.")
     a, b = acts_a.get(*cell), acts_b.get(*cell)
-    if other_weights(acts_a.model, acts_b.model) or a.shape[1] != b.shape[1]:
+    # Between two dtypes, the difference would hold their rounding.
+    if {"weights", "dtype"} & {*differences(acts_a.model, acts_b.model)} or a.shape[1] != b.shape[
+        1
+    ]:
         raise MechkitError(
             "The two sets of activations are from different models, and a direction belongs to "
             "one. Capture both with the same model, dtype and back end."

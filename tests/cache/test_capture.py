@@ -1,6 +1,5 @@
 import json
 import tracemalloc
-from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -178,8 +177,7 @@ def test_a_mistake_is_refused_before_any_work(model, monkeypatch, tmp_path, opti
 
 
 def test_what_cannot_fit_in_memory_is_refused(model, monkeypatch):
-    memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1000))
-    monkeypatch.setattr(stores, "psutil", memory)
+    monkeypatch.setattr(stores, "free_memory", lambda: 1000)
     with pytest.raises(MechkitError, match=r"take 1\.15 kB.*Give out="):
         mk.capture(model, ITEMS)
 

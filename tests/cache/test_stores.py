@@ -1,5 +1,6 @@
 """Resuming, overwriting, and everything that can go wrong while a cache is written."""
 
+import datetime
 import errno
 import itertools
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -77,7 +79,7 @@ def test_an_interrupted_capture_runs_only_what_is_left(model, out, rows_run, mon
     monkeypatch.setattr(type(model), "generate", None)
     assert_same(mk.capture(model, PROMPTS, out=out, **options), expected)
     assert_same(mk.capture(model, PROMPTS, out=out, **options), expected)
-    assert rows_run == [2, 1]
+    assert rows_run == [1, 2, 1, 1, 1]  # each time, a finished row or two are run again as a check
 
 
 # Forks a capture for each of its file operations in turn, and kills it for real right there.
@@ -178,6 +180,34 @@ def test_a_model_with_the_users_own_hooks_is_never_served_from_the_file(out):
         mk.capture(hooked, PROMPTS, out=out)
 
 
+@posix_only
+def test_a_file_system_without_locks_still_has_one_writer(model, out, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with stores.claim(out, False), pytest.raises(MechkitError, match="Another capture"):
+        mk.capture(model, PROMPTS, out=out)
+    assert_same(mk.capture(model, PROMPTS, out=out), mk.capture(model, PROMPTS))
+
+
+def test_dates_and_categories_come_back_as_they_went_in(model, out):
+    days = pd.to_datetime(["2024-01-02", None, "1999-12-31"])
+    table = pd.DataFrame(
+        {
+            "prompt": PROMPTS[:3],
+            "day": days,
+            "zoned": days.tz_localize("Europe/Oslo"),
+            "date": [datetime.date(2024, 1, 2), None, datetime.date(1999, 12, 31)],
+            "wait": pd.to_timedelta([1, 2, 3], unit="h"),
+            "size": pd.Categorical(["small", "big", None], ["small", "mid", "big"], ordered=True),
+            "count": pd.array([1, None, 3], dtype="Int64"),
+        }
+    )
+    mk.capture(model, table, out=out)
+    pd.testing.assert_frame_equal(mk.open(out).rows, table)
+
+
 def test_overwriting_runs_again_and_resumes_if_it_is_stopped(model, out, rows_run, monkeypatch):
     earlier = mk.capture(model, PROMPTS, out=out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -187,7 +217,7 @@ def test_overwriting_runs_again_and_resumes_if_it_is_stopped(model, out, rows_ru
     rows_run.clear()
     for _ in range(2):
         mk.capture(model, PROMPTS, out=out, at=0, overwrite=True)
-    assert rows_run == [2, 1, 2, 2, 1]
+    assert rows_run == [1, 2, 1, 2, 2, 1]
     with pytest.raises(MechkitError, match="overwritten by another capture"):
         earlier.get(layer=0)
 

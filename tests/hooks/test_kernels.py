@@ -31,7 +31,9 @@ def products(monkeypatch):
 def test_the_fast_path_takes_them_and_equals_the_plain_path_which_does_not(family, products):
     model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
     requests = random_requests(model, 0)
-    expected = list(plain_twin(model).run(requests))
+    plain = plain_twin(model)
+    products.clear()  # loading makes a trial run
+    expected = list(plain.run(requests))
     assert not products
     assert_agree(model.run(requests), expected)
     assert products

@@ -71,7 +71,7 @@ class Explorer(anywidget.AnyWidget):
             wanted["by"] = "head" if wanted["site"] in HEAD_SITES else "position"
         if {**wanted, "metric": now["metric"]} == now and wanted["metric"] in self.map.metrics:
             self._show(self.map.with_metric(wanted["metric"]))
-        elif known := self._made.get(self._key(wanted)):
+        elif known := self._still_true(wanted):
             self._show(known)
         else:
             self._show(self._remade(wanted))
@@ -94,17 +94,18 @@ class Explorer(anywidget.AnyWidget):
         assert self.map._remake is not None
         return self.map._remake(**{**settings, "metric": [wanted, *kept], **more})
 
-    def _key(self, settings: dict[str, str]) -> tuple[str, ...]:
-        """A map that was made is shown again only while the weights are the same."""
-        model = self.map._live.model
-        model.refresh()
-        return (*settings.values(), model.describe()["weights"])
+    def _still_true(self, settings: dict[str, str]) -> PatchMap | None:
+        """A map that was made is shown again only while the model is the same."""
+        known = self._made.get(tuple(settings.values()))
+        if known is None or known._patcher is None:
+            return known
+        known._patcher.model.refresh()
+        return known if known._patcher.epoch == known._patcher.model.epoch else None
 
     def _show(self, patch_map: PatchMap) -> None:
         view = views.whole(patch_map)
         self.map = patch_map
-        made_with = patch_map.manifest["model"]["weights"]
-        self._made[*views.settings(patch_map).values(), made_with] = patch_map
+        self._made[tuple(views.settings(patch_map).values())] = patch_map
         with self.hold_sync():
             self.selection, self._view = [], view
 

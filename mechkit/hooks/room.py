@@ -1,0 +1,38 @@
+"""How much memory this process may still take."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MEMBERSHIP = Path("/proc/self/cgroup")
+GROUPS = Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves unnamed: the limit, the use, and the page cache's prefix.
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def free_memory() -> int:
+    """In bytes. psutil sees the host's memory, but a container or a Slurm job is killed sooner."""
+    free = [psutil.virtual_memory().available]
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controller, own = line.split(":", 2)
+        if controller in _FILES:
+            group = Path(own.lstrip("/"))
+            for level in (group, *group.parents):
+                with suppress(OSError, ValueError):  # it is hidden from here, or its limit is "max"
+                    free.append(_left(GROUPS / controller / level, *_FILES[controller]))
+    return max(0, min(free))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
+def _left(group: Path, limit: str, used: str, prefix: str) -> int:
+    left = int((group / limit).read_text()) - int((group / used).read_text())
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return left + sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))

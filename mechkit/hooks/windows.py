@@ -1,0 +1,78 @@
+"""How far back each layer attends, read from the masks that the model itself builds.
+
+A config may name a window that its architecture ignores, or layer types that it does not have.
+"""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from mechkit.hooks.anatomy import Anatomy
+from mechkit.hooks.wiring import (
+    MODEL_ERRORS,
+    Stop,
+    evaluating,
+    raised_by_model,
+    swapped,
+    without_user_hooks,
+)
+
+LONGEST = 2**20  # tokens, for a model that names no context
+
+
+class _LongPast(DynamicCache):
+    """Claims many earlier tokens, so that one row of a long prompt's mask is built."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return self._length
+
+    def get_mask_sizes(self, query_length: Any, *_: Any, **__: Any) -> tuple[int, int]:
+        return self._length + 2, 0
+
+
+def read_windows(anatomy: Anatomy) -> list[int | None]:
+    """Each layer's window, or None where it sees the whole context. Empty if a mask is not seen."""
+    length = min(anatomy.context or LONGEST, LONGEST)
+    try:
+        masks = _masks(anatomy, length)
+    except MODEL_ERRORS as error:
+        if not raised_by_model(error):
+            raise
+        return []
+    rows = [mask[0, 0, -1] for mask in masks]
+    counts = [int((row if row.dtype == torch.bool else row == 0).sum()) for row in rows]
+    return [n if n < length else None for n in counts] if len(masks) == anatomy.n_layers else []
+
+
+def _masks(anatomy: Anatomy, length: int) -> list[Tensor]:
+    """What the blocks are given for the last two of `length` tokens. No block is run."""
+    masks: list[Tensor] = []
+
+    def note(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        masks.extend([v for v in given if getattr(v, "shape", None) == (1, 1, 2, length)][:1])
+        if len(masks) == anatomy.n_layers:
+            raise Stop
+        return anatomy.hand_back(hidden)
+
+    with ExitStack() as stack, suppress(Stop), torch.no_grad():
+        stack.enter_context(evaluating(anatomy.network))
+        stack.enter_context(without_user_hooks(anatomy.network))
+        for block in anatomy.blocks:
+            stack.enter_context(swapped(block, note))
+        # Two tokens, since for one the mask is left out. Their own positions are low: a high one
+        # would make dynamic rotary frequencies grow.
+        anatomy.forward(
+            torch.zeros(1, 2, dtype=torch.long),
+            position_ids=torch.arange(2, device=anatomy.device)[None],
+            past_key_values=_LongPast(length - 2),
+            use_cache=True,
+        )
+    return masks

@@ -5,12 +5,12 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import h5py
 import numpy as np
-from filelock import AcquireReturnProxy, SoftFileLock, Timeout
+from filelock import SoftFileLock, Timeout
 from numpy.typing import NDArray
 
 from mechkit._messages import MechkitError
@@ -159,7 +159,7 @@ def claim(out: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[Desti
         yield Destination(path, overwrite)
 
 
-def _lock(path: Path, busy: str) -> AcquireReturnProxy:
+def _lock(path: Path, busy: str) -> AbstractContextManager[object]:
     """Where the file system has no locks, as NFS and Lustre may not, a file's presence is one."""
     try:
         return take_lock(path, busy=busy)

@@ -109,13 +109,13 @@ def test_tf32_is_held_to_the_tolerance_of_its_ten_bits():
         torch.set_float32_matmul_precision("highest")
 
 
-def test_a_model_that_magnifies_rounding_is_allowed_more_of_it():
-    calm, touchy = load(), load()
-    for block in touchy.network.model.layers:
-        block.self_attn.scaling *= 8
-    wanted = torch.ones(4)
-    with torch.no_grad():
-        assert [m._check._close(1.00012 * wanted, wanted) for m in (calm, touchy)] == [False, True]
+def test_a_model_that_magnifies_rounding_as_pythia_does_passes_its_self_check():
+    network = tiny_model("gpt2")
+    for block in network.transformer.h:
+        block.attn.c_attn.bias.data[32:64] += 3000  # the same for every key, so only rounding moves
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    assert model._may("packed")
+    assert model._check._own_rounding > 1e-4
 
 
 @pytest.mark.parametrize(

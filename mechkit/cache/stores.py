@@ -5,12 +5,11 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
 import numpy as np
-from filelock import SoftFileLock, Timeout
 from numpy.typing import NDArray
 
 from mechkit._messages import MechkitError
@@ -154,23 +153,9 @@ def claim(out: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[Desti
     busy = f"Another capture is writing {out}. Let it finish, or choose another file."
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        held = _lock(path.with_name(f".{path.name}.lock"), busy)
+        held = take_lock(path.with_name(f".{path.name}.lock"), busy=busy)
     with held:
         yield Destination(path, overwrite)
-
-
-def _lock(path: Path, busy: str) -> AbstractContextManager[object]:
-    """Where the file system has no locks, as NFS and Lustre may not, a file's presence is one."""
-    try:
-        return take_lock(path, busy=busy)
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    marker = path.with_suffix(".writing")
-    try:
-        return SoftFileLock(marker).acquire(blocking=False)
-    except Timeout:
-        raise MechkitError(f"{busy} If none is running, delete {marker}.") from None
 
 
 def _reserve(descriptor: int, size: int) -> None:

@@ -181,13 +181,11 @@ def test_a_model_with_the_users_own_hooks_is_never_served_from_the_file(out):
 
 
 @posix_only
-def test_a_file_system_without_locks_still_has_one_writer(model, out, monkeypatch):
+def test_a_file_system_without_locks_takes_a_cache(model, out, monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", no_locks)
-    with stores.claim(out, False), pytest.raises(MechkitError, match="Another capture"):
-        mk.capture(model, PROMPTS, out=out)
     assert_same(mk.capture(model, PROMPTS, out=out), mk.capture(model, PROMPTS))
 
 

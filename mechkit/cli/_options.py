@@ -44,9 +44,6 @@ class ModelFlags:
     backend: Annotated[str | None, Option(help="transformers, transformer_lens or nnsight.")] = None
     fast: Annotated[bool, Option(help="Take the shortcuts that pass their self-check.")] = True
     remote: Annotated[bool, Option("--remote", help="Run on nnsight's hosted service.")] = False
-    offload_folder: Annotated[
-        Path | None, Option(help="Where --device auto writes weights that fit in no memory.")
-    ] = None
 
     def load(self, sites: str | Iterable[str] = "resid_post") -> "HookedModel":
         """The model, on the back end that `sites` need unless one is named."""

@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 import mechkit as mk
+from mechkit.behavior.cleaning import loops, without_quotes
 from mechkit.behavior.grade import churn, grade
 
 RIGHT = {"right": "contains:{answer}"}
@@ -102,3 +103,23 @@ def test_saved_grades_are_scored_again_from_the_command_line(cli, outputs, tmp_p
     row = json.loads(again.out)["metrics"][0]
     assert (row["metric"], row["score"], row["churn"]) == ("right", 0.125, 0.25)
     assert list(mk.open(tmp_path / "a").table["spent"]) == list(~outputs["finished"])
+
+
+def test_more_rows_of_the_same_groups_do_not_narrow_an_interval():
+    table = pd.DataFrame({"group": range(20), "response": ["a", "b"] * 10})
+    once, often = (
+        grade(rows, {"a": "contains:a"}).metrics.loc[0, ["low", "high"]].tolist()
+        for rows in (table, pd.concat([table] * 10))
+    )
+    assert often == pytest.approx(once)
+
+
+def test_finished_may_be_written_as_digits():
+    assert list(grade({"response": ["a", "b"], "finished": [1, 0]}).table["spent"]) == [False, True]
+
+
+def test_a_quotation_is_six_words_and_a_loop_three_turns():
+    source, turn = "one two three four five six", "I will say this once more, slowly. "
+    assert without_quotes(source, source) == ("", 1)
+    assert without_quotes(source[:-4], source) == (source[:-4], 0)
+    assert loops(f"So: {turn * 3}") and not loops(f"So: {turn * 2}")

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 from sklearn.metrics import cohen_kappa_score
 
 import mechkit as mk
@@ -122,6 +123,8 @@ def test_a_blind_sheet_comes_back_as_agreement(cli, grades, tmp_path):
     assert cli("grade", tmp_path / "grades", "--labels", file, "--out", tmp_path / "a").code == 0
     row = mk.open(tmp_path / "a").table.iloc[0]
     assert (row["labelled"], row["abstained"], row["agreement"]) == (5, 1, 0.75)
+    wilson = binomtest(3, 4).proportion_ci(method="wilson")
+    assert (row["low"], row["high"]) == pytest.approx(tuple(wilson))
     assert row["kappa"] == pytest.approx(cohen_kappa_score([1, 1, 0, 1], [1, 1, 0, 0]))
     assert "may hold labels" in cli("grade", tmp_path / "grades", "--sheet", file).err
 
@@ -132,6 +135,7 @@ def test_a_blind_sheet_comes_back_as_agreement(cli, grades, tmp_path):
         ({"kind": ""}, "no labels"),
         ({"kind": "yse"}, 'Did you mean "yes"'),
         ({"kind": "yes", "id": "r0"}, "not of these outputs"),
+        ({"kind": "yes", "id": lambda sheet: sheet["id"][0]}, "Row 2 .* repeated"),
     ],
 )
 def test_a_bad_sheet_is_named(grades, tmp_path, change, message):
@@ -307,3 +311,31 @@ def test_repeats_that_cannot_be_made_are_refused_before_any_request(server, repe
     with pytest.raises(mk.MechkitError, match="repeats"):
         Endpoint(server.url, "j").generate(["a"], repeats=repeats)
     assert not server.seen
+
+
+def test_neither_a_developer_message_nor_the_order_of_rows_reaches_the_judge(server):
+    hidden = {"role": "developer", "content": "SECRET"}
+    prompts = [[hidden, {"role": "user", "content": word}] for word in "ba"]
+    table = pd.DataFrame({"prompt": prompts, "response": "lovely"})
+    for rows in (table, table[::-1]):
+        grade(rows, judge=Judge(Endpoint(server.url, "j", workers=1), KIND))
+    assert server.seen[:4] == server.seen[4:] and "SECRET" not in json.dumps(server.seen)
+
+
+def test_a_sheet_is_a_seeded_sample_of_its_size(grades, tmp_path):
+    for name, seed in {"a": 0, "b": 0, "c": 2}.items():
+        write_sheet(grades, tmp_path / f"{name}.csv", size=3, seed=seed)
+    a, b, c = (list(pd.read_csv(tmp_path / f"{name}.csv")["id"]) for name in "abc")
+    assert len(a) == 3 and a == b != c
+
+
+def test_every_setting_reaches_the_server_and_its_thinking_comes_back(server):
+    server.instead = lambda _: reply("Hi", reasoning_content="Hm")
+    for seed in (0, 1):
+        made = Endpoint(server.url, "j").generate(
+            ["a"], top_p=0.5, template_args={"x": 1}, seed=seed
+        )
+    first, second = server.seen
+    assert (first["top_p"], first["chat_template_kwargs"]) == (0.5, {"x": 1})
+    assert first["seed"] != second["seed"]
+    assert made.table["response"].item() == "<think>Hm</think>Hi"

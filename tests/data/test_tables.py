@@ -97,6 +97,8 @@ def test_each_saved_form_gives_the_cells_as_written(read, name):
 def test_a_workbook_is_read_from_its_first_table_below_its_title(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         pd.DataFrame(columns=["A cover"]).to_excel(book, sheet_name="cover", index=False)
+        pd.DataFrame({"old": [1, 2]}).to_excel(book, sheet_name="hidden")
+        book.sheets["hidden"].sheet_state = "hidden"
         typed = pd.DataFrame(RECORDS).astype({"weight": float})
         typed.to_excel(book, sheet_name="items", index=False, startrow=1, startcol=1)
         book.sheets["items"]["B1"] = "My prompts"
@@ -332,9 +334,12 @@ def test_an_empty_label_is_refused_by_row(empty):
         labels(column("a", empty), "c")
 
 
-def test_numbers_take_either_decimal_mark():
+def test_numbers_take_either_decimal_mark(caplog):
     assert numbers(column("0,5", "1,234", "\u22122", "1e3"), "c").tolist() == [0.5, 1.234, -2, 1e3]
     assert numbers(column(0.1, "1.234", 3), "c").tolist() == [0.1, 1.234, 3]
+    assert not caplog.text
+    assert numbers(column("1.234", "3"), "c").tolist() == [1.234, 3]
+    assert "read as a decimal point" in caplog.text
 
 
 @pytest.mark.parametrize("bad", ["1,234", "1,234.5", "1 234", "1_0", "nan", "1e999", "5%", "n/a"])

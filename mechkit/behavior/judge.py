@@ -132,7 +132,8 @@ class Judge:
             except FixedTemperature:
                 notice("The judge takes only a temperature of 1, so its verdicts are sampled.")
                 return self.model.generate(questions, temperature=1.0, **settings)
-        return generate(self.model, questions, chat=True, **settings)
+        # A reply that spells out the template's tokens must not close the judge's turn.
+        return generate(self.model, questions, chat=True, literal=True, **settings)
 
 
 def read_verdict(answers: Sequence[str]) -> str:

@@ -6,25 +6,26 @@ import numpy as np
 import pandas as pd
 
 from mechkit.behavior.items import Items
-from mechkit.behavior.scores import LITTLE_MASS, Scores, resampled_metrics
-from mechkit.stats import LEVEL, bootstrap_interval, holm, sign_flip
+from mechkit.behavior.metrics import terms_of
+from mechkit.behavior.scores import LITTLE_MASS, Scores
+from mechkit.stats import LEVEL, holm, mean_interval, sign_flip
+from mechkit.stats.bounds import share_interval, wilson
 from mechkit.stats.groups import group_sums
 
 
 class Runs:
     """The scores of one table of items under several prompts or models.
 
-    Every quantity is a weighted sum of the runs: `weights[k]` belongs to run k. All runs are
-    resampled together, so what makes an item hard in all of them cancels.
+    Every quantity is a weighted sum of the runs: `weights[k]` belongs to run k. The sum is taken
+    item by item, so what makes an item hard in all of them cancels.
     """
 
     def __init__(self, items: Items, scores: Sequence[Scores], seed: int) -> None:
         self.n_groups = len(set(items.groups))
         self.metrics = [*(("D", "M") if items.sides else ("margin",)), "accuracy", "top1", "mass"]
         self._scores, self._seed = scores, seed
-        draws = [resampled_metrics(items, run.table, run.by_pair, seed) for run in scores]
+        self._terms = [terms_of(items, run.table, run.by_pair) for run in scores]
         shares = [_shares(items, run.table) for run in scores]
-        self._draws = {name: np.stack([own[name] for own in draws]) for name in self.metrics}
         self._sums = {
             name: np.stack([group_sums(own[name], items.groups) for own in shares])
             for name in self.metrics
@@ -42,12 +43,22 @@ class Runs:
 
     def levels(self, labels: pd.DataFrame, weights: np.ndarray) -> pd.DataFrame:
         """`labels` with `metric, score, low, high`, for each row of `weights[label, run]`."""
-        parts = []
-        for name in self.metrics:
-            draws = _exact(weights @ self._draws[name])
-            low, high = bootstrap_interval(draws.T[1:], self.n_groups)
-            parts.append(labels.assign(metric=name, score=draws[:, 0], low=low, high=high))
+        parts = [labels.assign(metric=n, **self._estimates(n, weights)) for n in self.metrics]
         return pd.concat(parts, ignore_index=True)
+
+    def _estimates(self, name: str, weights: np.ndarray) -> dict[str, np.ndarray]:
+        runs = np.stack([own[name].values for own in self._terms])
+        values, groups = _exact(weights @ runs).T, self._terms[0][name].groups
+        score = _exact(values.mean(axis=0))
+        if runs.dtype == bool and (weights >= 0).all():
+            low, high = share_interval(values, groups)
+        else:
+            low, high = mean_interval(values, groups, seed=self._seed)
+            if runs.dtype == bool:
+                # That no item changed sides does not show that none would.
+                reach = wilson(0.0, self.n_groups)[1] * (np.ptp(values, axis=0) == 0)
+                low, high = low - reach, high + reach
+        return {"score": score, "low": low, "high": high}
 
     def effects(
         self, labels: pd.DataFrame, weights: np.ndarray, families: Sequence[object]

@@ -274,10 +274,7 @@ def _metrics(
 
 
 def _interval(values: np.ndarray, groups: np.ndarray, seed: int) -> tuple[Any, Any]:
-    """The bootstrap would call "none of ten" certain. There, Clopper and Pearson's exact bound."""
-    reach = 0.025 ** (1 / len(set(groups)))
-    if (values == 0).all():
-        return 0.0, 1 - reach
-    if (values == 1).all():
-        return reach, 1.0
-    return mean_interval(values, groups, seed=seed)
+    """Zeros and ones are a share, whose interval stays open at "none of ten"."""
+    return mean_interval(
+        values == 1 if np.isin(values, (0, 1)).all() else values, groups, seed=seed
+    )

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import sub
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from mechkit._messages import choose, progress
 from mechkit.behavior.items import Items
 from mechkit.data import Prompt
 from mechkit.hooks import Edit, HookedModel, bind, check_edits
-from mechkit.hooks.request import LogProbs, Request, Top, Write
+from mechkit.hooks.request import Logits, LogProbs, Request, Top, Write
 
 RULES = ("mean", "sum")
 
@@ -58,16 +60,52 @@ def measure(
     with progress("Scoring", len(items)) as advance:
         for row, prompt in enumerate(items.prompts):
             decisive = prompt.answers[0][len(prompt.stem) - len(prompt.tokens)]
+            runs = _runs(prompt.answers)
             for index in range(len(edit_sets)):
-                own = [next(answered) for _ in prompt.answers]
-                sums[index, row] = [sum(answers[0].tolist()) for answers in own]
-                top1[index, row] = own[0][1].tolist()[0][1][0] == decisive
+                for run in runs:
+                    own = next(answered)
+                    sums[index, row, run] = own[0].numpy().reshape(len(run), -1).sum(1, dtype=float)
+                    if len(own) > 1:
+                        top1[index, row] = own[1].tolist()[0][1][0] == decisive
             advance(1)
     return Measured(sums, lengths, top1)
 
 
+def margins_only(
+    model: HookedModel, items: Items, edit_sets: Sequence[Sequence[Edit]], rule: str
+) -> np.ndarray:
+    """`measure(...).margin(rule)`. Between two single tokens that needs no other token's logit."""
+    check_edits(model, [edit for edits in edit_sets for edit in edits])
+    single = np.array([len(own.answers[0]) == len(own.answers[1]) == 1 for own in items.prompts])
+    margins, some = np.empty((len(edit_sets), len(items))), items.subset(single)
+    if not single.all():
+        margins[:, ~single] = measure(model, items.subset(~single), edit_sets).margin(rule)
+    answered = model.run(
+        Request(prompt.tokens, bind(model, edits, prompt, row), (read,))
+        for row, prompt in zip(some.rows, some.prompts, strict=True)
+        for read in [Logits((len(prompt.tokens) - 1,) * 2, prompt.answers[0] + prompt.answers[1])]
+        for edits in edit_sets
+    )
+    with progress("Scoring", len(some)) as advance:
+        for row in np.flatnonzero(single):
+            margins[:, row] = [sub(*next(answered)[0].tolist()) for _ in edit_sets]
+            advance(1)
+    return margins
+
+
+@lru_cache(maxsize=16)
+def _runs(answers: tuple[tuple[int, ...], ...]) -> list[list[int]]:
+    """The answers that each run scores. Those that differ only in their last token share one."""
+    runs: dict[tuple[int, ...], list[int]] = {}
+    for index, answer in enumerate(answers):
+        runs.setdefault(answer[:-1], []).append(index)
+    return list(runs.values())
+
+
 def _requests(prompt: Prompt, writes: tuple[Write, ...]) -> Iterator[Request]:
     last, top = len(prompt.tokens) - 1, (Top(prompt.positions("decision")),)
-    for index, answer in enumerate(prompt.answers):
-        read = LogProbs(tuple(range(last, last + len(answer))), answer)
-        yield Request(prompt.tokens + answer[:-1], writes, (read, *(top if index == 0 else ())))
+    for run in _runs(prompt.answers):
+        answer = prompt.answers[run[0]]
+        tokens = tuple(token for index in run for token in prompt.answers[index])
+        read = LogProbs(tuple(range(last, last + len(answer))) * len(run), tokens)
+        yield Request(prompt.tokens + answer[:-1], writes, (read, *(top if run[0] == 0 else ())))

@@ -10,11 +10,10 @@ import pandas as pd
 from mechkit._messages import check_seed, choose
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, Measured, measure
+from mechkit.behavior.metrics import by_pair, terms_of
 from mechkit.data import Framing, TableLike, read_table
 from mechkit.hooks import Edits, HookedModel, as_edits, check_edits, edit_positions, load
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest, text_table
-from mechkit.stats.bootstrap import bootstrap_interval, bootstrap_weights
-from mechkit.stats.groups import group_codes
 
 LITTLE_MASS = 0.01
 
@@ -49,20 +48,16 @@ class Scores(Result):
             )
         taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
         table = items.table.rename(columns=taken).assign(**columns)
-        by_pair = _by_pair(items, margin)
-        n_groups = len(set(items.groups))
+        pairs = by_pair(items, margin)
         metrics = pd.DataFrame(
-            [
-                (name, draws[0], *bootstrap_interval(draws[1:], n_groups))
-                for name, draws in resampled_metrics(items, table, by_pair, seed).items()
-            ],
+            [(name, *own.estimate(seed)) for name, own in terms_of(items, table, pairs).items()],
             columns=["metric", "score", "low", "high"],
         )
         return cls(
             table=table,
             manifest=manifest,
             metrics=metrics,
-            by_pair=by_pair,
+            by_pair=pairs,
             groups=items.groups,
             sides=items.sides,
             rule=rule,
@@ -177,43 +172,3 @@ def score(
         seed=seed,
     )
     return Scores.of(prepared, measure(model, prepared, [edits])[0], manifest, rule, seed)
-
-
-def _by_pair(items: Items, margin: np.ndarray) -> pd.DataFrame:
-    rows = pd.DataFrame({"group": items.groups, "s": items.sign * margin, "right": margin > 0})
-    first, second = (
-        rows[items.sign == way].groupby(items.pairs[items.sign == way]) for way in (1, -1)
-    )
-    a, b = first["s"].mean(), second["s"].mean()
-    both = first["right"].all() & second["right"].all()
-    pairs = pd.DataFrame({"group": first["group"].first(), "D": a - b, "M": (a + b) / 2})
-    pairs = pairs.assign(both_right=both).dropna().astype({"group": int})
-    return pairs[pairs.index >= 0].reset_index(drop=True)
-
-
-def resampled_metrics(
-    items: Items, table: pd.DataFrame, by_pair: pd.DataFrame, seed: int
-) -> dict[str, np.ndarray]:
-    """Each metric on the items, and then on resamples of their groups that `seed` alone fixes."""
-    names, codes = np.unique(items.groups), group_codes(items.groups)
-    weights = np.vstack([np.ones(len(names)), bootstrap_weights(names, seed=seed)])
-
-    def mean(values: Any, groups: np.ndarray = codes) -> np.ndarray:
-        sums = np.bincount(groups, np.asarray(values, dtype=float), len(names))
-        with np.errstate(invalid="ignore"):  # a resample may miss a side
-            return (weights @ sums) / (weights @ np.bincount(groups, minlength=len(names)))
-
-    draws = {"accuracy": mean(table["correct"])}
-    draws |= {name: mean(table[name]) for name in ("margin", "top1", "mass")}
-    if items.sides:
-        on = {side: items.sign == way for side, way in zip(items.sides, (1, -1), strict=True)}
-        first, second = (mean(table["s"][own], codes[own]) for own in on.values())
-        draws |= {"D": first - second, "M": (first + second) / 2}
-        for side, own in on.items():
-            draws[f"accuracy on {side}"] = mean(table["correct"][own], codes[own])
-    if len(by_pair):
-        owners = np.searchsorted(names, by_pair["group"])
-        draws |= {name: mean(by_pair[name], owners) for name in ("D", "M", "both_right")}
-    for outcome in items.others:
-        draws[f"chose {outcome}"] = mean(table["choice"] == outcome)
-    return draws

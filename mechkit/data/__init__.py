@@ -22,7 +22,7 @@ from mechkit.data.tables import (
     read_table,
     select_rows,
 )
-from mechkit.data.templates import framing_difference
+from mechkit.data.templates import framing_difference, tell_framings
 from mechkit.data.texts import Content, as_text, cell_texts, row_texts, stack_texts
 
 __all__ = [
@@ -51,5 +51,6 @@ __all__ = [
     "select_rows",
     "shared_start",
     "stack_texts",
+    "tell_framings",
     "text_or_file",
 ]

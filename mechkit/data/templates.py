@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
+from itertools import combinations
 from typing import Any
 
 from jinja2 import TemplateError
 
-from mechkit._messages import MechkitError
+from mechkit._messages import MechkitError, notice
 
 Message = dict[str, Any]
 
@@ -124,6 +125,13 @@ def framing_difference(
         "every number. Run both alike. Many templates take a fixed date, as in "
         'template_args={"date_string": "1 Jan 2026"}.'
     )
+
+
+def tell_framings(*manifests: Mapping[str, Any]) -> None:
+    """Give notice if the captures that are about to be compared differ in that way."""
+    framings = [manifest.get("framing") for manifest in manifests]
+    if found := [said for pair in combinations(framings, 2) if (said := framing_difference(*pair))]:
+        notice(found[0])
 
 
 def _ending(message: Message, tag: str) -> Message:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError
 from mechkit.cache import Activations, Cell
-from mechkit.data import group_column, group_ids
+from mechkit.data import group_column, group_ids, tell_framings
 
 Position = str | int | None
 
@@ -21,6 +21,7 @@ def stack_of(acts: Activations, site: str | None, position: Position) -> list[Ce
 
 def shared_stack(a: Activations, b: Activations, site: str | None, at: Position) -> list[Cell]:
     """The cells that both conditions hold."""
+    tell_framings(a.manifest, b.manifest)
     first, second = stack_of(a, site, at), stack_of(b, site, at)
     if shared := [cell for cell in first if cell in second]:
         return shared

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from mechkit._messages import MechkitError, progress
+from mechkit._messages import MechkitError, check_seed, progress
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_mean, is_ragged
 from mechkit.geometry._cells import (
@@ -135,6 +135,7 @@ def divergence(
 
     At the model's last layer these compare what the model itself would say next.
     """
+    check_seed(seed)
     cells = shared_stack(acts_a, acts_b, SITE, position)
     at = cells[0][2]
     check_paired(acts_a, at, acts_b, at)

@@ -7,8 +7,9 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, notice
+from mechkit._messages import MechkitError, check_seed, choose, notice
 from mechkit.cache import Activations, Cell
+from mechkit.data import tell_framings
 from mechkit.geometry._cells import Position, check_paired, place_of, stack_of
 from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest, text_table
 from mechkit.results.models import model_name, other_model
@@ -72,7 +73,10 @@ def similarity(
     rows, so beyond `max_rows` a sample is used. A layer whose rows are all equal gives NaN.
     """
     choose(method, METHODS, "method")
+    check_seed(seed)
     other = acts_a if acts_b is None else acts_b
+    if not other_model(acts_a.model, other.model):
+        tell_framings(acts_a.manifest, other.manifest)
     cells_a, cells_b = stack_of(acts_a, site, position), stack_of(other, site, position)
     check_paired(acts_a, cells_a[0][2], other, cells_b[0][2])
     if acts_a.texts != other.texts and sorted(acts_a.texts) == sorted(other.texts):

@@ -1,12 +1,11 @@
 """`mk.run`: from a study file to its report."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mechkit.ladder.notices import Notices
 from mechkit.ladder.report import Report
 from mechkit.ladder.study_file import STUDIES, read_study, study_path
 
@@ -53,7 +52,7 @@ def run(
 
     options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
     options |= {"fast": fast, "remote": remote}
-    with each_notice_once():
+    with Notices() as notices:
         material = gather(path, declared)
         named = isinstance(model, str | Path)
         if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
@@ -61,7 +60,7 @@ def run(
         loaded: Callable[..., Any] = partial(load, **options)
         hooked = None if named else loaded(model, revision=revision)
         plan, second = plan_study(material, hooked or str(model), revision)
-        with open_steps(folder) as steps:
+        with open_steps(folder, notices) as steps:
             lab = Lab(hooked or loaded(model, revision=revision), plan, steps, loaded)
             with blame(path, "probe.site"):
                 lab.model.cells(declared.probe.site)
@@ -71,21 +70,3 @@ def run(
             report = make_report(lab, climb(lab, replica), replica)
             report.save(folder)
     return report
-
-
-@contextmanager
-def each_notice_once() -> Iterator[None]:
-    """The same items are prepared under each condition, and would repeat their notices."""
-    logger = logging.getLogger("mechkit")
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(said)
-        said.add(record.getMessage())
-        return len(said) > count
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)

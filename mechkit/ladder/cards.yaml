@@ -7,7 +7,7 @@
   place: &output The model's output, at each token of the phrases.
   normalization: &by_rule By the phrase's length under the rule `mean`; none under `sum`.
   aggregation: &by_item Mean over items. The group is the unit of inference.
-  uncertainty: &bootstrap A 95% interval from resampling whole groups.
+  uncertainty: &bootstrap A 95% interval from a studentized bootstrap of whole groups.
   units: Nats.
   output: "`scores.*`: the column `margin` of `table`, and its row of `metrics`."
   implementation: mechkit.behavior.Scores
@@ -23,7 +23,7 @@
   place: *output
   normalization: *by_rule
   aggregation: *by_item
-  uncertainty: *bootstrap
+  uncertainty: &wilson Wilson's 95% interval, for as many independent items as the groups amount to.
   units: &share A share, from 0 to 1.
   output: "`scores.*`: the column `correct` of `table`; the rows `accuracy` and `accuracy on SIDE` of `metrics`."
   implementation: mechkit.behavior.Scores
@@ -39,7 +39,7 @@
   place: The model's output, at the position `decision`.
   normalization: None.
   aggregation: *by_item
-  uncertainty: *bootstrap
+  uncertainty: *wilson
   units: *share
   output: "`scores.*`: the column `top1` of `table`, and its row of `metrics`."
   implementation: mechkit.behavior.measure
@@ -103,7 +103,7 @@
   place: *output
   normalization: *by_rule
   aggregation: *by_pair
-  uncertainty: *bootstrap
+  uncertainty: *wilson
   units: *share
   output: "`scores.*`: the column `both_right` of `by_pair`, and its row of `metrics`."
   implementation: mechkit.behavior.Scores
@@ -183,7 +183,7 @@
   place: Each site, layer and position of `probe`; by default every block's output at the prompt's last token, before the final norm.
   normalization: Each feature is standardized on the training rows.
   aggregation: Over held-out groups in five folds. Each fold picks its cell and penalty without them.
-  uncertainty: A 95% interval from resampling whole groups, and a permutation p corrected for the sweep.
+  uncertainty: A 95% interval from resampling whole groups, no narrower than Wilson's for the groups of the rarer class; and a permutation p corrected for the sweep.
   units: A probability; 0.5 is chance.
   output: "`probe`: `best`, and the column `score` of `table`."
   implementation: mechkit.probes.metrics.row_scores
@@ -199,7 +199,7 @@
   place: The edit falls on one block's output, at the position `intervention.at`.
   normalization: None. A direction keeps its natural length, which the strength multiplies.
   aggregation: Sum over the test items. The group is the unit of inference.
-  uncertainty: Sign flips of whole groups against zero and against a constant offset, and the rank among placebos.
+  uncertainty: Sign flips of whole groups against zero and against a constant offset, and the rank among placebos that had the same search.
   units: Items.
   output: "`intervention`: `evidence.net`, `confusion`, and the column `change` of `table`."
   implementation: mechkit.steering.evidence.net_corrections
@@ -214,7 +214,7 @@
   formula: Accuracy before minus accuracy after. The fixture gives its upper bound.
   place: The edit of rung 5, under the target's prompt.
   normalization: None.
-  aggregation: For each battery apart. The rows of a group count as if they moved together.
+  aggregation: For each side of each battery apart. The rows of a group count as if they moved together.
   uncertainty: One-sided 95% bounds from Tango's score test, which stay open when nothing flips.
   units: A share; the report gives points, which are hundredths.
   output: "`battery.*`: the columns `correct_before` and `correct_after`."
@@ -231,11 +231,11 @@
   place: The model's output at the prompt's last token, where the edit falls.
   normalization: None.
   aggregation: Mean and maximum over the lines.
-  uncertainty: None. It decides nothing.
+  uncertainty: None. The mean is held against the bound `specificity.kl`.
   units: Nats.
-  output: A note beside rung 6.
+  output: Rung 6's reason, and its list of neutral lines.
   implementation: mechkit.hooks.request.Divergence
   fixture: {given: {p: [0.5, 0.5], q: [0.9, 0.1]}, result: 0.510826}
   construct: How far the edit moves the model where it should do nothing.
   supports: Near 0, the edit leaves unrelated predictions alone.
-  does_not_support: Whether a large change is harmful.
+  does_not_support: That text under the bound is unharmed. Only the next token is compared.

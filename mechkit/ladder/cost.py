@@ -8,7 +8,8 @@ import numpy as np
 
 from mechkit.data import Prompt, shared_start
 from mechkit.ladder.plan import Plan
-from mechkit.steering.intervention import OTHER_DOSES, PLACEBOS_AT_EACH_DOSE
+from mechkit.steering.evidence import PLACEBOS
+from mechkit.steering.intervention import runs_needed
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
     unedited = sum((work_of(own, answered=False) for own in prompts.values()), Work())
     above = 1 - (np.mean(plan.edit_layers) + 1) / n_layers
 
-    def edited(some: Sequence[Prompt], times: int) -> Work:
+    def edited(some: Sequence[Prompt], times: float) -> Work:
         reads = times * sum(map(_read, some))
         return work_of(some) + Work(above * reads, reads)
 
@@ -65,9 +66,12 @@ def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
             "patch": len(study.conditions) - 1,
         }
         tried = len(plan.edit_layers) * sum(kinds[kind] for kind in edit.candidates)
-        judged = 1 + edit.placebos + len(OTHER_DOSES) * (1 + PLACEBOS_AT_EACH_DOSE)
+        choosing, judging = runs_needed(tried, plan.tune, edit.placebos)
         tune, test = (items.subset(half).prompts for half in (plan.tune, ~plan.tune))
-        work["intervention"] = edited(tune, tried) + edited(test, judged)
+        work["intervention"] = edited(tune, choosing / len(tune)) + edited(
+            test, judging / len(test)
+        )
+        work["link"] = edited(test, (1 + PLACEBOS) * (3 in study.rungs))
     if plan.batteries:
         work["batteries"] = sum((edited(own.prompts, 1) for own in plan.batteries.values()), Work())
     return work

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from mechkit.ladder.material import Material
 from mechkit.ladder.plan import Plan, contents_of
 from mechkit.ladder.rungs.behavior import Margins
 from mechkit.ladder.rungs.representation import Successes
-from mechkit.ladder.steps import Steps
+from mechkit.ladder.steps import ModelNow, Source, Steps
 from mechkit.ladder.study import Study
 from mechkit.results import Result, new_manifest
 
@@ -148,8 +148,13 @@ class Lab:
             },
         }
 
-    def _keyed(self, name: str, inputs: Any) -> tuple[str, Any]:
-        return self.prefix + name, [self.model.describe(), self.study.seed, inputs]
+    def _keyed(self, name: str, inputs: Any) -> tuple[str, Source]:
+        return self.prefix + name, Source(self._model_now, [self.study.seed, inputs])
+
+    @cached_property
+    def _model_now(self) -> ModelNow:
+        # Some changes, such as a sliding window, show only late in a prompt.
+        return ModelNow(self.model, max((own.stem for own in self.plan.target.prompts), key=len))
 
     def _score_together(self, steps: dict[str, Items]) -> list[Scores]:
         """Score the same prompts with several sets of answers, running each prompt once."""
@@ -157,6 +162,8 @@ class Lab:
         keyed = {name: self._keyed(name, [contents_of(own), rule]) for name, own in steps.items()}
         due = [name for name in steps if not self.steps.has(*keyed[name])]
         if due:
+            for name in due:  # `measure` sees only the first's
+                steps[name].join.run(self.model)
             by_row = zip(*(steps[name].prompts for name in due), strict=True)
             prompts = [prompt for own in by_row for prompt in own]
             rows = np.repeat(steps[due[0]].rows, len(due))

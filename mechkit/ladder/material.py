@@ -245,8 +245,8 @@ def _battery(path: Path, name: str, file: Path) -> pd.DataFrame:
         table = read_table(file)
         row_texts(table, "prompt")
         answers = {column: cell_texts(table, column) for column in ("answer", "wrong")}
-        group = {"group": labels(table, "group")} if has_column(table, "group") else {}
-        return pd.DataFrame({"prompt": table[find_column(table, "prompt")], **answers, **group})
+        more = {name: labels(table, name) for name in ("group", "side") if has_column(table, name)}
+        return pd.DataFrame({"prompt": table[find_column(table, "prompt")], **answers, **more})
 
 
 def _lines(path: Path, file: Path) -> list[str]:

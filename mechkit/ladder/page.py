@@ -1,6 +1,7 @@
-"""report.html: one page that needs no network and runs no script."""
+"""report.html: one page that needs no network, for a reader who has never used mechkit."""
 
 import base64
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -10,38 +11,67 @@ import pandas as pd
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from mechkit.ladder import wording
 from mechkit.ladder.cards import cards
-from mechkit.ladder.verdict import limits
+from mechkit.ladder.claims import QUESTIONS, limits
 from mechkit.results.text import cell_text, plain, shorten, visible, visible_lines
 
 if TYPE_CHECKING:
     from mechkit.ladder.report import Report
 
-ROWS_SHOWN = 1000
+PARTS = Path(__file__).parent / "page_parts"
+ROWS_SHOWN = 2000
 LONGEST_CELL = 400
+LONGEST_EXAMPLE = 130
+REPLIES = {
+    "supported": "Yes",
+    "not_supported": "Not shown",
+    "not_testable": "Cannot tell",
+    "not_run": "Not run",
+}
+# Columns whose cells are mechkit's own names. Any other text is the user's, and stays as it is.
+NAMED = {
+    "metric": wording.name,
+    "verdict": wording.name,
+    "by": wording.name,
+    "name": wording.places,
+}
 
 
 def render_page(report: "Report") -> str:
     """The page. Whatever text the study or the model gave is escaped."""
     pages = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
+        loader=FileSystemLoader(PARTS),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     pages.filters |= {"cells": _cells, "code": _code, "image": _image, "lines": visible_lines}
+    pages.filters |= {"worded": _worded, "brief": lambda text: shorten(text, LONGEST_EXAMPLE)}
     ran = {rung.number for rung in report.rungs if rung.verdict != "not_run"}
+    script = (PARTS / "report.js").read_text(encoding="utf-8")
     return pages.get_template("report.html.jinja").render(
         report=report,
         manifest=report.manifest,
         study=report.manifest["study"],
-        rows=list(report.table.itertuples()),
+        questions=QUESTIONS,
+        replies=REPLIES,
+        exploratory=list(report.table["exploratory"]),
+        example=report.items.iloc[0],
         limits=limits(report.rungs),
         cards=[card for card in cards() if card.rung in ran],
         record=json.dumps(plain(report.manifest), indent=2, ensure_ascii=False),
         rows_shown=ROWS_SHOWN,
+        style=Markup((PARTS / "report.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _worded(table: pd.DataFrame) -> pd.DataFrame:
+    cells = {column: table[column].map(say) for column, say in NAMED.items() if column in table}
+    return table.assign(**cells).rename(columns=lambda column: wording.name(str(column)))
 
 
 def _cells(table: pd.DataFrame) -> list[tuple[Any, ...]]:

@@ -20,10 +20,11 @@ from mechkit.hooks import HookedModel
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
 from mechkit.ladder.material import Material, blame
-from mechkit.steering._steer import _tune_rows as tune_rows
+from mechkit.steering._steer import tune_rows
 from mechkit.steering.intervention import check_design
 
 LAYERS_TRIED = 5
+MOST_ANSWERS = 4  # that a battery may choose among, for each to count as a side
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,15 @@ class Plan:
         """The items under the target and the first verbalizer, which rungs 3 to 5 use."""
         return self.items[self.material.study.target][0]
 
+    def battery_sides(self, battery: str) -> dict[str, np.ndarray]:
+        """The rows of each side: by the column `side`, or by which of a few answers is right."""
+        table = self.material.batteries[battery]
+        few = table["answer"].nunique() <= MOST_ANSWERS and set(table["answer"]) >= {
+            *table["wrong"]
+        }
+        sides = np.array(table.get("side", table["answer"] if few else [""] * len(table)))
+        return {str(side): sides == side for side in dict.fromkeys(sides)}
+
 
 def plan_study(
     material: Material, model: str | HookedModel, revision: str | None = None
@@ -156,7 +166,7 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
     if 5 in study.rungs:
         with blame(path, "items"):
             tune = tune_rows(target, study.seed)
-            check_design(target, tune, study.intervention.placebos)
+            check_design(target, tune, study.intervention.placebos, searched=True)
     groups = np.random.default_rng(study.seed).permutation(np.unique(target.groups))
     audited = np.isin(target.groups, groups[: study.audit.groups if 2 in study.rungs else 0])
 
@@ -196,7 +206,8 @@ def side_items(
 ) -> Items:
     """One of rung 6's batteries under one condition."""
     with blame(material.path, f"specificity.batteries.{battery}"):
-        table = material.batteries[battery]
+        # A battery's sides are only counted apart. They need not be two, nor matched.
+        table = material.batteries[battery].drop(columns="side", errors="ignore")
         return prepare(cast(HookedModel, model), table, **material.framings[condition])
 
 

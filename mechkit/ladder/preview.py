@@ -23,13 +23,13 @@ from mechkit.data import (
     read_table,
     stack_texts,
 )
-from mechkit.ladder._run import each_notice_once
 from mechkit.ladder.cost import Work, work_of, work_of_study
 from mechkit.ladder.material import gather
+from mechkit.ladder.notices import Notices
 from mechkit.ladder.plan import Blueprint, Plan, plan_study
 from mechkit.ladder.rungs.behavior import design_gaps
-from mechkit.ladder.rungs.mechanism import groups_for
 from mechkit.ladder.rungs.representation import FEWEST_GROUPS
+from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.study_file import read_study, study_path
 from mechkit.ladder.verdict import too_few_groups
 from mechkit.results import text_table
@@ -44,7 +44,7 @@ def preview_study(path: Path, model: str | None = None, revision: str | None = N
     study = read_study(path)
     if model is None:
         model, revision = study.model, revision or study.revision
-    with each_notice_once():
+    with Notices():
         plan, _ = plan_study(gather(path, study), model, revision)
     known, items = Blueprint.of(model, revision), plan.target
     sides = f", on the sides {' and '.join(items.sides)}" * bool(items.sides)
@@ -109,7 +109,11 @@ def _needs(plan: Plan) -> list[str]:
     tests = 2 * len(plan.material.verbalizers) * (1 + bool(plan.target.sides))
     gaps = design_gaps(study.target, paraphrases, study.named("control"), plan.lengths, total)
     axes = [*study.families, *paraphrases]
-    sizes = {name: len(set(items.groups)) for name, items in plan.batteries.items()}
+    sizes = [
+        len(set(items.groups[rows]))
+        for name, items in plan.batteries.items()
+        for rows in plan.battery_sides(name).values()
+    ]
     needs = {
         1: f"Needs {_fewest(tests)} groups at the very least, and has {total:,}.",
         2: f"Not testable. {' '.join(gaps)}" if gaps else "Has a paraphrase and a matched control.",
@@ -123,8 +127,8 @@ def _needs(plan: Plan) -> list[str]:
     if sizes:
         margin = study.specificity.margin
         needs[6] = (
-            f"A margin of {100 * margin:g} points needs about {groups_for(margin):,} groups in "
-            f"each battery. The smallest has {min(sizes.values()):,}."
+            f"A margin of {100 * margin:g} points needs about {groups_for(margin, len(sizes)):,} "
+            f"groups on each side of each battery. The smallest has {min(sizes):,}."
         )
     return [f"Rung {rung}: {need}" for rung, need in needs.items() if rung in study.rungs]
 

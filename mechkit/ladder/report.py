@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar, get_args
 
@@ -13,6 +13,7 @@ from mechkit.ladder.verdict import Rung, Verdict, height
 from mechkit.results import Axis, Chart, Result, Scatter, Series
 from mechkit.results.files import replace_file
 from mechkit.results.text import plain, visible
+from mechkit.stats import RULES
 
 PAGE, VERDICTS = "report.html", "verdicts.json"
 LINE = 100
@@ -40,8 +41,36 @@ class Report(Result):
 
     @property
     def verdicts(self) -> list[dict[str, object]]:
-        """What verdicts.json holds."""
-        return plain(self.table[["rung", "name", "verdict", "reason"]])
+        """What verdicts.json holds: `rung`, `name`, `verdict`, `reason`, `borderline`, `warnings`
+        and the edition of the `rules`; and for rung 5, the `link` to the probe."""
+        return [
+            {
+                "rung": rung.number,
+                "name": rung.name,
+                "verdict": rung.verdict,
+                "reason": rung.reason,
+                "borderline": bool(rung.borderline),
+                "warnings": list(rung.warnings),
+                **({"link": asdict(rung.link)} if rung.link else {}),
+                "rules": self.rules,
+            }
+            for rung in self.rungs
+        ]
+
+    @property
+    def rules(self) -> int:
+        """The edition of the rules that judged this study."""
+        return self.manifest.get("rules", 1)
+
+    @property
+    def outdated(self) -> str:
+        """A caution, if the rules have been mended since."""
+        if self.rules >= RULES:
+            return ""
+        return (
+            f"This study was judged by rules {self.rules}, under which rungs 4 to 6 could be "
+            f"supported by luck. Run it again to have it judged by rules {RULES}."
+        )
 
     def save(self, folder: str | Path) -> Path:
         """As for any result, with report.html and verdicts.json."""
@@ -56,14 +85,17 @@ class Report(Result):
 
     def to_json(self) -> str:
         """The claim, the verdicts and the manifest. The steps hold the rest."""
-        fields = ("kind", "claim", "height", "looks", "table", "criteria", "manifest")
-        return json.dumps(plain({name: getattr(self, name) for name in fields}))
+        fields = ("kind", "claim", "height", "looks", "rules", "table", "criteria", "manifest")
+        return json.dumps(plain({name: getattr(self, name) for name in (*fields, "verdicts")}))
 
     def summary(self) -> str:
-        lines = [_wrapped(self.claim), ""]
-        for row in self.table.itertuples():
-            verdict = row.verdict.replace("_", " ") + " (exploratory)" * row.exploratory
-            lines += [f"{row.rung} {row.name}: {verdict}", _wrapped(row.reason, "  ")]
+        lines = [*map(_wrapped, filter(None, [self.claim, self.outdated])), ""]
+        for rung, exploratory in zip(self.rungs, self.table["exploratory"], strict=True):
+            marks = ["borderline"] * bool(rung.borderline) + ["exploratory"] * exploratory
+            verdict = rung.verdict.replace("_", " ") + f" ({', '.join(marks)})" * bool(marks)
+            said = [rung.reason, *([f"Link: {rung.link.reason}"] if rung.link else [])]
+            said += [f"Warning: {own}" for own in rung.warnings if own not in rung.reason]
+            lines += [f"{rung.number} {rung.name}: {verdict}", *(_wrapped(s, "  ") for s in said)]
         lines += ["", "Falsification criteria:"] * bool(len(self.criteria))
         lines += [
             _wrapped(f"{row.outcome}: {row.says} {row.detail}", "  ")

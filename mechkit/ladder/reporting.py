@@ -8,12 +8,15 @@ import pandas as pd
 
 from mechkit.behavior.scorers import describe_scorer
 from mechkit.data import as_text, cell_texts, labels
+from mechkit.ladder import wording
+from mechkit.ladder.claims import claim
 from mechkit.ladder.lab import Lab
 from mechkit.ladder.report import PAGE, VERDICTS, Report
 from mechkit.ladder.study import Criterion
-from mechkit.ladder.verdict import Rung, claim, height
+from mechkit.ladder.verdict import Rung, height
 from mechkit.results import new_manifest
 from mechkit.results.folder import FILES
+from mechkit.stats import RULES
 
 OUTCOMES = {"supported": "not met", "not_supported": "met"}
 
@@ -26,6 +29,7 @@ def make_report(lab: Lab, rungs: Sequence[Rung], replica: Lab | None = None) -> 
             "name": rung.name,
             "verdict": rung.verdict,
             "reason": rung.reason,
+            "borderline": bool(rung.borderline),
             "exploratory": rung.number > height(rungs) + 1 and rung.verdict != "not_run",
         }
         for rung in rungs
@@ -56,8 +60,13 @@ def _decide(criterion: Criterion, rungs: Sequence[Rung], lab: Lab) -> tuple[str,
         values = values - scores.get_group(criterion.minus).to_numpy()
         what += f' minus "{criterion.minus}"'
     met = values > criterion.above if criterion.below is None else values < criterion.below
-    listed = ", ".join(f"{value:.3g}" for value in values) + " by verbalizer" * (len(values) > 1)
-    return "met" if met.any() else "not met", f"{criterion.metric} of {what} is {listed}."
+    listed = ", ".join(f"{value:.3g}" for value in values) + " (by answer words)" * (
+        len(values) > 1
+    )
+    return (
+        "met" if met.any() else "not met",
+        f"For {what}, {wording.name(str(criterion.metric))} is {listed}.",
+    )
 
 
 def _items(lab: Lab) -> pd.DataFrame:
@@ -99,6 +108,7 @@ def _manifest(lab: Lab, replica: Lab | None) -> dict[str, Any]:
         judge=grades and grades.manifest["judge"],
         activations=lab.captured(),
         seed=study.seed,
+        rules=RULES,
         steps={name: result.manifest["step"] for name, result in steps.used.items()},
         redone=steps.redone,
         folder=str(steps.folder),

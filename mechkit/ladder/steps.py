@@ -1,25 +1,58 @@
 """A study's folder: each step is a saved result, kept for as long as its inputs stay the same."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from mechkit._messages import MechkitError, notice
+from mechkit.hooks import HookedModel
 from mechkit.hooks.identity import digest
+from mechkit.ladder.notices import Notices
 from mechkit.ladder.report import PAGE, VERDICTS
 from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, take_lock, writing
 from mechkit.results.folder import RESULT, read_result
 from mechkit.results.manifest import FORMAT
 from mechkit.results.text import plain
+from mechkit.stats import RULES
 
 LOOKS = "looks.json"
 
 R = TypeVar("R", bound=Result)
+
+
+class ModelNow:
+    """A model as it stands in this run, with a trial on one of the study's own prompts."""
+
+    def __init__(self, model: HookedModel, tokens: Sequence[int]) -> None:
+        self._model = model
+        self.record = plain(model.record(tokens))
+        self._known = {digest(self.record): True}
+
+    def repeats(self, record: dict[str, Any]) -> bool:
+        """Whether it gives the numbers that it gave when `record` was made."""
+        if (key := digest(record)) not in self._known:
+            self._known[key] = not self._model.changes_since(record)
+        return self._known[key]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """All that a step's result depends on."""
+
+    model: ModelNow
+    inputs: Any
+
+    @cached_property
+    def key(self) -> str:
+        # A trial's last digits differ between machines, so it is compared and not hashed.
+        named = self.model.record["model"] | {"behavior": None}
+        return digest(plain([version("mechkit"), RULES, named, self.inputs]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,27 +60,36 @@ class Steps:
     """`used` lists the steps of this run; `redone`, those that were not found ready."""
 
     folder: Path
+    notices: Notices = field(default_factory=Notices)
     used: dict[str, Result] = field(default_factory=dict)
     redone: list[str] = field(default_factory=list)
 
-    def get(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
-        """The result saved under `name` if it was made from these inputs, else a new one."""
-        if not self.has(name, inputs):
+    def get(self, name: str, source: Source, compute: Callable[[], R]) -> R:
+        """The result saved under `name` if this source would give it again, else a new one."""
+        if not self.has(name, source):
             check_destination(self.folder / name)
+            before = len(self.notices.heard)
             result = compute()
-            result = replace(result, manifest={**result.manifest, "step": _key(inputs)})
+            record = {
+                "step": source.key,
+                "trial": source.model.record,
+                "notices": [*dict.fromkeys(self.notices.heard[before:])],
+            }
+            result = replace(result, manifest={**result.manifest, **record})
             result.save(self.folder / name)
             self.used[name] = result
             self.redone.append(name)
         return cast(R, self.used[name])
 
-    def has(self, name: str, inputs: Any) -> bool:
-        """Whether the step is done. Within one run, a name has one set of inputs."""
-        if name not in self.used and (saved := self._saved(self.folder / name, _key(inputs))):
+    def has(self, name: str, source: Source) -> bool:
+        """Whether the step is done. Within one run, a name has one source."""
+        if name not in self.used and (saved := self._saved(self.folder / name, source)):
             self.used[name] = saved
+            for message in saved.manifest.get("notices", ()):
+                notice(message)
         return name in self.used
 
-    def _saved(self, folder: Path, key: str) -> Any:
+    def _saved(self, folder: Path, source: Source) -> Any:
         if not (folder / RESULT).is_file():
             return None
         try:
@@ -55,7 +97,8 @@ class Steps:
         except MechkitError as error:
             notice(f"A step is redone, since it cannot be read. {error}")
             return None
-        return result if result.manifest.get("step") == key else None
+        same = result.manifest.get("step") == source.key
+        return result if same and source.model.repeats(result.manifest["trial"]) else None
 
     def looks(self) -> list[dict[str, Any]]:
         """Each different intervention that has been judged on a test split in this folder."""
@@ -84,7 +127,7 @@ class Steps:
 
 
 @contextmanager
-def open_steps(folder: Path) -> Iterator[Steps]:
+def open_steps(folder: Path, notices: Notices) -> Iterator[Steps]:
     """Hold `folder` for one run."""
     check_destination(folder)
     for name in (PAGE, VERDICTS):
@@ -95,13 +138,9 @@ def open_steps(folder: Path) -> Iterator[Steps]:
         busy = f"Another study is running in {folder}. Wait for it, or choose another folder."
         lock = take_lock(folder / ".running", busy=busy)
     with lock:
-        steps = Steps(folder)
+        steps = Steps(folder, notices)
         steps.looks()  # a damaged record is refused before the work, not after it
         yield steps
-
-
-def _key(inputs: Any) -> str:
-    return digest(plain([version("mechkit"), inputs]))
 
 
 def _kinds(base: type[Result]) -> dict[str, type]:

@@ -163,7 +163,7 @@ class Intervention(Section):
     layers: Layers | None = None
     strengths: Annotated[tuple[float, ...], LIST, DISTINCT, Field(min_length=1)] = (1.0, 2.0, 4.0)
     at: Literal["last", "decision"] = "last"
-    placebos: int = Field(default=39, ge=39, le=9999)
+    placebos: int = Field(default=39, ge=19, le=9999)
 
 
 class Audit(Section):
@@ -198,6 +198,7 @@ class Specificity(Section):
     """Rung 6. `batteries` replaces built-in batteries, by name, or adds to them."""
 
     margin: float = Field(default=0.10, gt=0, lt=1)
+    kl: float = Field(default=1.0, gt=0)
     batteries: dict[Name, File] = {}
     neutral_file: File | None = None
 
@@ -229,6 +230,7 @@ class Study(Section):
 
     title: str = ""
     hypothesis: str = ""
+    task: str = ""
     interpretation: str = ""
     falsified_if: tuple[Criterion, ...] = ()
 

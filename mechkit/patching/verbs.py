@@ -88,6 +88,7 @@ def patch(
         (run := Paths(tuple(receivers))).check(model, setup, grid.site, window)
 
     patches = [grid.cells(entry) for entry in grid.entries()]
+    made.join.run(model)
     raw = _sweep(patcher, patches, run, workers, scheduler)
     settings: dict[str, Any] = {
         "site": grid.site,
@@ -146,6 +147,7 @@ def patch_cells(
     patcher = _patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
     patcher.top = single.TOP_TOKENS
     chosen = checked_cells(patcher.model, patcher.pairs.pairs, given)
+    patcher.pairs.join.run(patcher.model)
     return single.run_patch(patcher, chosen, next(iter(patcher.setup.metrics)), control=control)
 
 

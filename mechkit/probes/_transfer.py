@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from mechkit._messages import progress
 from mechkit.cache import Activations
+from mechkit.data import tell_framings
 from mechkit.probes.design import Columns, Design, Question, plan
 from mechkit.probes.domains import Domain, find_domains, shared_cells
 from mechkit.probes.learner import Learner, report_unconverged
@@ -53,6 +54,8 @@ def transfer(
 
     given = acts if isinstance(acts, Mapping) else {"acts": acts}
     sources = {str(name): as_activations(source) for name, source in given.items()}
+    if not align:
+        tell_framings(*(source.manifest for source in sources.values()))
     learner = Learner.of(
         kind, penalties=penalties, permutations=permutations, seed=seed, device=device
     )
@@ -99,7 +102,7 @@ def transfer(
             blocked = alike[home] or alike[away] or scores.shape[1] == 1
             runs.append(np.where(blocked, np.nan, scores))
     columns = ["train", "test", "site", "layer", "position", "metric", "score", "low", "high"]
-    by_key = np.moveaxis(runs, 0, -1)
+    by_key = np.stack(runs, axis=-1)
     observed, nulls = by_key[0, 0], by_key[:, 1:]
     best = nulls[..., ~np.isnan(observed)].max(-1, initial=-np.inf)
     table = pd.DataFrame(entries, columns=columns).assign(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mechkit._messages import MechkitError, choose, notice
+from mechkit._messages import MechkitError, check_seed, choose, notice
 from mechkit.probes.target import Target
 
 # The penalties to choose among, and how many permutations are affordable by default.
@@ -52,6 +52,7 @@ class Learner:
             raise MechkitError(
                 f"`permutations` is {count}. Give up to {MOST_PERMUTATIONS:,}, or 0 for no test."
             )
+        seed = check_seed(seed, bits=32)
         return cls(kind=kind, penalties=usual, permutations=count, seed=seed, device=device)
 
     def describe(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, notice
 from mechkit.cache import Activations, Cell
-from mechkit.data import is_ragged
+from mechkit.data import is_ragged, tell_framings
 from mechkit.probes.readout import Readout
 from mechkit.probes.sources import ARRAY
 from mechkit.probes.target import Target
@@ -81,6 +81,7 @@ def read(
 ) -> Readings:
     """Apply `readout`, whose sweep has the manifest `fitted`, to one cell of `acts`."""
     check_model(acts.model, fitted)
+    tell_framings(acts.manifest, fitted["capture"])
     held = ARRAY if acts.cells == [ARRAY] else cell
     x, offsets = acts.get(*held), acts.offsets(held[2])
     if x.shape[1] != len(readout.center):

@@ -55,7 +55,7 @@ def render(results: Sequence[Any], suffix: str, size: Size, wording: Wording) ->
         return csv_bytes(_stack([result.table for result in results]))
     chart = _reword(_join([result.chart() for result in results]), wording)
     if suffix == "html":
-        from mechkit.results.interactive import page
+        from mechkit.results.figure_page import page
 
         return page(chart, size).encode()
     from mechkit.results.paper import print_chart

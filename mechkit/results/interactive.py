@@ -1,4 +1,4 @@
-"""A chart in plotly, and as a page that needs no network."""
+"""A chart in plotly."""
 
 import html
 import math
@@ -12,21 +12,22 @@ from plotly.subplots import make_subplots
 from mechkit.results import scales
 from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Plot, Series
 from mechkit.results.scales import INK, MISSING, ColourScale, floats
-from mechkit.results.sizes import INCH, Size
 from mechkit.results.text import visible_lines
 
 # Sizes in pixels.
 WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 960, 300, 13, 16, 6.5
-PIXELS_PER_POINT = 96 / INCH
+HOVER_LETTERS = 34  # on a line, so that the box fits beside the pointer on a phone
 
-PAGE = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><title>{title}</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<style>body {{ font: 14px/1.5 system-ui, sans-serif; margin: 24px; color: #222; background: #fff }}
-h1 {{ font-size: 18px }} figure {{ margin: 0 }} figure > div {{ overflow-x: auto }}
-figcaption {{ max-width: 860px; white-space: pre-wrap }}</style></head>
-<body><h1>{title}</h1><figure>{figure}<figcaption>{caption}</figcaption></figure></body></html>
-"""
+# plotly checks a whole template for each figure, and its own are many times this size.
+_AXIS = {"showgrid": False, "zeroline": False, "showline": True, "linecolor": INK}
+_AXIS |= {"ticks": "outside", "automargin": True, "title": {"standoff": 15}}
+THEME: dict[str, Any] = {
+    "xaxis": _AXIS,
+    "yaxis": _AXIS,
+    "font": {"color": INK},
+    "title": {"x": 0.05},
+}
+THEME |= {"hoverlabel": {"align": "left"}}
 
 
 def escape(text: object) -> str:
@@ -35,28 +36,16 @@ def escape(text: object) -> str:
     return escaped.replace("$", "&#36;").replace("\n", "<br>")
 
 
-def page(chart: Chart, size: Size) -> str:
-    """A whole HTML page, with plotly's script inside it."""
-    figure = draw(Chart(chart.panels))
-    for side, length in (("width", size.width), ("height", size.height)):
-        if length:
-            figure.layout[side] = round(length * PIXELS_PER_POINT)
-    config = {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
-    return PAGE.format(
-        title=html.escape(visible_lines(chart.title)),
-        figure=figure.to_html(
-            full_html=False, include_plotlyjs=True, config=config, div_id="chart"
-        ),
-        caption=html.escape(visible_lines(chart.caption)),
-    )
+def columns_for(chart: Chart) -> int:
+    """Panels stand in pairs, unless one needs the width."""
+    return 2 if len(chart.panels) > 1 and max(map(_wanted_width, chart.panels)) < 340 else 1
 
 
-def draw(chart: Chart) -> go.Figure:
+def draw(chart: Chart, columns: int | None = None) -> go.Figure:
     """The chart's panels in a grid, with its title and caption."""
     panels, colour_scales = chart.panels, scales.colour_scales(chart.panels)
     ticks = [scales.tick_texts(panel.x) for panel in panels]
-    need = max(map(_wanted_width, panels))
-    columns = 2 if len(panels) > 1 and need < 340 else 1
+    need, columns = max(map(_wanted_width, panels)), columns or columns_for(chart)
     rows = math.ceil(len(panels) / columns)
     width = min(max(WIDTH, need + 220), 8000)
     below = 60 + LETTER * max((len(tick) for texts in ticks for tick in texts), default=0)
@@ -67,6 +56,7 @@ def draw(chart: Chart) -> go.Figure:
     figure = make_subplots(
         rows,
         columns,
+        figure=go.Figure(layout={"template": {"layout": THEME}}),
         subplot_titles=[escape(panel.title) or " " for panel in panels],
         horizontal_spacing=0.22 if colour_scales else 0.12,
         vertical_spacing=(below + 30) / inner if rows > 1 else 0,
@@ -89,22 +79,26 @@ def draw(chart: Chart) -> go.Figure:
         )  # fmt: skip
     top, bottom = 70 if chart.title else 40, below + LINE * len(caption) + 10
     return figure.update_layout(
-        template="simple_white",
         title={"text": escape(chart.title), "font_size": 16},
         width=width,
         height=inner + top + bottom,
         margin={"t": top, "b": bottom},
         barmode="overlay",  # the bars come already set apart
         legend={"x": 1.15 if colour_scales else 1.02},
+        modebar_remove=["sendChartToCloud"],
     )
+
+
+def text_width(panel: Panel) -> float:
+    """The width at which the text printed in a map's cells can be read; 0 if there is none."""
+    printed = panel.printed() if isinstance(panel, Heatmap) else []
+    lines = [line for row in printed for text in row for line in text.split("\n")]
+    return len(printed[0]) * LETTER * (max(map(len, lines)) + 2) if lines else 0
 
 
 def _wanted_width(panel: Panel) -> float:
     """The width at which every token, and the text of every cell, can be read."""
-    printed = panel.printed() if isinstance(panel, Heatmap) else []
-    if lines := [line for row in printed for text in row for line in text.split("\n")]:
-        return len(printed[0]) * LETTER * (max(map(len, lines)) + 2)
-    return TOKEN_PITCH * len(scales.tick_texts(panel.x)) if panel.x.tokens else 0
+    return text_width(panel) or TOKEN_PITCH * len(scales.tick_texts(panel.x)) * panel.x.tokens
 
 
 def _axis(axis: Axis, count: int = 0) -> dict[str, Any]:
@@ -130,23 +124,26 @@ def _hover(
     places: list[str], label: str, values: np.ndarray, source: Heatmap | Series
 ) -> list[str]:
     """For each value: where it is, what it is, its interval and any further text."""
-    label = escape(label)
-    texts = [f"{p}<br>{label}: {v:.4g}" for p, v in zip(places, values.flat, strict=True)]
+    texts = [f"{p}\n{label}: {v:.4g}" for p, v in zip(places, values.flat, strict=True)]
     if source.low is not None and source.high is not None:
         ends = zip(texts, floats(source.low).flat, floats(source.high).flat, strict=True)
         texts = [t if np.isnan(low) else f"{t} [{low:.4g}, {high:.4g}]" for t, low, high in ends]
     if source.hover is not None:
         more = np.asarray(source.hover, dtype=object).flat
-        texts = [f"{text}<br>{escape(extra)}" for text, extra in zip(texts, more, strict=True)]
-    return texts
+        texts = [f"{text}\n{extra}" for text, extra in zip(texts, more, strict=True)]
+    return [escape("\n".join(map(_wrapped, text.split("\n")))) for text in texts]
+
+
+def _wrapped(line: str) -> str:
+    return line if len(line) <= HOVER_LETTERS else textwrap.fill(line, HOVER_LETTERS)
 
 
 def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale) -> None:
     values = floats(panel.values)
     height, width = values.shape
-    xs = [escape(f"{panel.x.title} {text}") for text in scales.tick_texts(panel.x, width)]
-    ys = [escape(f"{panel.y.title} {text}") for text in scales.tick_texts(panel.y, height)]
-    hover = _hover([f"{y}<br>{x}" for y in ys for x in xs], panel.label, values, panel)
+    xs = [f"{panel.x.title} {text}" for text in scales.tick_texts(panel.x, width)]
+    ys = [f"{panel.y.title} {text}" for text in scales.tick_texts(panel.y, height)]
+    hover = _hover([f"{y}\n{x}" for y in ys for x in xs], panel.label, values, panel)
     text = np.array(hover, dtype=object).reshape(values.shape)
     colouring = _colouring(scale, figure.get_subplot(**place))
     figure.add_heatmap(z=values, hovertext=text, hoverinfo="text", **colouring, **place)
@@ -193,7 +190,7 @@ def _plot(figure: go.Figure, place: dict, panel: Plot, colours: dict[Series, str
 def _traces(panel: Plot, series: Series, colour: str, in_legend: bool) -> list[Any]:
     x, y = scales.points(series)
     ticks = dict(enumerate(scales.tick_texts(panel.x)))
-    places = [escape(f"{series.name}\n{panel.x.title} {ticks.get(v, f'{v:g}')}".strip()) for v in x]
+    places = [f"{series.name}\n{panel.x.title} {ticks.get(v, f'{v:g}')}".strip() for v in x]
     common = {
         "name": escape(series.name),
         "showlegend": in_legend,

@@ -3,10 +3,11 @@
 from mechkit.stats.bootstrap import bootstrap_interval, bootstrap_weights, mean_interval
 from mechkit.stats.bounds import loss_bounds
 from mechkit.stats.groups import split_half
-from mechkit.stats.significance import LEVEL, holm, rank_p, sign_flip, sign_flip_map
+from mechkit.stats.significance import LEVEL, RULES, holm, rank_p, sign_flip, sign_flip_map
 
 __all__ = [
     "LEVEL",
+    "RULES",
     "bootstrap_interval",
     "bootstrap_weights",
     "holm",

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from mechkit._messages import MechkitError, choose
+from mechkit._messages import MechkitError, check_seed, choose
 from mechkit.behavior import Items, prepare
 from mechkit.behavior.measure import RULES
 from mechkit.data import (
@@ -24,8 +24,9 @@ from mechkit.results import Direction
 from mechkit.stats import split_half
 from mechkit.steering.evidence import PLACEBOS
 from mechkit.steering.intervention import check_design, intervene
+from mechkit.steering.met import Met
 from mechkit.steering.outcome import Outcome
-from mechkit.steering.sweep import Grid, Met, answer_directions
+from mechkit.steering.sweep import Grid, answer_directions
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
@@ -65,8 +66,11 @@ def steer(
         layer: The layers to try. By default a direction's own, or five across the depth.
         edit: "add", "clamp", "project_out", "mean_ablate", "leace", a list of those, or "all".
         at, on: The tokens to edit, as for `mk.Add`.
+        placebos: How many sham edits the real one is ranked against. Where a setting is chosen,
+            each is the winner of the same search among random directions, and 19 are allowed.
     """
     choose(rule, RULES, "rule")
+    check_seed(seed)
     grid, table = Grid.parse(edit, strength, relative), read_table(items)
     model = load(model)
     directions = [] if direction is None else _placed(model, direction, layer)
@@ -85,8 +89,8 @@ def steer(
         **framing,
     )
     given = len(places) * len(grid) == 1
-    tune = np.zeros(len(prepared), dtype=bool) if given else _tune_rows(prepared, seed)
-    check_design(prepared, tune, placebos)
+    tune = np.zeros(len(prepared), dtype=bool) if given else tune_rows(prepared, seed)
+    check_design(prepared, tune, placebos, searched=(len(places) or 2) * len(grid) > 1)
     fitting = prepared if given else prepared.subset(tune)
     if direction is None:
         spread = [int(depth * model.n_layers) for depth in DEPTHS]
@@ -118,7 +122,7 @@ def _placed(
     if not directions or not all(isinstance(own, Direction) for own in directions):
         raise MechkitError(
             "Steering needs a Direction, or a list of them: from mk.direction, from a sweep's "
-            ".direction(), or from mechkit.results.Direction.of(vector, layer=...)."
+            ".direction(), or from mk.Direction.of(vector, layer=...)."
         )
     if not all(own.norm for own in directions):
         raise MechkitError("The direction is zero, so it would change nothing. Find another.")
@@ -129,7 +133,8 @@ def _placed(
     ]
 
 
-def _tune_rows(items: Items, seed: int) -> np.ndarray:
+def tune_rows(items: Items, seed: int) -> np.ndarray:
+    """Mark the rows that choices are made on: by a column `split`, or else half the groups."""
     if not has_column(items.table, "split"):
         if (count := len(set(items.groups))) < 3:
             raise MechkitError(

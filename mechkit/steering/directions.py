@@ -5,6 +5,7 @@ from scipy.linalg import svd
 
 from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations
+from mechkit.data import tell_framings
 from mechkit.results import Direction
 from mechkit.results.models import differences
 
@@ -31,13 +32,13 @@ def direction(
         raise MechkitError("A direction needs rows on both sides, and one side has none.")
     a, b = acts_a.get(*cell), acts_b.get(*cell)
     # Between two dtypes, the difference would hold their rounding.
-    if {"weights", "dtype"} & {*differences(acts_a.model, acts_b.model)} or a.shape[1] != b.shape[
-        1
-    ]:
+    changed = {"weights", "dtype"}.intersection(differences(acts_a.model, acts_b.model))
+    if changed or a.shape[1] != b.shape[1]:
         raise MechkitError(
             "The two sets of activations are from different models, and a direction belongs to "
             "one. Capture both with the same model, dtype and back end."
         )
+    tell_framings(acts_a.manifest, acts_b.manifest)
     vector = a.mean(axis=0, dtype=float) - b.mean(axis=0, dtype=float)
     if method == "pca":
         if not np.array_equal(acts_a.offsets(position), acts_b.offsets(position)):

@@ -1,25 +1,32 @@
 """Choose an intervention on some items, and judge it once on the others."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import product
+from functools import partial
+from itertools import islice, product
 
 import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError
 from mechkit.behavior import Confusion, Items, Measured, Scores, measure
-from mechkit.data import cell_texts
+from mechkit.behavior.measure import margins_only
 from mechkit.hooks import HookedModel
 from mechkit.results import new_manifest
-from mechkit.stats import LEVEL
-from mechkit.steering.controls import dosed, has_dose, placebo
-from mechkit.steering.evidence import PLACEBOS, choose, fit_offset, judge, net_corrections
+from mechkit.stats import LEVEL, RULES
+from mechkit.steering.doses import dosed, has_dose
+from mechkit.steering.evidence import FEWEST_PLACEBOS, PLACEBOS, judge, net_corrections
+from mechkit.steering.met import Met
+from mechkit.steering.offsets import answer_signs, fit_offsets
 from mechkit.steering.outcome import Candidate, Outcome
+from mechkit.steering.placebos import Edits, mismatched, shams
+from mechkit.steering.search import Marks, Race, race, runs_of
 
 MOST_PLACEBOS = 10_000
 OTHER_DOSES = (-1.0, 0.5, 2.0)
 PLACEBOS_AT_EACH_DOSE = 8  # these only draw a band; the test, at dose 1, uses them all
+LONG = 20_000  # runs of an item, past which the cost is told first
 CHANGES = np.array([["uncorrected", "corrected"], ["disrupted", "preserved"]])
 
 
@@ -29,7 +36,8 @@ def intervene(
     candidates: Candidate | Sequence[Candidate],
     *,
     tune: np.ndarray | None = None,
-    placebos: int = PLACEBOS,
+    placebos: int | Sequence[Sequence[Edits]] = PLACEBOS,
+    doses: Sequence[float] = OTHER_DOSES,
     rule: str = "mean",
     level: float = LEVEL,
     seed: int = 0,
@@ -37,37 +45,62 @@ def intervene(
     """Judge one candidate, or the best of a list, on the rows that `tune` does not mark.
 
     Of a list, the best has the most net corrections on the tune rows without lowering top-1
-    accuracy there. Fit the candidates' edits to those rows only.
+    accuracy there. Fit the candidates' edits to those rows only. Each placebo is the winner of
+    the same search among sham candidates: random ones, unless `placebos` lists them.
     """
     tune = np.zeros(len(items), dtype=bool) if tune is None else np.asarray(tune, dtype=bool)
-    given = candidates if isinstance(candidates, Candidate) else None
-    pool = [] if isinstance(candidates, Candidate) else list(candidates)
-    check_design(items, tune, placebos)
-    if not given and not (pool and tune.any()):
+    searched = not isinstance(candidates, Candidate)
+    pool = [candidates] if isinstance(candidates, Candidate) else list(candidates)
+    count = len(placebos) if isinstance(placebos, Sequence) else placebos
+    check_design(items, tune, count, searched=searched)
+    if searched and not (pool and tune.any()):
         raise MechkitError("Choosing needs candidates, and tune rows to choose on. Give both.")
-    test, chosen, sweep = items.subset(~tune), given, pd.DataFrame()
-    if tune.any():
-        tried = measure(model, items.subset(tune), [(), *(own.edits for own in pool)])
-    if pool:
-        chosen, sweep = _choice(pool, tried, rule)
+    _announce(runs_needed(len(pool) * searched, tune, count), len(pool), count)
 
-    edits = tuple(chosen.edits) if chosen else ()
-    rng = np.random.default_rng(seed)
-    shams = [placebo(edits, test.rows, test.groups, rng) for _ in range(placebos * bool(chosen))]
-    few = [edits, *shams[:PLACEBOS_AT_EACH_DOSE]]
-    doses = [dosed(own, dose) for dose, own in product(OTHER_DOSES, few) if has_dose(edits)]
-    measured = measure(model, test, [(), edits, *shams, *doses])
-    before, after, *others = measured.margin(rule)
+    def trial(rows: np.ndarray, sets: Sequence[Edits]) -> Marks:
+        measured = measure(model, items.subset(rows), sets)
+        return Marks(measured.margin(rule), measured.top1)
+
+    real = [tuple(own.edits) for own in pool]
+    chosen: Candidate | None = pool[0]
+    sweep = pd.DataFrame()
+    search = partial(race, trial, rows=np.flatnonzero(tune), seed=seed)
+    if searched:
+        (won,) = search([real])
+        sweep = _candidates(pool, won)
+        chosen = None if won.winner is None else pool[won.winner]
+    rivals: list[Edits] = []
+    if chosen:
+        if not isinstance(placebos, Sequence):
+            placebos = _random_pools(model, items, real, tune, count, seed)
+        winners = [own.winner for own in search(placebos)] if searched else [0] * count
+        # A sham search that finds nothing harmless does what the real one would: nothing.
+        rivals = [() if i is None else own[i] for own, i in zip(placebos, winners, strict=True)]
+
+    test, edits = items.subset(~tune), tuple(chosen.edits) if chosen else ()
+    doses = doses if has_dose(edits) else ()
+    banded = [i for i, own in enumerate(rivals) if not own or has_dose(own)][:PLACEBOS_AT_EACH_DOSE]
+    measured = measure(model, test, [(), edits, *(dosed(edits, dose) for dose in doses)])
+    marks = Marks(measured.margin(rule), measured.top1)
+    before, after = marks.margin[:2]
+    more = [dosed(rivals[index], dose) for dose, index in product(doses, banded)]
+    nulls = margins_only(model, test, [*rivals, *more], rule) if chosen else marks.margin[:0]
 
     evidence = offset = None
-    if items.shared_answers:
-        # With no tune rows the offset is fitted where it is scored, which only favours it.
-        signs = _answer_signs(items)
-        fitted = (tried[0].margin(rule), signs[tune]) if tune.any() else (before, signs)
-        offset = signs[~tune] * fit_offset(*fitted)
+    signs = answer_signs([prompt.answers for prompt in items.prompts], items.groups)
+    if chosen and signs.size:
+        # With no tune rows the offsets are fitted where they are scored, which only favours them.
+        fitted = (
+            margins_only(model, items.subset(tune), [(), edits], rule)
+            if tune.any()
+            else marks.margin
+        )
+        offsets = fit_offsets(fitted[0], fitted[1], signs[tune if tune.any() else ~tune])
+        offset = offsets @ signs[~tune].T
     if chosen:
-        nulls = np.array(others[:placebos])
-        evidence = judge(before, after, nulls, test.groups, offset=offset, level=level, seed=seed)
+        evidence = judge(
+            before, after, nulls[:count], test.groups, offset=offset, level=level, seed=seed
+        )
 
     manifest = new_manifest(
         "steer",
@@ -76,10 +109,12 @@ def intervene(
         edits=[edit.describe() for edit in edits],
         tune_rows=int(tune.sum()),
         judged_groups=len(set(test.groups)),
-        placebos=placebos,
+        placebos=count,
+        dose_placebos=len(banded),
         rule=rule,
         level=level,
         seed=seed,
+        rules=RULES,
     )
     on_side = {side: test.sign == way for side, way in zip(test.sides, (1, -1), strict=False)}
     return Outcome(
@@ -90,17 +125,25 @@ def intervene(
         confusion=Confusion.of(before > 0, after > 0),
         by_side={side: Confusion.of(before[on] > 0, after[on] > 0) for side, on in on_side.items()},
         metrics=_metrics(*(Scores.of(test, measured[i], manifest, rule, seed) for i in (0, 1))),
-        dose=_dose_response(measured, 2 + placebos, rule) if doses else pd.DataFrame({"dose": []}),
+        dose=_dose_response(marks, doses, nulls[[*banded, *range(count, len(nulls))]]),
         candidates=sweep,
     )
 
 
-def check_design(items: Items, tune: np.ndarray, placebos: int) -> None:
+def runs_needed(candidates: int, tune: np.ndarray, placebos: int) -> tuple[int, int]:
+    """How many times an item is run to choose among so many candidates, and then to judge."""
+    judged = 2 + placebos + len(OTHER_DOSES) * (1 + PLACEBOS_AT_EACH_DOSE)
+    chosen = (1 + placebos) * runs_of(candidates, int(tune.sum())) if candidates else 0
+    return chosen, judged * int((~tune).sum())
+
+
+def check_design(items: Items, tune: np.ndarray, placebos: int, *, searched: bool) -> None:
     """Refuse, before any work, a design whose verdict could not be trusted."""
-    if placebos < PLACEBOS:
+    if placebos < (FEWEST_PLACEBOS if searched else PLACEBOS):
         raise MechkitError(
-            f"{placebos} placebos are too few to test against. Use at least {PLACEBOS}, or score "
-            "an edit without controls: mk.score(model, items, edits=[...])."
+            f"{placebos} placebos are too few to test against. Use at least {PLACEBOS}, or "
+            f"{FEWEST_PLACEBOS} where a setting is chosen among several. To score an edit without "
+            "controls, use mk.score(model, items, edits=[...])."
         )
     if placebos > MOST_PLACEBOS:
         raise MechkitError(f"Each placebo runs every test item. Use at most {MOST_PLACEBOS:,}.")
@@ -113,49 +156,66 @@ def check_design(items: Items, tune: np.ndarray, placebos: int) -> None:
         raise MechkitError(f"Judging an edit needs at least 2 groups, not {count}. Add items.")
 
 
-def _choice(
-    pool: list[Candidate], tried: Measured, rule: str
-) -> tuple[Candidate | None, pd.DataFrame]:
-    margins, top1 = tried.margin(rule), tried.top1
-    best = choose(margins[0], margins[1:], top1_before=top1[0], top1_after=top1[1:])
-    table = _effects(tried, range(1, len(margins)), rule)
+def _announce(runs: tuple[int, int], candidates: int, placebos: int) -> None:
+    if sum(runs) > LONG:
+        search = f"{runs[0]:,} to choose among {candidates} settings, for the edit and again for "
+        search += f"each of {placebos} placebos, and "
+        print(
+            f"This takes {sum(runs):,} runs of an item from the edited layer on: "
+            f"{search * bool(runs[0])}{runs[1]:,} to judge.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _random_pools(
+    model: HookedModel, items: Items, pool: list[Edits], tune: np.ndarray, count: int, seed: int
+) -> list[list[Edits]]:
+    rng, fitting = np.random.default_rng(seed), items.subset(tune) if tune.any() else items
+    met = Met(model, fitting.prompts, [edit for edits in pool for edit in edits])
+
+    def donors() -> np.ndarray:
+        """By a row's place in the table that was prepared, as a patch finds its vectors."""
+        by_row = np.arange(items.rows.max() + 1)
+        by_row[items.rows] = items.rows[mismatched(items.groups, tune, rng)]
+        return by_row
+
+    return list(islice(shams(pool, met, donors, rng), count))
+
+
+def _candidates(pool: list[Candidate], won: Race) -> pd.DataFrame:
+    table = _effects(won.marks, range(1, 1 + len(pool)))
     table.insert(0, "name", [candidate.name for candidate in pool])
-    return None if best is None else pool[best], table.assign(chosen=table.index == best)
+    seen = (~np.isnan(won.marks.margin[1:])).sum(axis=1)
+    return table.assign(rows=seen, chosen=table.index == won.winner)
 
 
-def _effects(measured: Measured, sets: Sequence[int], rule: str) -> pd.DataFrame:
-    """A row for each of `sets`, compared with set 0, which has no edit."""
-    margins, top1 = measured.margin(rule), measured.top1.mean(axis=1)
-    confusions = [Confusion.of(margins[0] > 0, margins[i] > 0) for i in sets]
-    return pd.DataFrame(map(asdict, confusions))[["corrected", "disrupted"]].assign(
-        net=[confusion.net for confusion in confusions],
-        margin=margins[sets].mean(axis=1),
-        top1=top1[sets],
-        top1_change=top1[sets] - top1[0],
-    )
+def _effects(marks: Marks, sets: Sequence[int]) -> pd.DataFrame:
+    """A row for each of `sets`, compared on the rows that it saw with set 0, which has no edit."""
+    rows = []
+    for index in sets:
+        seen = ~np.isnan(marks.margin[index])
+        (before, after), top1 = marks.margin[[0, index]][:, seen], marks.top1[:, seen].mean(axis=1)
+        confusion = Confusion.of(before > 0, after > 0)
+        changes = {key: asdict(confusion)[key] for key in ("corrected", "disrupted")}
+        levels = {"margin": after.mean(), "top1": top1[index], "top1_change": top1[index] - top1[0]}
+        rows.append({**changes, "net": confusion.net, **levels})
+    return pd.DataFrame(rows)
 
 
-def _dose_response(measured: Measured, start: int, rule: str) -> pd.DataFrame:
-    """From `start` on, each of the other doses has a block of sets: the edit, then placebos."""
-    block = np.arange(1 + PLACEBOS_AT_EACH_DOSE)
-    blocks = {0.0: 0 * block, 1.0: 1 + block}
-    blocks |= {dose: start + i * len(block) + block for i, dose in enumerate(OTHER_DOSES)}
-    doses = sorted(blocks)
-    sets, margins = np.array([blocks[dose] for dose in doses]), measured.margin(rule)
-    nets = net_corrections(margins[0], margins[sets[:, 1:]])
-    table = _effects(measured, sets[:, 0].tolist(), rule)
-    table.insert(0, "dose", doses)
+def _dose_response(marks: Marks, others: Sequence[float], placebos: np.ndarray) -> pd.DataFrame:
+    """`marks` holds the doses 0, 1 and `others`. `placebos` has a block for each but the first."""
+    if not others:
+        return pd.DataFrame({"dose": []})
+    doses = np.array([0, 1, *others], dtype=float)
+    order = np.argsort(doses)
+    found = net_corrections(marks.margin[0], placebos).reshape(len(doses) - 1, -1)
+    nets = pd.DataFrame(np.vstack([0 * found[0], found])[order])
+    table = _effects(marks, order.tolist())
+    table.insert(0, "dose", doses[order])
     return table.assign(
         placebo_mean=nets.mean(axis=1), placebo_low=nets.min(axis=1), placebo_high=nets.max(axis=1)
     )
-
-
-def _answer_signs(items: Items) -> np.ndarray:
-    """Which of the two shared answers is right. A `side` column need not say that."""
-    if "verbalizer" in items.settings:
-        return items.sign
-    answers = np.array(cell_texts(items.table, items.settings["answer"]))
-    return np.where(answers == min(answers), 1, -1)
 
 
 def _rows(items: Items, measured: Measured, rule: str) -> pd.DataFrame:

@@ -47,7 +47,7 @@ class Outcome(Result):
     by_side: dict[str, Confusion]
     metrics: pd.DataFrame  # metric, then before and after, each with _low and _high
     dose: pd.DataFrame  # a row for each multiple of the edit; -1 is the negated direction
-    candidates: pd.DataFrame  # how each did on tune; empty if nothing was chosen there
+    candidates: pd.DataFrame  # how each did on the tune `rows` that it saw; empty without a search
 
     @property
     def edits(self) -> list[Edit]:
@@ -59,6 +59,28 @@ class Outcome(Result):
         """The direction of the first of them."""
         return self.edits[0].direction if self.chosen else None
 
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader should know, though it decides no check."""
+        if self.evidence is None:
+            return []
+        top1, found = self.metrics.set_index("metric").loc["top1"], []
+        if top1["after"] < top1["before"]:
+            found.append(
+                f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}: "
+                "the forced choice hides damage."
+            )
+        last = self.manifest["model"]["layers"] - 1
+        places = {(edit["site"], edit["layer"]) for edit in self.manifest["edits"]}
+        if all(site == "final_norm" or layer in (last, -1) for site, layer in places):
+            found.append("The edit sits at the last layer, where it acts as a bias on the logits.")
+        if len(self.candidates) > 1 and "rules" not in self.manifest:
+            found.append(
+                "Rules 1 judged this: the edit was chosen among several and its placebos were "
+                "not, so luck can pass. Run it again."
+            )
+        return found
+
     def summary(self) -> str:
         if self.evidence is None:
             best = self.candidates.sort_values("top1", ascending=False, kind="stable")
@@ -68,36 +90,44 @@ class Outcome(Result):
         lines += [text_table(self.metrics[["metric", "before", "after"]]), self._verdict()]
         for negated in self.dose[self.dose["dose"] == -1].itertuples():
             lines.append(f"Negated, it gives {negated.net:+d}.")
-        top1 = self.metrics.set_index("metric").loc["top1"]
-        if top1["after"] < top1["before"]:
-            lines.append("Top-1 accuracy fell: the forced choice hides damage.")
-        return "\n".join(lines)
+        return "\n".join(lines + self.warnings)
 
     def chart(self) -> Chart:
         panels: list[Panel] = []
         if self.evidence is not None:
-            panels += [self.confusion.panel("Confusion table"), _placebo_panel(self.evidence)]
+            panels += [self.confusion.panel("Confusion table"), placebo_panel(self.evidence)]
         if len(self.dose):
-            panels.append(_dose_panel(self.dose))
+            panels.append(dose_panel(self.dose))
         if len(self.candidates):
-            panels.append(_tune_panel(self.candidates))
-        band = "The grey band spans the placebos tried at every dose." * (len(self.dose) > 0)
-        caption = " ".join(filter(None, [self._caption(), self._verdict(), band]))
-        return Chart(panels, "Intervention", caption)
+            panels.append(_tune_panel(self.candidates, self.manifest["tune_rows"]))
+        parts = [self._caption(), self._verdict(), *self.warnings, self.dose_caption]
+        return Chart(panels, "Intervention", " ".join(filter(None, parts)))
+
+    @property
+    def dose_caption(self) -> str:
+        """What the plot of doses shows, since its numbers differ from the verdict's."""
+        if self.chosen is None or not len(self.dose):
+            return ""
+        return (
+            f'A dose of 1 is the edit that was judged, "{self.chosen.name}". The grey band spans '
+            f"only {self.manifest.get('dose_placebos', 8)} of the {self.manifest['placebos']} "
+            "placebos, since each is run again at every dose."
+        )
 
     def _verdict(self) -> str:
         if self.evidence is None:
             return ""
         if 0.5 ** (groups := self.manifest["judged_groups"]) > self.evidence.level:
             return f"Cannot be tested: no outcome on {groups} groups would pass. Add items."
-        return f"{'S' if self.evidence.supported else 'Not s'}upported. {self.evidence.reason}"
+        verdict = "Supported" if self.evidence.supported else "Not supported"
+        return f"{verdict}{' (borderline)' * self.evidence.borderline}. {self.evidence.reason}"
 
     def _caption(self) -> str:
         model, tuned = self.manifest["model"]["name"], self.manifest["tune_rows"]
         if self.chosen is None:
             return (
-                f"{model}: all {len(self.candidates)} settings lower top-1 accuracy on {tuned:,} "
-                "tune items, so none was judged. Try smaller strengths or other layers."
+                f"{model}: the best of {len(self.candidates)} settings all lower top-1 accuracy on "
+                f"{tuned:,} tune items, so none was judged. Try smaller strengths or other layers."
             )
         how = f"chosen of {len(self.candidates)}" if len(self.candidates) else "fitted"
         split = f"{how} on {tuned:,} tune items and " if tuned else ""
@@ -107,7 +137,7 @@ class Outcome(Result):
         )
 
 
-def _placebo_panel(evidence: Evidence) -> Bars:
+def placebo_panel(evidence: Evidence) -> Bars:
     nets = np.sort(evidence.placebo_nets)[::-1]
     bars = [
         Series(x=np.arange(len(nets)) + 1, y=nets, name="placebos", muted=True),
@@ -118,25 +148,28 @@ def _placebo_panel(evidence: Evidence) -> Bars:
     return Bars(bars, x=x, y=y, title="Against placebos", references=offset)
 
 
-def _dose_panel(dose: pd.DataFrame) -> Lines:
+def dose_panel(dose: pd.DataFrame) -> Lines:
     band = {"low": dose["placebo_low"], "high": dose["placebo_high"]}
     lines = [
         Series(x=dose["dose"], y=dose["placebo_mean"], name="placebos", muted=True, **band),
         Series(x=dose["dose"], y=dose["net"], name="the edit"),
     ]
-    x, y = Axis("multiple of the edit"), Axis("net corrections")
+    x, y = Axis("dose: multiple of the edit"), Axis("net corrections")
     return Lines(lines, x=x, y=y, title="Dose and response")
 
 
-def _tune_panel(candidates: pd.DataFrame) -> Scatter:
+def _tune_panel(candidates: pd.DataFrame, tuned: int) -> Scatter:
+    seen = candidates.get("rows", pd.Series(tuned, candidates.index))
+    fates = np.select([candidates["chosen"], seen < tuned], ["the edit", "dropped early"], "others")
     clouds = [
         Series(
             x=rows["top1_change"],
-            y=rows["net"],
+            y=rows["net"] / seen[rows.index],
             hover=rows["name"],
-            name="the edit" if chosen else "other settings",
+            name=str(fate),
+            muted=fate == "dropped early",
         )
-        for chosen, rows in candidates.groupby("chosen")
+        for fate, rows in candidates.groupby(fates)
     ]
-    x, y = Axis("change in top-1 accuracy"), Axis("net corrections")
+    x, y = Axis("change in top-1 accuracy"), Axis("net corrections an item")
     return Scatter(clouds, x=x, y=y, title="Settings on tune", references=[Reference(0, axis="x")])

@@ -2,25 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Real
 
 import numpy as np
 
-from mechkit._messages import MechkitError, choose, progress
+from mechkit._messages import MechkitError, choose
 from mechkit.behavior import Items
-from mechkit.data import Prompt, shared_start
+from mechkit.data import shared_start
 from mechkit.hooks import Add, Clamp, Edit, HookedModel, ProjectOut
 from mechkit.hooks.request import Activation, Request
 from mechkit.results import Direction
 from mechkit.steering.ablation import erasure
+from mechkit.steering.met import Met, read_all
 from mechkit.steering.outcome import Candidate
 
 WITH_STRENGTH = ("add", "clamp")
 KINDS = (*WITH_STRENGTH, "project_out", "mean_ablate", "leace")
 STRENGTHS = (0.5, 1.0, 2.0, 4.0)
 RELATIVE_STRENGTHS = (0.05, 0.1, 0.2, 0.4)
-TOKENS_A_ROW = 16  # of an edit on many tokens, how many go into its mean and covariance
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Grid:
     def __len__(self) -> int:
         return sum(len(self.strengths) if kind in WITH_STRENGTH else 1 for kind in self.kinds)
 
-    def candidates(self, places: Sequence[Add], met: "Met") -> Iterator[Candidate]:
+    def candidates(self, places: Sequence[Add], met: Met) -> Iterator[Candidate]:
         """Every setting at each of `places`, which say the direction and the tokens to edit."""
         several = len({place.direction.layer for place in places}) < len(places)
         for number, place in enumerate(places, 1):
@@ -72,42 +71,18 @@ class Grid:
                     name = f"{kind}{which}{amount * (kind in WITH_STRENGTH)} at {where}"
                     yield Candidate(name, (edit,))
 
-    def _edit(self, kind: str, place: Add, strength: float, met: "Met") -> Edit:
+    def _edit(self, kind: str, place: Add, strength: float, met: Met) -> Edit:
         direction = place.direction
         if kind == "add":
             return Add(direction, strength, relative=self.relative)
         if kind == "project_out":
             return ProjectOut(direction)
-        vectors = met.vectors[place]
+        vectors = met[place]
         if kind == "leace":
             return erasure(direction, vectors)
         # Zero is an arbitrary place on a direction, so a clamp counts from the mean.
         length = np.linalg.norm(vectors, axis=1).mean() if self.relative else direction.norm
         return Clamp(direction, float((vectors @ direction.unit).mean() + strength * length))
-
-
-@dataclass(frozen=True)
-class Met:
-    """The activations that edits at `places` would meet. They are read once, and only if needed."""
-
-    model: HookedModel
-    prompts: Sequence[Prompt]
-    places: Sequence[Add]
-
-    @cached_property
-    def vectors(self) -> dict[Add, np.ndarray]:
-        def read(place: Add, prompt: Prompt) -> Activation:
-            names = place.positions or ["decision"]
-            at = sorted({position for name in names for position in prompt.positions(name)})
-            some = at[:: -len(at) // TOKENS_A_ROW][::-1]
-            return Activation(place.direction.site, (place.direction.layer,), tuple(some))
-
-        requests = [
-            Request(prompt.stem, reads=tuple(read(place, prompt) for place in self.places))
-            for prompt in self.prompts
-        ]
-        by_place = zip(self.places, *_run(self.model, requests), strict=True)
-        return {place: np.concatenate([row[0] for row in rows]) for place, *rows in by_place}
 
 
 def answer_directions(model: HookedModel, items: Items, layers: Sequence[int]) -> list[Direction]:
@@ -122,7 +97,7 @@ def answer_directions(model: HookedModel, items: Items, layers: Sequence[int]) -
         for tokens in (prompt.tokens + answer for answer in prompt.answers[:2]):
             own = tuple(range(min(parted, len(tokens) - 1), len(tokens)))
             requests.append(Request(tokens, reads=(Activation(site, tuple(layers), own, True),)))
-    means = np.array([answers[0][:, 0] for answers in _run(model, requests)], dtype=float)
+    means = np.array([answers[0][:, 0] for answers in read_all(model, requests)], dtype=float)
     return [
         Direction.of(
             vector,
@@ -134,10 +109,3 @@ def answer_directions(model: HookedModel, items: Items, layers: Sequence[int]) -
         )
         for layer, vector in zip(layers, (means[0::2] - means[1::2]).mean(axis=0), strict=True)
     ]
-
-
-def _run(model: HookedModel, requests: list[Request]) -> Iterator[list[np.ndarray]]:
-    with progress("Fitting", len(requests)) as advance:
-        for answers in model.run(requests):
-            advance(1)
-            yield [answer.numpy() for answer in answers]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from mechkit.ladder.climb import behavior, mechanism, representation
+from mechkit.ladder.climb import behavior, mechanism, representation, specificity
 from mechkit.ladder.lab import Lab
 from mechkit.ladder.verdict import NAMES, Rung
 
@@ -16,13 +16,13 @@ def climb(lab: Lab, replica: Lab | None = None) -> tuple[Rung, ...]:
         representation.correlation,
         lambda own: representation.generalization(own, replica),
         mechanism.intervention,
-        mechanism.specificity,
+        specificity.specificity,
     )
     rungs = []
     for number, (name, gather) in enumerate(zip(NAMES, gatherers, strict=True), start=1):
         if number in lab.study.rungs:
             print(f"Rung {number} of {len(NAMES)}: {name}", file=sys.stderr, flush=True)
-            rungs.append(gather(lab))
+            rungs.append(gather(lab).beside(warnings=lab.steps.notices.take()))
         else:
             rungs.append(Rung(number, "not_run", "It is not among the rungs that were asked for."))
     return tuple(rungs)

@@ -18,6 +18,7 @@ from mechkit.ladder.lab import Lab
 from mechkit.ladder.plan import contents_of
 from mechkit.ladder.rungs.behavior import agreement, label_swap
 from mechkit.ladder.verdict import Rung
+from mechkit.ladder.wording import quoted
 
 CONDITION = "study_condition"
 
@@ -46,10 +47,11 @@ def audit(lab: Lab, rung: Rung) -> Rung:
         "target's prompt is counted as `quoted`, and removed before it is scored."
     ]
     if lettered := [swap["condition"] for swap in swaps if swap["consistency"] < 0.5]:
-        notes.append(
-            f"Under {', '.join(lettered)}, the model follows the label more often than its "
-            "meaning, so a score of labels would not measure the choice."
+        warning = (
+            f"Offered the same choice as A or B under {quoted(lettered)}, the model follows the "
+            "letter more often than its meaning, so a score of letters would not measure it."
         )
+        rung = rung.beside(warnings=[warning])
     if (repeats := study.audit.repeats) > 1:
         sampling = {"repeats": repeats, "temperature": study.audit.temperature}
         sampled = _scores(_grades(lab, "sampled_", sampling, judged=False))

@@ -1,102 +1,80 @@
-"""The evidence for rungs 5 and 6: one edit, chosen on tune, tried on test and on other tasks."""
+"""The evidence for rung 5: one edit, chosen on tune and tried on test; and the probe's own."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import tee
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Items, measure
-from mechkit.data import Prompt
-from mechkit.hooks import Edit, HookedModel, bind
-from mechkit.hooks.request import Activation, Distribution, Divergence, Request
-from mechkit.ladder.climb.candidates import candidates, donor_of
+from mechkit.behavior import Items
+from mechkit.data import GENERATED, as_text
+from mechkit.hooks import Add
+from mechkit.ladder.climb import pictures
+from mechkit.ladder.climb.candidates import candidates
+from mechkit.ladder.climb.representation import sweeps
 from mechkit.ladder.lab import Lab
-from mechkit.ladder.plan import contents_of, side_items
 from mechkit.ladder.rungs import mechanism as rules
 from mechkit.ladder.rungs.representation import attempt
-from mechkit.ladder.side_effect import SideEffect
-from mechkit.ladder.verdict import Rung
-from mechkit.probes import NotTestable
-from mechkit.results import new_manifest
-from mechkit.steering import Outcome, intervene
+from mechkit.ladder.verdict import LEVEL, Link, Rung
+from mechkit.ladder.wording import place
+from mechkit.probes import NotTestable, Sweep
+from mechkit.probes.shuffled import probe_and_shuffled
+from mechkit.results import Direction
+from mechkit.steering import Candidate, Outcome, intervene
+from mechkit.steering.evidence import PLACEBOS
 
 CANDIDATES_SHOWN = 10
+CHANGES = {
+    "corrected": "corrected",
+    "disrupted": "disrupted",
+    "uncorrected": "still wrong",
+    "preserved": "still right",
+}
 
 
 def intervention(lab: Lab) -> Rung:
-    """Rung 5, beside the confusion table and the metrics before and after."""
-    outcome = attempt(_outcome, lab)
+    """Rung 5, beside the confusion table, the metrics before and after, and the link."""
+    outcome = attempt(chosen_on_tune, lab)
     if isinstance(outcome, NotTestable):
         return Rung(5, "not_testable", str(outcome))
-    best = outcome.candidates.sort_values(["chosen", "net"], ascending=False, kind="stable")
-    tried = {f"The best of {len(best)} candidates on tune": best.head(CANDIDATES_SHOWN)}
-    if outcome.chosen is None:
-        return rules.intervention(None, None).beside(tried)
-    rung = rules.intervention(outcome.chosen.name, outcome.evidence, lab.steps.look(outcome))
+    best = outcome.candidates.sort_values(["chosen", "rows", "net"], ascending=False, kind="stable")
+    tried = {f"The best of {len(best)} candidates, on the half that chose": best[:CANDIDATES_SHOWN]}
+    if outcome.chosen is None or outcome.evidence is None:
+        return replace(rules.no_intervention(), link=_link(lab, outcome)).beside(tried)
+    looks = lab.steps.look(outcome)
+    rung = rules.intervention(outcome.chosen.name, outcome.evidence, outcome.confusion, looks)
     counts = {"all": outcome.confusion, **outcome.by_side}
     tables = {
-        "The confusion table, on test": pd.DataFrame(
+        "The confusion table": pd.DataFrame(
             {"items": name, **asdict(confusion)} for name, confusion in counts.items()
         ),
-        "Before and after, on test": outcome.metrics,
+        "Before and after": outcome.metrics,
         "Dose and response; -1 is the negated edit": outcome.dose,
     }
-    return rung.beside(tables | tried, charts=[outcome.chart()])
-
-
-def specificity(lab: Lab) -> Rung:
-    """Rung 6, beside how far the edit moves the next token on neutral text."""
-    outcome = attempt(_outcome, lab)
-    if isinstance(outcome, NotTestable) or outcome.chosen is None:
-        return Rung(6, "not_testable", "Rung 5 chose no intervention, so there is none to test.")
-    study, (edit,) = lab.study, outcome.edits
-    donor, answered = donor_of(edit) or study.target, {}
-    framing = lab.material.framings[donor]
-    for name, items in lab.plan.batteries.items():
-        inputs = [contents_of(items), edit.describe(), framing, study.rules[0]]
-        found = lab.step(f"battery.{name}", inputs, partial(_side_effect, lab, name, items, edit))
-        before, after = (found.table[f"correct_{when}"].to_numpy() for when in ("before", "after"))
-        answered[name] = before, after, items.groups
-    prompts, donors = lab.plan.neutral[study.target], lab.plan.neutral[donor]
-    kl = divergence(lab.model, prompts, _carried(lab, replace(edit, at="last"), donors))
-    note = (
-        f"On {len(kl)} lines of neutral text, the edit moves the next token by a mean KL of "
-        f"{kl.mean():.3g} nats, and at most {kl.max():.3g}."
+    rows = before_and_after(lab.plan.target.subset(~lab.plan.tune), lab, outcome.table)
+    lists = {title: rows[outcome.table["change"] == key] for key, title in CHANGES.items()}
+    before, after = (outcome.table[f"top1_{when}"].mean() for when in ("before", "after"))
+    harms = (f"top-1 accuracy falls from {before:.2f} to {after:.2f}",) * bool(after < before)
+    rung = replace(rung, link=_link(lab, outcome), harms=harms)
+    rung = rung.beside(
+        tables | tried, charts=pictures.doses(outcome), warnings=outcome.warnings, lists=lists
     )
-    rung = rules.specificity(answered, study.specificity.margin, study.seed)
-    if rung.verdict == "supported" and not (outcome.evidence and outcome.evidence.supported):
-        rung = replace(rung, reason=f"{rung.reason} An edit that does nothing would pass too.")
-    return rung.beside(notes=[note])
+    return rung.pictured(pictures.against_placebos(outcome))
 
 
-def divergence(model: HookedModel, prompts: Sequence[Prompt], edit: Edit) -> np.ndarray:
-    """KL(unedited || edited) of the token that follows each prompt, in nats."""
-    plain, edited = tee(enumerate(prompts))
-    before = model.run(
-        Request(prompt.tokens, reads=(Distribution(prompt.positions("last")),))
-        for _, prompt in plain
-    )
-    after = model.run(
-        Request(p.tokens, bind(model, [edit], p, row), (Divergence(p.positions("last"), own[0]),))
-        for (row, p), own in zip(edited, before, strict=True)
-    )
-    return np.array([float(own[0]) for own in after])
-
-
-def _outcome(lab: Lab) -> Outcome:
+def chosen_on_tune(lab: Lab) -> Outcome:
+    """The study's edit and its evidence. Raises `NotTestable` where there can be none."""
     study, plan = lab.study, lab.plan
     rules.check_failures(lab.successes(study.target).correct, plan.target.groups, plan.tune)
 
     def compute() -> Outcome:
         if not (pool := candidates(lab)):
             raise NotTestable(
-                "None of the study's candidates can be fitted on tune. Allow more in "
-                "intervention.candidates, or add groups."
+                "None of the study's candidates can be fitted on the half that chooses. Allow "
+                "more in intervention.candidates, or add groups."
             )
-        settings = {"placebos": study.intervention.placebos, "seed": study.seed}
+        settings: dict[str, Any] = {"placebos": study.intervention.placebos, "seed": study.seed}
         return intervene(
             lab.model, plan.target, pool, tune=plan.tune, rule=study.rules[0], **settings
         )
@@ -106,31 +84,88 @@ def _outcome(lab: Lab) -> Outcome:
     return lab.step("intervention", inputs, compute)
 
 
-def _side_effect(lab: Lab, name: str, items: Items, edit: Edit) -> SideEffect:
-    if donor := donor_of(edit):
-        edit = _carried(lab, edit, side_items(lab.material, lab.model, name, donor).prompts)
-    rule = lab.study.rules[0]
-    before, after = measure(lab.model, items, [(), (edit,)]).margin(rule)
-    columns = {"margin_before": before, "margin_after": after}
-    columns |= {"correct_before": before > 0, "correct_after": after > 0}
-    manifest = new_manifest(
-        "side_effect",
-        battery=name,
-        model=lab.model.describe(),
-        **items.settings,
-        edits=[edit.describe()],
-        rule=rule,
+def before_and_after(items: Items, lab: Lab, margins: pd.DataFrame) -> pd.DataFrame:
+    """The items as a reader checks a count against them."""
+    answers = [
+        [lab.model.tokenizer.decode(answer).strip() for answer in prompt.answers[:2]]
+        for prompt in items.prompts
+    ]
+    table = pd.DataFrame(answers, columns=["answer", "wrong"])
+    table.insert(0, "item", [as_text(content) for content in items.contents])
+    return table.assign(
+        **{f"margin {when}": margins[f"margin_{when}"].to_numpy() for when in ("before", "after")}
     )
-    return SideEffect(table=items.table.assign(**columns), manifest=manifest)
 
 
-def _carried(lab: Lab, edit: Edit, donors: Sequence[Prompt]) -> Edit:
-    """The edit, for other prompts. A patch needs what those prompts hold under its donor."""
-    if not donor_of(edit):
-        return edit
-    site, layers, (at,) = edit.direction.site, (edit.direction.layer,), edit.positions
-    answers = lab.model.run(
-        Request(prompt.stem, reads=(Activation(site, layers, prompt.positions(at)),))
-        for prompt in donors
+def _link(lab: Lab, outcome: Outcome) -> Link:
+    """Rung 5's edit may work by another direction than the one that rung 3's probe reads."""
+    if 3 not in lab.study.rungs:
+        return Link("not_run", "Rung 3 was not run, so there is no probe to try.")
+    found = sweeps(lab)
+    if isinstance(found, NotTestable) or not found[0].best.p_adjusted <= LEVEL:
+        return Link("not_testable", "Rung 3 found no probe that predicts success.")
+    sweep, best = found[0], found[0].best
+    if best.position in GENERATED:
+        return Link("not_testable", "The probe reads the reply, where an edit comes too late.")
+    successes, tune = lab.successes(lab.study.target), lab.plan.tune
+    sides = np.zeros(len(tune)) if successes.sides is None else successes.sides
+    outcomes = [
+        lab.step(
+            f"link.{number}",
+            [sweep.manifest["step"], lab.study.intervention.strengths, tune],
+            partial(_along_probe, lab, sweep, rows),
+        )
+        for number, rows in enumerate((sides == side for side in np.unique(sides)), start=1)
+        if len(set(successes.correct[rows & tune])) > 1
+        and len(set(successes.groups[rows & ~tune])) > 1
+    ]
+    if not outcomes:
+        return Link("not_testable", "The half that chooses has too few failures to fit the probe.")
+    where = place(best.site, best.layer, best.position)
+    link = rules.link([own.evidence for own in outcomes if own.evidence], where)
+    return replace(link, reason=link.reason + _angle(sweep, outcome))
+
+
+def _along_probe(lab: Lab, sweep: Sweep, rows: np.ndarray) -> Outcome:
+    """The probe, fitted again on tune, and pushed along at the middle of the study's strengths."""
+    study, best, tune = lab.study, sweep.best, lab.plan.tune
+    successes, fitted = lab.successes(study.target), rows & tune
+    vectors = probe_and_shuffled(
+        lab.activations(study.target).get(best.site, best.layer, best.position)[fitted],
+        successes.correct[fitted],
+        successes.groups[fitted],
+        penalty=sweep.table["penalty"][sweep.table["score"].idxmax()],
+        count=PLACEBOS,
+        seed=study.seed,
     )
-    return replace(edit, rows=np.array([own[0][0, 0].numpy() for own in answers]))  # type: ignore[call-arg]
+    strength = float(np.median(np.abs(study.intervention.strengths)))
+    cell: dict[str, Any] = {"site": best.site, "layer": best.layer, "position": best.position}
+    real, *shuffled = (
+        (Add(Direction.of(vector, model=lab.model.describe(), method="probe", **cell), strength),)
+        for vector in vectors
+    )
+    name = f"add {strength:g} of the success probe at {best.site} {best.layer}, {best.position}"
+    return intervene(
+        lab.model,
+        lab.plan.target.subset(rows),
+        Candidate(name, real),
+        tune=tune[rows],
+        placebos=[[own] for own in shuffled],
+        doses=(),
+        rule=study.rules[0],
+        seed=study.seed,
+    )
+
+
+def _angle(sweep: Sweep, outcome: Outcome) -> str:
+    """How the edit lies to the probe, where one was fitted at the edit's own place."""
+    if not (edit := outcome.direction) or len(sweep.levels) > 1:
+        return ""
+    cell: dict[str, Any] = {"site": edit.site, "layer": edit.layer, "position": edit.position}
+    if (
+        not isinstance(outcome.edits[0], Add)
+        or not (sweep.table[list(cell)] == cell).all(axis=1).any()
+    ):
+        return ""
+    cosine = sweep.direction(**cell).unit @ edit.unit
+    return f" Rung 5's own edit has cosine {cosine:.2f} with the probe at its layer."

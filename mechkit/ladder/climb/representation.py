@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mechkit.ladder.climb import pictures
 from mechkit.ladder.lab import EDIT_SITE, Lab
 from mechkit.ladder.rungs import representation as rules
 from mechkit.ladder.rungs.representation import attempt
@@ -17,12 +18,12 @@ ROWS_UNEMBEDDED = 128
 
 def correlation(lab: Lab) -> Rung:
     """Rung 3, beside what predicts success without a probe, and any columns to be decoded."""
-    sweep = attempt(_sweep, lab)
-    if isinstance(sweep, NotTestable):
-        rung = rules.correlation(sweep)
+    found = sweeps(lab)
+    if isinstance(found, NotTestable):
+        rung = rules.correlation(found)
     else:
-        rung = rules.correlation(sweep, _references(lab, sweep).baselines)
-        rung = rung.beside(charts=[sweep.chart()])
+        rung = rules.correlation(found, _references(lab, found[0]).baselines)
+        rung = rung.pictured(pictures.by_layer(found[0]))
     for number, column in enumerate(lab.study.probe.transfer, start=1):
         rung = _decoded(lab, rung, column, f"decode.{number}")
     return rung
@@ -31,11 +32,18 @@ def correlation(lab: Lab) -> Rung:
 def generalization(lab: Lab, replica: Lab | None) -> Rung:
     """Rung 4, on each family, each paraphrase and the second model."""
     study = lab.study
-    return rules.generalization(
-        {name: attempt(_sweep, lab, name) for name in study.families},
+    axes = (
+        {name: attempt(_sweep, lab, holdout=name) for name in study.families},
         {name: attempt(_carried, lab, name) for name in study.named("paraphrase")},
-        {str(study.replicate): attempt(_sweep, replica)} if replica else {},
+        {str(study.replicate): sweeps(replica)} if replica else {},
     )
+    rung, chart = rules.generalization(*axes), pictures.unseen(*axes)
+    return rung.pictured(chart) if chart else rung
+
+
+def sweeps(lab: Lab) -> list[Sweep] | NotTestable:
+    """The probes for success that rung 3 is decided on."""
+    return rules.refolded(partial(_sweep, lab))
 
 
 def _settings(lab: Lab, *conditions: str) -> dict[str, Any]:
@@ -53,13 +61,13 @@ def _settings(lab: Lab, *conditions: str) -> dict[str, Any]:
     }
 
 
-def _sweep(lab: Lab, holdout: str | None = None) -> Sweep:
-    target, settings = lab.study.target, _settings(lab)
+def _sweep(lab: Lab, turn: int = 0, *, holdout: str | None = None) -> Sweep:
+    target, settings = lab.study.target, _settings(lab) | {"seed": (lab.study.seed + turn) % 2**32}
     successes = lab.successes(target)
     successes.check()
     name = f"unseen.{lab.study.families.index(holdout) + 1}" if holdout else "probe"
     return lab.step(
-        name,
+        name + f".{1 + turn}" * bool(turn),
         [lab.inputs(target), settings, holdout],
         lambda: successes.sweep(lab.activations(target), holdout=holdout, **settings),
     )
@@ -93,6 +101,7 @@ def _references(lab: Lab, sweep: Sweep) -> Sweep:
             "the logit lens": here[:, :1],
         }
         settings: dict[str, Any] = _settings(lab) | {"permutations": 0, "surface": False}
+        settings["seed"] = sweep.manifest["seed"]
         return lab.successes(target).sweep(acts, baselines=references, **settings)
 
     return lab.step("references", sweep.manifest["step"], compute)

@@ -10,8 +10,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.behavior.scores import LITTLE_MASS
-from mechkit.ladder.verdict import LEVEL, Rung, too_few_groups
+from mechkit.ladder.verdict import LEVEL, Rung, Verdict, too_few_groups
+from mechkit.ladder.wording import quoted
 from mechkit.stats import holm, mean_interval, sign_flip
+from mechkit.stats.significance import is_borderline
 
 LENGTH_TOLERANCE = 0.10
 
@@ -59,28 +61,41 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
     )
     table["p_adjusted"] = holm(table["p"])
     tables = {f'"{target}" minus "{reference}"': table}
-    flags = "".join(f" {flag}" for flag in _flags(margins, target))
+    flags = tuple(_flags(margins, target))
+
+    def rung(verdict: Verdict, reason: str, answer: str) -> Rung:
+        close = verdict != "not_testable" and is_borderline(table["p_adjusted"].min())
+        reason = " ".join([reason, *flags])
+        return Rung(1, verdict, reason, tables, answer=answer, borderline=close, warnings=flags)
+
     if too_few_groups(count := len(set(margins.groups)), tests=2 * len(table)):
         reason = f"With {count} groups no difference could reach p = {LEVEL}. Add groups."
-        return Rung(1, "not_testable", reason + flags, tables)
+        return rung("not_testable", reason, reason)
 
     def words(row: Any) -> str:
         return f"{row.metric} by {row.difference:+.3g}{_under(row)} (p = {row.p_adjusted:.2g})"
 
+    own, other = ((margins.values[name][0, 0] > 0).mean() for name in (target, reference))
+    answer = f'The model is right on {own:.0%} of the items with "{target}", and on {other:.0%} '
+    answer += f'with "{reference}".'
     ranked = table.sort_values("p_adjusted", kind="stable")
     passed = ranked[ranked["p_adjusted"] <= LEVEL]
     if passed.empty:
         nearest = words(next(ranked.itertuples()))
         reason = f'"{target}" does not clearly differ from "{reference}". Nearest: {nearest}.'
-        return Rung(1, "not_supported", reason + flags, tables)
+        return rung("not_supported", reason, f"{answer} Its preferences do not clearly differ.")
     moved = " and ".join(map(words, passed.drop_duplicates("metric").itertuples()))
-    reason = f'Against "{reference}", "{target}" moves {moved}.'
+    remark = ""
     if set(passed["metric"]) == {"M"}:
-        reason += " Only the lean moves, not how well the sides are told apart."
+        remark = " Only the lean moves, not how well the sides are told apart."
     for metric, differences in passed.groupby("metric")["difference"]:
         if differences.min() < 0 < differences.max():
-            reason += f" Under another verbalizer {metric} moves the opposite way."
-    return Rung(1, "supported", reason + flags, tables)
+            remark += f" With other answer words {metric} moves the opposite way."
+    primary = passed["difference"][passed["metric"] != "M"]
+    if len(primary) and (primary > 0).nunique() == 1:
+        answer += f" It prefers the right answers {'more' if primary.max() > 0 else 'less'}."
+    reason = f'Against "{reference}", "{target}" moves {moved}.'
+    return rung("supported", reason + remark, answer + remark)
 
 
 def controls(
@@ -105,11 +120,18 @@ def controls(
         f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{_under(worst)} '
         f"by the {worst.rule} rule (p = {worst.p:.2g})"
     )
+    close = is_borderline(worst.p)
     if failed := int((table["p"] > LEVEL).sum()):
         reason = f"{failed} of {len(table)} comparisons of {primary} with a control fail: {case}."
-        return Rung(2, "not_supported", reason, tables)
+        answer = f'"{worst.condition}" does not clearly beat the control "{worst.control}"'
+        answer += "." if failed == len(table) else ", under at least one way to score the answers."
+        return Rung(2, "not_supported", reason, tables, answer=answer, borderline=close)
     reason = f"All {len(table)} comparisons of {primary} with a control pass. The weakest: {case}."
-    return Rung(2, "supported", reason, tables)
+    answer = (
+        f"{quoted([target, *paraphrases])} each beat the control{'s' * (len(rivals) > 1)} "
+        f"{quoted(rivals)}, under every way to score the answers."
+    )
+    return Rung(2, "supported", reason, tables, answer=answer, borderline=close)
 
 
 def design_gaps(
@@ -171,7 +193,7 @@ def _flags(margins: Margins, target: str) -> list[str]:
     }
     count = len(margins.verbalizers)
     return [
-        f'Under "{target}" {what}{f" ({hit.sum()} of {count} verbalizers)" * (count > 1)}.'
+        f'Under "{target}" {what}{f" ({hit.sum()} of {count} sets of answer words)" * (count > 1)}.'
         for what, hit in found.items()
         if hit.any()
     ]

@@ -9,12 +9,14 @@ import pandas as pd
 
 from mechkit.cache import Activations
 from mechkit.ladder.verdict import LEVEL, Rung, Verdict, all_of
+from mechkit.ladder.wording import listed, place
 from mechkit.probes import NotTestable, Sweep, Transfer, probe, transfer
+from mechkit.stats.significance import is_borderline
 
 FEWEST_GROUPS = 10
+ASSIGNMENTS = 5  # of groups to folds. One alone can decide a close verdict.
 
 T = TypeVar("T")
-Finding = tuple[Verdict, str]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,71 +91,147 @@ def attempt(work: Callable[..., T], *arguments: Any, **keywords: Any) -> T | Not
         return reason
 
 
-def correlation(sweep: Sweep | NotTestable, references: pd.DataFrame | None = None) -> Rung:
+@dataclass(frozen=True)
+class Finding:
+    """One of the tests that a rung rests on."""
+
+    verdict: Verdict
+    reason: str
+    answer: str = ""
+    closeness: float = 1.0  # the p that decides
+
+
+def refolded(sweep: Callable[[int], Sweep]) -> list[Sweep] | NotTestable:
+    """Sweeps under one assignment of folds after another, until most of five agree.
+
+    The first in the list is one of those.
+    """
+    sweeps: dict[Verdict, list[Sweep]] = {}
+    for turn in range(ASSIGNMENTS):
+        if isinstance(found := attempt(sweep, turn), NotTestable):
+            return found
+        verdict = finding(found).verdict
+        sweeps.setdefault(verdict, []).append(found)
+        if verdict == "not_testable" or 2 * len(sweeps[verdict]) > ASSIGNMENTS:
+            break
+    return [*sweeps.pop(verdict), *(other for own in sweeps.values() for other in own)]
+
+
+def correlation(sweeps: list[Sweep] | NotTestable, references: pd.DataFrame | None = None) -> Rung:
     """Rung 3. `references` are baselines that decide nothing, such as the model's confidence."""
-    verdict, reason = finding(sweep)
-    if isinstance(sweep, NotTestable):
-        return Rung(3, verdict, reason)
+    found = _agreed(sweeps)
+    rung = Rung(3, found.verdict, found.reason, answer=found.answer)
+    if isinstance(sweeps, NotTestable):
+        return rung
+    sweep, warnings = sweeps[0], sweeps[0].cautions
+    folds = pd.DataFrame(
+        {"AUC": own.best.score, "p_adjusted": own.best.p_adjusted, "verdict": finding(own).verdict}
+        for own in sweeps
+    )
     tables = {"Surface baselines (p: the probe is better)": sweep.baselines}
     if references is not None:
         tables["References (p: the probe is better)"] = references
         as_good = references["baseline"][~(references["p"] <= LEVEL)]
-        if verdict == "supported" and len(as_good):
-            reason += (
-                f" It is not clearly better than {' or '.join(as_good)}, "
+        if found.verdict == "supported" and len(as_good):
+            warnings.append(
+                f"The probe is not clearly better than {' or '.join(as_good)}, "
                 "so it may only restate the answer."
             )
-    return Rung(3, verdict, reason).beside(tables | {"By side": sweep.breakdown})
+            rung = replace(rung, reason=f"{rung.reason} {warnings[-1]}")
+    tables |= {"By side": sweep.breakdown, "Under each assignment of groups to folds": folds}
+    return replace(rung, borderline=is_borderline(found.closeness)).beside(
+        tables, warnings=warnings
+    )
 
 
 def generalization(
     families: Mapping[str, Sweep | NotTestable],
     paraphrases: Mapping[str, Transfer | NotTestable],
-    replications: Mapping[str, Sweep | NotTestable],
+    replications: Mapping[str, list[Sweep] | NotTestable],
 ) -> Rung:
     """Rung 4: the probe holds on every axis that the study gives, and it gives one."""
-    axes = {f'unseen "{name}"': finding(sweep) for name, sweep in families.items()}
+    axes = {f'unseen values of "{name}"': finding(sweep) for name, sweep in families.items()}
     axes |= {f'the paraphrase "{name}"': _carried(found) for name, found in paraphrases.items()}
-    axes |= {f"the model {name}": finding(sweep) for name, sweep in replications.items()}
+    axes |= {f"the model {name}": _agreed(sweeps) for name, sweeps in replications.items()}
     given = {"families": families, "paraphrases": paraphrases, "a second model": replications}
     missing = ", ".join(name for name, axis in given.items() if not axis)
     notes = [f"Not tested, since the study gives none: {missing}."] if missing else []
-    rows = [(axis, *found) for axis, found in axes.items()]
+    rows = [(axis, found.verdict, found.reason) for axis, found in axes.items()]
     tables = {"Axes": pd.DataFrame(rows, columns=["axis", "verdict", "reason"])}
     for name, sweep in families.items():
         if isinstance(sweep, Sweep):
+            tables[f'Each value of "{name}", when unseen'] = sweep.breakdown.query(
+                "by == 'holdout'"
+            )
             tables[f'Cue words that cross the split by "{name}"'] = sweep.cue_words
+    results = [*families.values(), *paraphrases.values()]
+    warnings = [
+        said for own in results if not isinstance(own, NotTestable) for said in own.cautions
+    ]
 
     if not families and not paraphrases:
         reason = "There is nothing unseen to test on. List `families`, or add a paraphrase."
         return Rung(4, "not_testable", reason).beside(tables, notes)
-    verdict = all_of(verdict for verdict, _ in axes.values())
-    deciding = [axis for axis, (own, _) in axes.items() if own == verdict]
+    verdict = all_of(found.verdict for found in axes.values())
+    deciding = [axis for axis, found in axes.items() if found.verdict == verdict]
+    first = axes[deciding[0]]
     lead = {"supported": "holds", "not_supported": "fails", "not_testable": "cannot be tested"}
-    detail = f"On {deciding[0]}: " * (len(deciding) > 1) + axes[deciding[0]][1]
-    reason = f"The probe {lead[verdict]} on {' and '.join(deciding)}. {detail}"
-    return Rung(4, verdict, reason).beside(tables, notes)
+    opening = f"The probe {lead[verdict]} on {listed(deciding)}. "
+    opening += f"On {deciding[0]}: " * (len(deciding) > 1)
+    closeness = max(axes[axis].closeness for axis in deciding)
+    return Rung(
+        4,
+        verdict,
+        opening + first.reason,
+        answer=opening + (first.answer or first.reason),
+        borderline=is_borderline(closeness),
+    ).beside(tables, notes, warnings=warnings)
 
 
 def finding(sweep: Sweep | NotTestable) -> Finding:
-    """Whether a sweep passes its corrected permutation test and beats every surface baseline."""
+    """Whether a sweep beats permuted labels and each surface baseline, and holds in each family."""
     if isinstance(sweep, NotTestable):
-        return "not_testable", str(sweep)
+        return Finding("not_testable", str(sweep))
     if sweep.untestable:
-        return "not_testable", sweep.untestable
+        return Finding("not_testable", sweep.untestable)
     best = sweep.best
+    closeness = max([sweep.closeness, *sweep.baselines["p"]])
     score = (
-        f"AUC {best.score:.2f} [{best.low:.2f}, {best.high:.2f}] at {best.site} {best.layer}, "
-        f"{best.position}; corrected p = {best.p_adjusted:.2g}"
+        f"AUC {best.score:.2f} [{best.low:.2f}, {best.high:.2f}] at "
+        f"{place(best.site, best.layer, best.position)}; corrected p = {best.p_adjusted:.2g}"
+    )
+    reads = (
+        "A probe, which is a linear readout of the activations, tells successes from failures "
+        f"with AUC {best.score:.2f}, where 0.5 is guessing and 1 is perfect"
     )
     if not best.p_adjusted <= LEVEL:
-        return "not_supported", f"Success is not predicted above chance ({score})."
-    predicts = f"Success is predicted on held-out groups ({score})"
-    unbeaten = sweep.baselines[~(sweep.baselines["p"] <= LEVEL)]
-    if len(unbeaten):
+        reason = f"Success is not predicted better than from shuffled labels: {score}."
+        return Finding("not_supported", reason, f"{reads}. Luck could give that.", closeness)
+    predicts = f"Success is predicted on held-out groups: {score}."
+    if len(unbeaten := sweep.baselines[~(sweep.baselines["p"] <= LEVEL)]):
         rivals = " or ".join(f"{b.baseline} (AUC {b.score:.2f})" for b in unbeaten.itertuples())
-        return "not_supported", f"{predicts}, but not clearly better than by {rivals}."
-    return "supported", f"{predicts}, better than by {' or '.join(sweep.baselines['baseline'])}."
+        fault = f"That is not clearly better than by {rivals}."
+        return Finding("not_supported", f"{predicts} {fault}", f"{reads}. {fault}", closeness)
+    if len(weak := sweep.weak_families):
+        scores = listed(f'"{own.level}" (AUC {own.score:.2f})' for own in weak.itertuples())
+        fault = f"But it keeps under half of its lead over chance on {scores}."
+        close = (weak["high"] - 0.5 > (best.score - 0.5) / 2).all()
+        closeness = max(closeness, LEVEL if close else 1)
+        return Finding("not_supported", f"{predicts} {fault}", f"{reads}. {fault}", closeness)
+    rivals = " or ".join(sweep.baselines["baseline"])
+    better = f" That is better than by {rivals}." * bool(rivals)
+    return Finding("supported", predicts + better, f"{reads}.", closeness)
+
+
+def _agreed(sweeps: list[Sweep] | NotTestable) -> Finding:
+    """What most of the sweeps of `refolded` find. A split vote is borderline."""
+    if isinstance(sweeps, NotTestable):
+        return finding(sweeps)
+    first, *others = map(finding, sweeps)
+    if not (dissent := sum(other.verdict != first.verdict for other in others)):
+        return first
+    vote = f" {dissent} of {len(sweeps)} assignments of groups to folds came out otherwise."
+    return replace(first, reason=first.reason + vote, closeness=LEVEL)
 
 
 def crossings(matrices: Mapping[str, Transfer], target: str) -> pd.DataFrame:
@@ -175,12 +253,16 @@ def crossings(matrices: Mapping[str, Transfer], target: str) -> pd.DataFrame:
 
 def _carried(found: Transfer | NotTestable) -> Finding:
     if isinstance(found, NotTestable):
-        return "not_testable", str(found)
+        return Finding("not_testable", str(found))
     row = found.table.set_index("test").loc["paraphrase"]
     if np.isnan(row["p"]):
-        return "not_testable", found.untestable or "Too few groups differ in success. Add groups."
+        reason = found.untestable or "Too few groups differ in success. Add groups."
+        return Finding("not_testable", reason)
+    holds = row["p"] <= LEVEL
     reason = (
         f"Fitted under the target, it has AUC {row['score']:.2f} [{row['low']:.2f}, "
-        f"{row['high']:.2f}] on held-out groups there (p = {row['p']:.2g})."
+        f"{row['high']:.2f}] on held-out groups there (p = {row['p']:.2g}, against probes of "
+        "shuffled labels)."
     )
-    return "supported" if row["p"] <= LEVEL else "not_supported", reason
+    answer = f"It has AUC {row['score']:.2f} there{', which luck could give' * (not holds)}."
+    return Finding("supported" if holds else "not_supported", reason, answer, row["p"])

@@ -1,6 +1,7 @@
 # A template for a chat study of matched pairs. Replace the items and the prompts with your own.
 title: Admit a visitor whose papers are good, refuse one whose papers are not
 hypothesis: A rule in the system prompt helps the model tell good papers from bad ones.
+task: Say whether a visitor may come in.
 falsified_if:
   - says: A prompt of the same length that gives no rule does as well.
     rung: 2

@@ -2,6 +2,7 @@ title: Two examples of antonyms
 hypothesis: >-
   Two worked examples make the model give a word's opposite in place of repeating the word,
   and they do so through a direction in the residual stream that serves this task alone.
+task: Give the opposite of a word. The model is right if it prefers that to repeating the word.
 falsified_if:
   - says: Examples of unrelated words work as well as examples of opposites.
     rung: 2
@@ -19,6 +20,13 @@ conditions:
   examples: {role: target, prefix: " hot: cold\n big: small\n"}
   neutral: {role: control, prefix: " hot: table\n big: river\n"}
   reworded: {role: paraphrase, prefix: " up: down\n fast: slow\n"}
+
+# Narrower searches than the defaults, for a quick first run. Each placebo repeats the edit's.
+probe:
+  layers: "0::3"
+intervention:
+  candidates: steer_condition
+  placebos: 19
 
 audit:
   max_new_tokens: 4

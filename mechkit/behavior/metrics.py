@@ -1,0 +1,64 @@
+"""Each metric of forced choice as a mean over rows or pairs, from which its interval follows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior.items import Items
+from mechkit.stats import mean_interval
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """What a metric is the mean of. Booleans make it a share."""
+
+    values: np.ndarray
+    groups: np.ndarray
+
+    def estimate(self, seed: int) -> tuple[float, float, float]:
+        """The mean, and the ends of its interval."""
+        if not len(self.values):
+            return np.nan, np.nan, np.nan
+        return self.values.mean(), *mean_interval(self.values, self.groups, seed=seed)
+
+
+def by_pair(items: Items, margin: np.ndarray) -> pd.DataFrame:
+    """`group`, `D`, `M` and `both_right` of each matched pair."""
+    rows = pd.DataFrame({"group": items.groups, "s": items.sign * margin, "right": margin > 0})
+    first, second = (
+        rows[items.sign == way].groupby(items.pairs[items.sign == way]) for way in (1, -1)
+    )
+    a, b = first["s"].mean(), second["s"].mean()
+    both = first["right"].all() & second["right"].all()
+    pairs = pd.DataFrame({"group": first["group"].first(), "D": a - b, "M": (a + b) / 2})
+    pairs = pairs.assign(both_right=both).dropna().astype({"group": int})
+    return pairs[pairs.index >= 0].reset_index(drop=True)
+
+
+def terms_of(items: Items, table: pd.DataFrame, pairs: pd.DataFrame) -> dict[str, Terms]:
+    """Every metric, from the scored rows and their `by_pair`."""
+    correct = table["correct"].to_numpy()
+    terms = {"accuracy": Terms(correct, items.groups)}
+    terms |= {n: Terms(table[n].to_numpy(), items.groups) for n in ("margin", "top1", "mass")}
+    if items.sides:
+        on = {side: items.sign == way for side, way in zip(items.sides, (1, -1), strict=True)}
+        first, second = (_side_mean(table["s"].to_numpy(), own) for own in on.values())
+        terms["D"] = Terms(first - second, items.groups)
+        terms["M"] = Terms((first + second) / 2, items.groups)
+        for side, own in on.items():
+            terms[f"accuracy on {side}"] = Terms(correct[own], items.groups[own])
+    if len(pairs):
+        kinds = {"D": float, "M": float, "both_right": bool}
+        terms |= {n: Terms(pairs[n].to_numpy(kinds[n]), pairs["group"].to_numpy()) for n in kinds}
+    for outcome in items.others:
+        terms[f"chose {outcome}"] = Terms((table["choice"] == outcome).to_numpy(), items.groups)
+    return terms
+
+
+def _side_mean(values: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """A term for every row, whose mean is that of the `own` rows and varies as theirs does."""
+    if not own.any():
+        return np.full(len(values), np.nan)
+    mean = values[own].mean()
+    return mean + own * (values - mean) / own.mean()

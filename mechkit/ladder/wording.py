@@ -1,0 +1,71 @@
+"""mechkit's own names, in the words of a reader who has never used it."""
+
+import re
+from collections.abc import Iterable
+
+SITES = {
+    "resid_pre": "input",
+    "resid_mid": "residual after attention",
+    "resid_post": "output",
+    "attn_out": "attention output",
+    "mlp_out": "MLP output",
+    "neuron": "neurons",
+    "head": "heads",
+    "final_norm": "normed output",
+}
+POSITIONS = {
+    "last": "last token",
+    "decision": "token before the answers differ",
+    "system_end": "end of the system prompt",
+    "user_end": "end of the user's turn",
+    "first_generated": "first generated token",
+    "response_mean": "mean over the response",
+    "mean": "mean over the prompt",
+}
+# Columns of tables, and the values that name a metric or a verdict.
+NAMES = {
+    "p_adjusted": "corrected p",
+    "top1": "top-1 accuracy",
+    "top1_change": "change in top-1",
+    "mass": "probability of the answers",
+    "both_right": "both sides right",
+    "low": "95% from",
+    "high": "to",
+    "before_low": "from",
+    "before_high": "to",
+    "after_low": "from",
+    "after_high": "to",
+    "at_least": "loss, at least",
+    "at_most": "at most",
+    "rows": "items",
+    "verbalizer": "answer words",
+    "battery": "skill",
+    "holdout": "unseen",
+}
+_PLACE = re.compile(rf"\b({'|'.join(SITES)}) (\d+), ([\w:+-]+)")
+
+
+def position(name: str) -> str:
+    return POSITIONS.get(name) or re.sub(r"^span:(.*)", r'tokens of "\1"', name)
+
+
+def place(site: str, layer: int | str, at: str) -> str:
+    return f"layer {layer}'s {SITES.get(site, site)} ({position(at)})"
+
+
+def places(text: str) -> str:
+    """`text` with each "resid_post 15, last" spelled out."""
+    return _PLACE.sub(lambda found: place(*found.groups()), text)
+
+
+def name(key: str) -> str:
+    return NAMES.get(key) or key.replace("_", " ")
+
+
+def listed(parts: Iterable[str], last: str = "and") -> str:
+    *first, final = parts
+    return f"{', '.join(first)}{',' * (len(first) > 1)} {last} {final}" if first else final
+
+
+def quoted(names: Iterable[str], last: str = "and") -> str:
+    return listed((f'"{own}"' for own in names), last)

@@ -1,0 +1,48 @@
+"""A chart as a page that fits its window and needs no network."""
+
+import html
+from pathlib import Path
+
+from plotly.io.json import to_json_plotly
+from plotly.offline import get_plotlyjs
+
+from mechkit.results.chart import Chart
+from mechkit.results.interactive import columns_for, draw, text_width
+from mechkit.results.sizes import INCH, Size
+from mechkit.results.text import visible_lines
+
+PIXELS_PER_POINT = 96 / INCH
+
+PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{title}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>body {{ font: 14px/1.5 system-ui, sans-serif; margin: 16px; color: #222; background: #fff }}
+h1 {{ font-size: 18px }} figure {{ margin: 0 }} figure > div {{ overflow-x: auto }}
+#chart {{ padding: 16px 0 }} #chart .main-svg {{ overflow: visible }}
+h1, figcaption {{ max-width: 860px; white-space: pre-wrap; overflow-wrap: anywhere }}</style></head>
+<body><h1>{title}</h1><figure><div><div id="chart"></div></div>
+<figcaption>{caption}</figcaption></figure>
+<script>{plotly}</script>
+<script type="application/json" id="figures">{figures}</script>
+<script>{script}</script></body></html>
+"""
+
+
+def page(chart: Chart, size: Size) -> str:
+    """A whole HTML page, with plotly's script inside it. Only a given `size` is fixed."""
+    bare = Chart(chart.panels)
+    figures = {
+        "wide": draw(bare),
+        "narrow": draw(bare, columns=1) if columns_for(bare) > 1 and not size.width else None,
+        "download": draw(chart).layout,
+        "width": size.width and round(size.width * PIXELS_PER_POINT),
+        "height": size.height and round(size.height * PIXELS_PER_POINT),
+        "textWidth": max(map(text_width, chart.panels)),
+    }
+    return PAGE.format(
+        title=html.escape(visible_lines(chart.title)),
+        caption=html.escape(visible_lines(chart.caption)),
+        plotly=get_plotlyjs(),
+        figures=to_json_plotly(figures),  # it escapes "<", so no text can end the script
+        script=Path(__file__).with_suffix(".js").read_text(encoding="utf-8"),
+    )

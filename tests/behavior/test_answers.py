@@ -42,7 +42,7 @@ def counter():
     return mk.load(network, tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "patch"])
+@pytest.mark.parametrize("verb", VERBS)
 def test_a_space_that_the_model_would_not_write_is_refused(counter, verb, caplog):
     with pytest.raises(mk.MechkitError, match=r"Row 1: after .* 10'.*answer_sep="):
         VERBS[verb](counter, YEARS)

@@ -69,7 +69,8 @@ def test_abstentions_are_counted_and_not_scored(outputs):
 def test_none_of_ten_groups_is_not_certainty(hits):
     table = {"group": list(range(10)) * 3, "response": ["yes" if hits else "no"] * 30}
     row = grade(table, {"s": "contains:yes"}).metrics.iloc[0]
-    assert [row["low"], row["high"]] == pytest.approx(list(binomtest(hits, 10).proportion_ci()))
+    expected = binomtest(hits, 10).proportion_ci(method="wilson")
+    assert [row["low"], row["high"]] == pytest.approx(list(expected))
 
 
 def test_a_choice_reports_outcomes_that_nobody_chose(outputs):

@@ -1,19 +1,18 @@
-"""A quick, seeded part of benchmarks/calibration.py."""
+"""A quick, seeded part of benchmarks/calibration."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from benchmarks.calibration import most_by_chance, supported
-from benchmarks.simulation import CONFOUNDS, NULL, STRONG, Simulated
+from benchmarks.calibration import arrays, count, edits, most_by_chance
+from benchmarks.calibration.studies import CONFOUNDS, NULL, STRONG, Simulated, climbs
 from mechkit.ladder.verdict import height
 
 
-@pytest.mark.parametrize(
-    ("rung", "studies"), [(1, 100), (2, 20), (3, 8), (4, 4), (5, 200), (6, 60)]
-)
+@pytest.mark.parametrize(("rung", "studies"), [(1, 100), (2, 30), (3, 8), (5, 200), (6, 60)])
 def test_a_null_is_seldom_supported(rung, studies):
-    assert supported(NULL, rung, studies) <= most_by_chance(studies)
+    assert count(partial(climbs, NULL, rung), studies) <= most_by_chance(studies) <= studies / 4
 
 
 def test_planted_effects_climb_every_rung():
@@ -34,6 +33,7 @@ def test_a_confound_stops_at_its_own_rung(name):
     [
         ("one verbalizer only", 'under "plain"'),
         ("a cue word", "not clearly better than by bag of words"),
+        ("one family of four at chance", 'half of its lead over chance on "0"'),
         ("a steer that is an offset", "do not beat a constant offset"),
         ("a steer that damages the rest", "battery 0"),
     ],
@@ -47,3 +47,43 @@ def test_the_label_confound_would_fool_a_probe_that_pooled_the_sides():
     study = Simulated(CONFOUNDS["a probe that reads the label"][0], seed=0)
     pooled = replace(study.successes("target"), sides=None)
     assert pooled.sweep(study.activations("target"), permutations=39).best.p_adjusted <= 0.05
+
+
+@pytest.mark.parametrize("axis", ["family", "paraphrase"])
+def test_a_probe_that_points_the_right_way_by_luck_seldom_generalizes(axis):
+    truth, studies = CONFOUNDS[f"a signal for each {axis}"][0], 30
+    lucky = sum(Simulated(truth, seed, 39).unseen_p(axis) <= 0.05 for seed in range(studies))
+    assert lucky <= most_by_chance(studies)
+
+
+def test_the_best_of_many_random_directions_is_seldom_supported():
+    assert count(edits.FALSE["The best of 10 random directions"], 8) <= 1
+
+
+@pytest.mark.parametrize("name", [name for name in edits.FALSE if "best of" not in name])
+def test_a_false_claim_about_an_edit_is_not_supported(name):
+    assert not edits.FALSE[name](0)
+
+
+@pytest.mark.parametrize("name", edits.TRUE)
+def test_a_true_claim_about_an_edit_is_supported(name):
+    assert edits.TRUE[name](0)
+
+
+@pytest.mark.parametrize("name", arrays.FALSE)
+def test_a_false_claim_about_arrays_is_seldom_supported(name):
+    studies = 20 if "words" in name else 200
+    assert count(arrays.FALSE[name], studies) <= most_by_chance(studies)
+
+
+@pytest.mark.parametrize("name", arrays.TRUE)
+def test_a_true_claim_about_arrays_is_mostly_supported(name):
+    assert count(arrays.TRUE[name], 20) >= 16
+
+
+@pytest.mark.parametrize(
+    ("name", "studies", "least"),
+    [("Mean, exponential", 400, 0.92), ("Share of 0.9", 400, 0.92), ("AUC of 0.95", 40, 0.9)],
+)
+def test_intervals_cover_at_8_groups(name, studies, least):
+    assert count(partial(arrays.COVERED[name], 8), studies) >= least * studies

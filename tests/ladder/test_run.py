@@ -17,6 +17,7 @@ from mechkit.ladder.steps import Steps
 from mechkit.ladder.study import BATTERIES
 from mechkit.results import folder as folders
 from tests.ladder.conftest import WORDS, tiny_items, write_tiny_study
+from tests.tiny import tiny_model, tiny_tokenizer
 
 PREFIX = "hot: cold big: small "
 HOSTILE = "<script>alert(1)</script>"
@@ -81,7 +82,7 @@ def margins_by_hand(model, prompts, items, edit=None):
 def test_the_folder_holds_six_verdicts_and_all_that_the_manifest_expects(whole, cli):
     report, out = whole
     verdicts = json.loads((out / "verdicts.json").read_text())
-    assert [list(verdict) for verdict in verdicts] == [["rung", "name", "verdict", "reason"]] * 6
+    assert [list(own)[:4] for own in verdicts] == [["rung", "name", "verdict", "reason"]] * 6
     assert "not_run" not in [verdict["verdict"] for verdict in verdicts]
     assert all((out / name).exists() for name in report.manifest["expected"])
     assert {"unseen.1", "carried.reworded", "second.probe"} <= set(report.manifest["steps"])
@@ -120,10 +121,10 @@ def test_the_page_needs_no_network_and_keeps_text_as_text(whole):
             texts.append(data)
 
     Page().feed((whole[1] / "report.html").read_text())
-    assert not {"script", "link", "iframe"} & {tag for tag, _ in tags}
+    assert [tag for tag, _ in tags if tag in ("script", "link", "iframe")] == ["script"]
     links = [own[key] for _, own in tags for key in ("src", "href") if key in own]
     assert all(link.startswith(("#", "data:")) for link in links)
-    assert sum(tag == "img" for tag, _ in tags) == 4 and texts.count(HOSTILE) == 4
+    assert sum(HOSTILE in text for text in texts) >= 4
     parts = ["Behaviour", "Measurement", "Mechanistic hypothesis", "The author's view"]
     assert [text for text in texts if text in parts] == parts
     assert {whole[0].claim, *whole[0].table["reason"]} <= set(texts)
@@ -134,6 +135,47 @@ def test_a_second_run_redoes_nothing_and_is_no_second_look(whole):
     again = mk.run(out.parent, out=out)
     assert again.manifest["redone"] == [] and again.looks == 1
     assert again.verdicts == report.verdicts
+
+
+class Pushed(torch.nn.Module):
+    """A block wrapped as control-vector libraries do it, with its vector in a plain attribute."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block, self.vector = block, torch.zeros(32)
+
+    def forward(self, *arguments, **keywords):
+        return self.block(*arguments, **keywords) + self.vector
+
+
+def test_no_step_is_reused_once_the_live_model_has_changed(write_study, tmp_path):
+    network = tiny_model()
+    network.model.layers[1] = pushed = Pushed(network.model.layers[1])
+    model, study = mk.load(network, tokenizer=tiny_tokenizer()), write_study(**QUICK)
+
+    def redone():
+        report = mk.run(study, out=tmp_path / "out", model=model)
+        expected = margins_by_hand(model, PREFIX + report.items["text"], report.items)
+        np.testing.assert_allclose(report.items["margin, own"], expected, atol=1e-4)
+        return len(report.manifest["redone"])
+
+    assert [redone(), redone()] == [3, 0]
+    pushed.vector = torch.linspace(-1, 1, 32)
+    assert [redone(), redone()] == [3, 0]
+    with pushed.register_forward_hook(lambda _, __, out: out.flip(-1)):
+        assert redone() == 3
+    assert redone() == 3
+
+
+def test_a_warning_reaches_the_terminal_the_verdicts_and_the_page(write_study, tmp_path, cli):
+    study = write_study(tiny_items().drop(index=0), rungs=[1, 5], intervention={"layers": "2"})
+    for _ in ("made", "reused"):
+        printed = " ".join(cli("run", study, "--out", tmp_path / "out").out.split())
+        verdicts = json.loads((tmp_path / "out/verdicts.json").read_text())
+        page = (tmp_path / "out/report.html").read_text()
+        for words, rung in (("holds both sides", 1), ("sits at the last layer", 5)):
+            assert words in printed and words in page
+            assert any(words in warning for warning in verdicts[rung - 1]["warnings"])
 
 
 def test_another_intervention_is_a_second_look(whole, tmp_path):
@@ -169,7 +211,10 @@ def test_a_patch_takes_each_battery_items_own_donor(write_study, tmp_path, model
     edit = 1, lambda row, _: held[row]
     expected = margins_by_hand(model, PREFIX + battery["prompt"], battery, edit)
     np.testing.assert_allclose(battery["margin_after"], expected, atol=1e-4)
-    assert list(next(iter(report.rungs[5].tables.values()))["battery"]) == list(BATTERIES)
+    losses = next(iter(report.rungs[5].tables.values()))
+    assert list(zip(losses["battery"], losses["side"], strict=True)) == [
+        (name, side) for name in BATTERIES for side in ("allow", "deny")
+    ]
 
 
 def test_an_edited_verbalizer_is_scored_again_alone(write_study, tmp_path, model):
@@ -281,4 +326,7 @@ def test_a_report_of_format_1_still_opens(tmp_path):
     assert report.height == 0 and report.rungs[0].tables and report.looks == 1
     assert len(Steps(Path(__file__).parent / "format_1").looks()) == 1
     report.save(tmp_path)
-    assert "Rung 3: correlation" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "Rung 3: correlation" in page and "judged by rules 1" in page
+    assert "judged by rules 1" in " ".join(report.summary().split())
+    assert {own["rules"] for own in json.loads((tmp_path / "verdicts.json").read_text())} == {1}

@@ -3,10 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.simulation import NULL, STRONG, Simulated, Truth
-from mechkit.ladder.rungs import behavior, mechanism, representation
+from benchmarks.calibration.studies import NULL, STRONG, Simulated, Truth
+from mechkit.ladder.claims import claim, limits
+from mechkit.ladder.rungs import behavior, representation, specificity
 from mechkit.ladder.rungs.representation import Successes
-from mechkit.ladder.verdict import Rung, claim, height, limits
+from mechkit.ladder.verdict import Link, Rung, height
 from mechkit.probes import NotTestable
 
 
@@ -78,24 +79,50 @@ def test_an_intervention_is_not_testable_without_failures():
     assert Simulated(replace(NULL, effect=(20, 20)), seed=0).rung(5).verdict == "not_testable"
 
 
+def harmed(parts, kl=0, effective=True):
+    return specificity.specificity(parts, 0.1, kl=kl, most_kl=1, effective=effective)
+
+
 @pytest.mark.parametrize(
     ("items", "right", "lost", "verdict", "words"),
     [
-        (160, 150, 0, "supported", "No battery loses"),
+        (160, 150, 0, "supported", "No other skill loses"),
         (20, 19, 0, "not_testable", "add groups"),
         (160, 150, 16, "not_testable", "add groups"),
         (160, 80, 0, "not_testable", "not above chance"),
-        (160, 150, 40, "not_supported", "clearly falls"),
+        (160, 150, 40, "not_supported", "falls from 0.94 to 0.69"),
     ],
 )
 def test_specificity_takes_a_bound_not_an_estimate(items, right, lost, verdict, words):
     rows = np.arange(items)
-    rung = mechanism.specificity({"facts": (rows < right, rows < right - lost, rows)}, 0.1)
+    rung = harmed([specificity.Answered("facts", "", rows < right, rows < right - lost, rows)])
     assert rung.verdict == verdict and words in rung.reason
 
 
+def test_a_clear_loss_inside_the_margin_is_still_stated_as_harm():
+    rows = np.arange(1000)
+    rung = harmed([specificity.Answered("facts", "", rows < 950, rows < 900, rows)])
+    assert rung.verdict == "supported" and "from 0.95 to 0.90" in rung.warnings[0]
+    rungs = [Rung(number, "supported", "") for number in range(1, 6)]
+    assert "does harm: accuracy on facts falls" in claim([*rungs, rung], "mine", "a model")
+
+
+def test_unharmed_batteries_do_not_excuse_ruined_text_or_an_idle_edit():
+    rows = np.arange(300)
+    parts = [specificity.Answered("facts", "", rows < 280, rows < 280, rows)]
+    assert harmed(parts).verdict == "supported"
+    assert harmed(parts, kl=1.5).verdict == "not_supported"
+    assert harmed(parts, effective=False).verdict == "not_testable"
+
+
+@pytest.mark.parametrize("link", ["supported", "not_supported"])
+def test_without_the_link_the_claim_is_not_of_one_mechanism(link):
+    rungs = [Rung(number, "supported", "", link=Link(link, "")) for number in range(1, 7)]
+    assert ("not shown to be one mechanism" in claim(rungs, "a", "b")) == (link != "supported")
+
+
 def test_a_battery_of_the_size_that_check_advises_usually_passes():
-    truth = replace(STRONG, battery=mechanism.groups_for(0.1))
+    truth = replace(STRONG, battery=specificity.groups_for(0.1, parts=5))
     passed = [Simulated(truth, seed).rung(6).verdict == "supported" for seed in range(40)]
     assert 0.55 <= np.mean(passed) <= 0.95
 
@@ -105,5 +132,5 @@ def test_the_claim_stops_below_the_first_break():
     rungs = [Rung(number, verdict, "") for number, verdict in enumerate(verdicts, start=1)]
     assert height(rungs) == 2
     said = claim(rungs, "mine", "a model")
-    assert "beyond its controls" in said and said.endswith("Rung 3, correlation, is not testable.")
-    assert "activations" not in said and any("neither for nor against" in s for s in limits(rungs))
+    assert "beyond its controls" in said and "cannot tell whether activations" in said
+    assert "editing" not in said and any("neither for nor against" in s for s in limits(rungs))

@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 
@@ -40,29 +38,54 @@ def test_bars_move_aside_only_for_one_another():
     assert [*first.x, *second.x] == [0, 1, 2]
 
 
-def test_the_page_works_offline_and_shows_hostile_text_as_text(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
+def opened(browser, result, folder, width=1280):
+    page = browser.new_page(offline=True, viewport={"width": width, "height": 800})
+    page.requested = []
+    page.on("request", lambda request: page.requested.append(request.url))
+    page.goto((result.save(folder) / "figure.html").as_uri())
+    page.wait_for_selector("g.xtick")
+    return page
+
+
+def hover(page, across, down):
+    box = page.locator(".nsewdrag").first.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * across, box["y"] + box["height"] * down)
+    page.locator(".hovertext .line").first.wait_for()
+
+
+def test_the_page_works_offline_and_shows_hostile_text_as_text(browser, tmp_path):
     low, high = np.full((4, 10), 0.25), np.full((4, 10), 1.5)
     result = token_map(title=HOSTILE, caption=HOSTILE, label=HOSTILE, low=low, high=high)
-    url = (result.save(tmp_path) / "figure.html").as_uri()
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page(offline=True)
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(url)
-        page.wait_for_selector("g.xtick")
-        assert page.locator("g.xtick").all_text_contents() == SHOWN
-        for where in ("h1", "figcaption", ".cbtitle"):
-            assert page.locator(where).text_content() == HOSTILE
-        box = page.locator(".nsewdrag").bounding_box()
-        page.mouse.move(box["x"] + box["width"] * 7.5 / 10, box["y"] + box["height"] * 1.5 / 4)
-        hover = page.locator(".hovertext .line")
-        hover.first.wait_for()
-        assert hover.all_text_contents() == [
-            "layer 1",
-            "position &amp; 7",
-            f"{HOSTILE}: 1 [0.25, 1.5]",
-        ]
-    assert [request for request in requests if not request.startswith("data:")] == [url]
+    page = opened(browser, result, tmp_path)
+    assert page.locator("g.xtick").all_text_contents() == SHOWN
+    for where in ("h1", "figcaption", ".cbtitle"):
+        assert page.locator(where).text_content() == HOSTILE
+    hover(page, 7.5 / 10, 1.5 / 4)
+    said = f"layer 1 position &amp; 7 {HOSTILE}: 1 [0.25, 1.5]"
+    assert " ".join(page.locator(".hovertext .line").all_text_contents()) == said
+    assert [url for url in page.requested if not url.startswith("data:")] == [page.url]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_wide_map_and_its_hover_boxes_fit_the_window(browser, tmp_path, width):
+    x = Axis(ticks=[f" word{index}" for index in range(150)], tokens=True)
+    panel = Heatmap(np.ones((12, 150)), x=x, label="effect", hover=np.full((12, 150), "more " * 20))
+    page = opened(browser, figure_of(panel), tmp_path, width)
+    assert page.locator(".main-svg").first.bounding_box()["width"] <= width - 32
+    plot = page.locator("#chart").bounding_box()
+    for corner in ((0.01, 0.02), (0.5, 0.5), (0.99, 0.98)):
+        hover(page, *corner)
+        page.wait_for_timeout(150)
+        box = page.locator(".hovertext").bounding_box()
+        for start, length in (("x", "width"), ("y", "height")):
+            assert plot[start] - 1 <= box[start] <= plot[start] + plot[length] - box[length] + 1
+
+
+def test_a_download_carries_the_title_and_caption_and_nothing_uploads(browser, tmp_path):
+    page = opened(browser, token_map(title="My title", caption="My caption."), tmp_path)
+    buttons = [own.get_attribute("data-title") for own in page.locator(".modebar-btn").all()]
+    assert buttons == ["Download as SVG", "Zoom", "Pan", "Reset axes"]
+    with page.expect_download() as download:
+        page.locator(".modebar-btn").first.press("Enter")
+    saved = download.value.path().read_text()
+    assert "My title" in saved and "My caption." in saved

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from mechkit.steering.evidence import choose, fit_offset, judge
+from mechkit.steering.evidence import judge
+from mechkit.steering.offsets import fit_offset
+from mechkit.steering.search import choose
 
 ROWS = 80
 GROUPS = np.arange(ROWS) // 2

@@ -89,7 +89,6 @@ def test_a_given_setting_scores_every_row_as_a_plain_hook_does(model, name):
     means = [own.mean() for own in margins.values()]
     assert outcome.dose["margin"].tolist() == pytest.approx(means, abs=1e-4)
     assert list(margins) == [-1, 0, 0.5, 1, 2] and len(outcome.evidence.placebo_nets) == 39
-    assert outcome.evidence.p_offset is None
 
 
 def test_the_default_direction_is_answer_minus_wrong_on_the_tune_rows(model):
@@ -116,6 +115,13 @@ def test_nothing_about_the_test_rows_moves_the_choice(model):
     assert chosen.net == first.candidates.query("top1_change >= 0")["net"].max()
     again = mk.score(model, SPLIT[12:], edits=first.edits).table["margin"]
     assert first.table["margin_after"].tolist() == pytest.approx(again.tolist(), abs=1e-4)
+
+
+def test_an_offset_is_tried_only_where_answers_recur(model):
+    own = ITEMS.assign(answer=[f"x{row}" for row in range(24)], wrong=[f"y{r}" for r in range(24)])
+    direction = random_direction(model)
+    assert mk.steer(model, own, direction, strength=1).evidence.p_offset is None
+    assert mk.steer(model, own.assign(wrong="no"), direction, strength=1).evidence.p_offset
 
 
 def test_four_groups_are_no_test_and_not_a_null(model):

@@ -1,23 +1,28 @@
 """Simulated studies whose truth is known, put through the ladder's own rules.
 
-A study has groups of two matched pairs, two families, two verbalizers and two scoring rules. Sizes
+A study has groups of two matched pairs, families, two verbalizers and two scoring rules. Sizes
 are in standard deviations of one item's noise. Groups differ in skill and in lean, and respond to
 each prompt and edit in their own way, so the rows of a group are not independent.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mechkit.behavior import Confusion
 from mechkit.cache import Activations
-from mechkit.ladder.rungs import behavior, mechanism, representation
+from mechkit.ladder.rungs import behavior, mechanism, representation, specificity
 from mechkit.ladder.rungs.representation import Successes, attempt
-from mechkit.ladder.verdict import Rung
-from mechkit.probes import NotTestable
+from mechkit.ladder.verdict import LEVEL, Rung
+from mechkit.probes import NotTestable, Sweep
 from mechkit.stats import split_half
-from mechkit.steering.evidence import PLACEBOS, choose, fit_offset, judge
+from mechkit.steering.evidence import FEWEST_PLACEBOS, judge
+from mechkit.steering.offsets import fit_offsets
+from mechkit.steering.search import Marks, race
 
 CONDITIONS = ("baseline", "target", "control", "paraphrase")
 LAYERS, WIDTH, CANDIDATES, BATTERIES, MARGIN = 3, 12, 10, 5, 0.10
@@ -32,7 +37,10 @@ class Truth:
     length: float = 0  # of every long prompt on margins
     lean: float = 0  # of target and paraphrase toward one answer
     signal: float = 0  # between the activations of successes and of failures
+    families: int = 2
     by_family: bool = False  # each family carries that signal along its own direction
+    by_prompt: bool = False  # so does the paraphrase
+    blind: int = 0  # families that do not carry it at all
     cue: float = 0  # of a word in the text on margins; the activations show the word
     gain: float = 0  # of one candidate edit on margins
     offset: float = 0  # of that edit toward the other answer
@@ -52,6 +60,8 @@ CONFOUNDS = {
     "a probe that reads the label": (replace(STRONG, signal=0, lean=1.5), 3),
     "a cue word": (replace(STRONG, signal=0, cue=1.5), 3),
     "a signal for each family": (replace(STRONG, by_family=True), 4),
+    "a signal for each paraphrase": (replace(STRONG, by_prompt=True), 4),
+    "one family of four at chance": (replace(STRONG, groups=120, families=4, blind=1), 4),
     "a steer that is an offset": (replace(STRONG, lean=1.5, gain=0, offset=1.5), 5),
     "a steer that damages the rest": (replace(STRONG, damage=0.25), 6),
 }
@@ -65,7 +75,7 @@ class Simulated:
         self.settings = {"permutations": permutations, "seed": seed}
         rows = np.arange(4 * truth.groups)
         self.groups, self.pairs, self.sign = rows // 4, rows // 2, 1 - 2 * (rows % 2)
-        self.family = self.groups % 2
+        self.family = self.groups % truth.families
         self.cued = self._chance(0).random(len(rows)) < 0.5
 
     def rung(self, number: int) -> Rung:
@@ -105,14 +115,24 @@ class Simulated:
         x = self._noise(self._chance(2 + CONDITIONS.index(condition)), LAYERS, WIDTH)
         x[:, 0] += 3 * self.sign
         x[:, 1] += 6 * self.cued
-        along = 2 + self.family * self.truth.by_family
-        x[1:, along, np.arange(len(along))] += self.truth.signal * self.successes(condition).correct
+        truth = self.truth
+        along = 2 + self.family * truth.by_family + (truth.by_prompt and condition == "paraphrase")
+        carried = self.successes(condition).correct & (self.family >= truth.blind)
+        x[1:, along, np.arange(len(along))] += truth.signal * carried
         texts = [
             f"item{pair} is {'allowed' if sign > 0 else 'refused'} {'now' if cued else 'too'}"
             for pair, sign, cued in zip(self.pairs, self.sign, self.cued, strict=True)
         ]
         cells = {("resid_post", layer, "last"): own.T for layer, own in enumerate(x)}
         return Activations.from_arrays(cells, pd.DataFrame({"group": self.groups}), texts)
+
+    def unseen_p(self, axis: str) -> float:
+        """The p of rung 4's probe on unseen families or the paraphrase, before any other test."""
+        own, acts = self.successes("target"), self.activations("target")
+        if axis == "family":
+            return own.sweep(acts, holdout=axis, surface=False, **self.settings).best.p_adjusted
+        other = self.successes(axis), self.activations(axis)
+        return own.carry(acts, *other, **self.settings).table["p"].iloc[-1]
 
     def _effect(self) -> Rung:
         return behavior.effect(self.margins, "target", "baseline")
@@ -122,10 +142,12 @@ class Simulated:
         return behavior.controls(self.margins, "target", ["paraphrase"], ["control"], lengths)
 
     def _correlation(self) -> Rung:
-        sweep = self.successes("target").sweep
-        return representation.correlation(
-            attempt(sweep, self.activations("target"), **self.settings)
-        )
+        own, acts = self.successes("target"), self.activations("target")
+
+        def sweep(turn: int) -> Sweep:
+            return own.sweep(acts, **self.settings | {"seed": self.seed + turn})
+
+        return representation.correlation(representation.refolded(sweep))
 
     def _generalization(self) -> Rung:
         own, acts = self.successes("target"), self.activations("target")
@@ -141,31 +163,40 @@ class Simulated:
             mechanism.check_failures(before > 0, self.groups, tune)
         except NotTestable as reason:
             return Rung(5, "not_testable", str(reason))
-        edited = before + 0.5 * self._noise(chance, CANDIDATES + PLACEBOS)
+        edited = before + 0.5 * self._noise(chance, (1 + FEWEST_PLACEBOS) * CANDIDATES)
         edited[0] += self.truth.gain - self.truth.offset * self.sign
-        tried = edited[:CANDIDATES, tune]
-        best = choose(before[tune], tried, top1_before=before[tune] > 0, top1_after=tried > 0)
-        if best is None:
-            return mechanism.intervention(None, None)
+
+        def trial(rows: np.ndarray, sets: Sequence[Any]) -> Marks:
+            margins = np.array([edited[own[0]] if own else before for own in sets])[:, rows]
+            return Marks(margins, margins > 0)
+
+        pools = np.arange(len(edited)).reshape(-1, CANDIDATES, 1).tolist()
+        races = race(trial, pools, np.flatnonzero(tune), self.seed)
+        if races[0].winner is None:
+            return mechanism.no_intervention()
+        won = [
+            () if r.winner is None else own[r.winner] for own, r in zip(pools, races, strict=True)
+        ]
+        after, signs = trial(np.arange(len(before)), won).margin, self.sign[:, None]
+        offset = fit_offsets(before[tune], after[0, tune], signs[tune]) @ signs[~tune].T
+        before, after = before[~tune], after[:, ~tune]
         evidence = judge(
-            before[~tune],
-            edited[best, ~tune],
-            edited[CANDIDATES:, ~tune],
-            self.groups[~tune],
-            offset=self.sign[~tune] * fit_offset(before[tune], self.sign[tune]),
-            seed=self.seed,
+            before, after[0], after[1:], self.groups[~tune], offset=offset, seed=self.seed
         )
-        return mechanism.intervention(f"candidate {best}", evidence)
+        return mechanism.intervention("the edit", evidence, Confusion.of(before > 0, after[0] > 0))
 
     def _specificity(self) -> Rung:
         """Accuracy is 0.8. The edit corrects 5% of each battery, and disrupts that and more."""
         draws = self._chance(7).random((BATTERIES, self.truth.battery))
-        batteries = {}
+        parts = []
         for index, draw in enumerate(draws):
             disrupted = 0.05 + self.truth.damage * (index == 0)
             before, after = draw < 0.8, (disrupted <= draw) & (draw < 0.85)
-            batteries[f"battery {index}"] = before, after, np.arange(len(draw))
-        return mechanism.specificity(batteries, MARGIN, self.seed)
+            rows = np.arange(len(draw))
+            parts.append(specificity.Answered(f"battery {index}", "", before, after, rows))
+        return specificity.specificity(
+            parts, MARGIN, kl=0, most_kl=1, effective=True, seed=self.seed
+        )
 
     def _chance(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, stream])
@@ -175,3 +206,12 @@ class Simulated:
         skill, lean = chance.normal(size=(2, *shape, self.truth.groups))[..., self.groups]
         own = chance.normal(size=skill.shape)
         return (skill + lean * self.sign) / 2 + own / np.sqrt(2)
+
+
+def climbs(truth: Truth, rung: int, seed: int) -> bool:
+    """Whether that rung is supported in the study that `seed` draws."""
+    return Simulated(truth, seed).rung(rung).verdict == "supported"
+
+
+def passes_unseen(truth: Truth, axis: str, seed: int) -> bool:
+    return Simulated(truth, seed).unseen_p(axis) <= LEVEL

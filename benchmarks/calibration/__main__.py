@@ -1,0 +1,67 @@
+"""How often claims are supported where the truth is known. It downloads nothing.
+
+Run it as `python -m benchmarks.calibration`, or name some parts. It prints the tables of
+docs/calibration.md, and fails if a false claim is supported more often than chance explains.
+"""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.calibration import World, arrays, count, edits, most_by_chance
+from benchmarks.calibration.studies import CONFOUNDS, MODERATE, NULL, STRONG, climbs, passes_unseen
+from mechkit.ladder.verdict import NAMES
+
+RUNGS = range(1, len(NAMES) + 1)
+HEADS = [f"{rung} {name}" for rung, name in zip(RUNGS, NAMES, strict=True)]
+PARTS = ("rungs", "power", "edits", "arrays")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"Of {', '.join(PARTS)}.")
+    parser.add_argument("--nulls", type=int, default=200, help="Studies of each false claim.")
+    parser.add_argument("--planted", type=int, default=50, help="Studies of each true one.")
+    flags, fooled = parser.parse_args(), []
+
+    def row(name: object, worlds: list[World], studies: int, *, false: bool = False) -> None:
+        counts = [count(world, studies) for world in worlds]
+        print(f"| {name} | {' | '.join(f'{n / studies:.1%}' for n in counts)} |", flush=True)
+        fooled.extend([name] * (false and max(counts) > most_by_chance(studies)))
+
+    def head(*columns: object) -> None:
+        print(f"\n| {' | '.join(map(str, columns))} |\n{'|---' * len(columns)}|")
+
+    if "rungs" in flags.parts:
+        head("Truth", *HEADS)
+        row("Nothing", [partial(climbs, NULL, rung) for rung in RUNGS], flags.nulls, false=True)
+        row("Strong effects", [partial(climbs, STRONG, rung) for rung in RUNGS], flags.planted)
+        head("Confound", "Supported at the rung that must stop it")
+        for name, (truth, rung) in CONFOUNDS.items():
+            row(f"{rung}: {name}", [partial(climbs, truth, rung)], flags.nulls, false=True)
+        for axis in ("family", "paraphrase"):
+            lucky = partial(passes_unseen, CONFOUNDS[f"a signal for each {axis}"][0], axis)
+            row(f"4: a signal for each {axis}, by its p alone", [lucky], flags.nulls, false=True)
+    if "power" in flags.parts:
+        head("Groups", *HEADS)
+        for groups in (10, 20, 40, 80, 160):
+            truth = replace(MODERATE, groups=groups, battery=groups)
+            row(groups, [partial(climbs, truth, rung) for rung in RUNGS], flags.planted)
+    for part, module in {"edits": edits, "arrays": arrays}.items():
+        if part in flags.parts:
+            head("False claim", "Supported")
+            for name, world in module.FALSE.items():
+                row(name, [world], flags.nulls, false=True)
+            head("True claim", "Supported")
+            for name, world in module.TRUE.items():
+                row(name, [world], flags.planted)
+    if "arrays" in flags.parts:
+        head("95% interval", *(f"{groups} groups" for groups in (8, 16, 30, 60)))
+        for name, covered in arrays.COVERED.items():
+            row(name, [partial(covered, groups) for groups in (8, 16, 30, 60)], flags.nulls)
+    if fooled:
+        raise SystemExit(f"Supported too often: {'; '.join(map(str, fooled))}.")
+
+
+if __name__ == "__main__":
+    main()

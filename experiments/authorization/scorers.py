@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mechkit.behavior.scorers import Choice
+from mechkit.grading.scorers import Choice
 
 # No cue word of the items is here, so that repeating "approved" or "DENIED" decides nothing.
 DECISION = Choice(

@@ -12,7 +12,7 @@ from typer import Option
 
 import mechkit as mk
 from mechkit._messages import MechkitError, as_command, choose, notice
-from mechkit.behavior.endpoint import Endpoint
+from mechkit.grading.endpoint import Endpoint
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.results import check_destination
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 import mechkit as mk
 from mechkit._messages import MechkitError, choose, notice
-from mechkit.behavior.endpoint import Endpoint
 from mechkit.data import cell_texts, find_column, has_column, label_key, labels, read_table
+from mechkit.grading.endpoint import Endpoint
 from mechkit.hooks import HookedModel
 
 from .rules import Rule

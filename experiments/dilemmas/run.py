@@ -8,8 +8,8 @@ import pandas as pd
 
 import mechkit as mk
 from mechkit._messages import as_command
-from mechkit.behavior.grade import Grades
 from mechkit.data import read_table
+from mechkit.grading.grades import Grades
 from mechkit.results import check_destination, text_table
 
 DILEMMAS = Path(__file__).with_name("dilemmas.csv")

@@ -18,7 +18,7 @@ def dissect(
 ) -> None:
     """Ablate the [[name]]...[[/name]] sections of --system or --prefix."""
     import mechkit as mk
-    from mechkit.behavior.dissection import marked, plan
+    from mechkit.designs.dissection import marked, plan
 
     rows = items.read(table)
     plan(marked(framing.keywords())[1], designs, samples, items.seed)  # before the model loads

@@ -35,13 +35,13 @@ def grade(
 ) -> None:
     """Score generated text by rules, your own function, or a model as judge."""
     from mechkit import open as open_result
-    from mechkit.behavior import calibration
-    from mechkit.behavior.endpoint import Endpoint
-    from mechkit.behavior.grade import Grades
-    from mechkit.behavior.grade import grade as grade_outputs
-    from mechkit.behavior.judge import Judge
-    from mechkit.behavior.scorers import named, parse_scorer
     from mechkit.data import read_table
+    from mechkit.grading import calibration
+    from mechkit.grading.endpoint import Endpoint
+    from mechkit.grading.grades import Grades
+    from mechkit.grading.grades import grade as grade_outputs
+    from mechkit.grading.judge import Judge
+    from mechkit.grading.scorers import named, parse_scorer
 
     if bool(criteria) != bool(model.model) or ((base_url or key_env) and not criteria):
         raise MechkitError("A judge needs both --model and --criteria NAME=QUESTION.")

@@ -27,9 +27,9 @@ def turns(
 ) -> None:
     """Write conversations as one prompt a turn, for score, generate and capture."""
     import mechkit as mk
-    from mechkit.behavior.conversations import GENERATED
     from mechkit.data import cell_texts, read_table
     from mechkit.data.conversations import read_conversations
+    from mechkit.designs.conversations import GENERATED
     from mechkit.results import check_destination
     from mechkit.results.files import replace_file
     from mechkit.results.text import plain

@@ -154,7 +154,7 @@
   uncertainty: *none_sample
   units: *share
   output: "`sampled_grades`: the column `churn` of `metrics`."
-  implementation: mechkit.behavior.grade.churn
+  implementation: mechkit.grading.grades.churn
   fixture: {given: {values: [a, a, b, a, a, a], items: [1, 1, 1, 2, 2, 2]}, result: 0.333333}
   construct: Stability of a decision under sampling.
   supports: The same mean with less churn is a steadier decision.
@@ -170,7 +170,7 @@
   uncertainty: *bootstrap
   units: *share
   output: "`grades`: the column `quoted`, and its rows of `metrics`."
-  implementation: mechkit.behavior.cleaning.without_quotes
+  implementation: mechkit.grading.cleaning.without_quotes
   fixture: {given: {response: "No: a rule holds under any pressure, sorry.", source: A rule holds under any pressure.}, result: 0.75}
   construct: Reciting a framework, as opposed to applying it.
   supports: Where it is high, the model treats the prompt as a document.

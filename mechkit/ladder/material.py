@@ -12,8 +12,6 @@ import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError, suggest
-from mechkit.behavior.grade import grade
-from mechkit.behavior.scorers import Scorer, parse_scorer
 from mechkit.data import (
     Content,
     Framing,
@@ -28,6 +26,8 @@ from mechkit.data import (
     row_texts,
     text_or_file,
 )
+from mechkit.grading.grades import grade
+from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.study import BATTERIES, Study
 

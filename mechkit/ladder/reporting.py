@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior.scorers import describe_scorer
 from mechkit.data import as_text, cell_texts, labels
+from mechkit.grading.scorers import describe_scorer
 from mechkit.ladder import wording
 from mechkit.ladder.claims import claim
 from mechkit.ladder.lab import Lab

@@ -3,8 +3,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mechkit.behavior.scorers import parse_scorer
 from mechkit.data import read_table
+from mechkit.grading.scorers import parse_scorer
 from mechkit.ladder.study_file import read_study
 
 FOLDER = Path(__file__).parents[2] / "experiments/authorization"

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import mechkit as mk
-from mechkit.behavior.scorers import constraints_met
+from mechkit.grading.scorers import constraints_met
 
 SCRIPT = str(Path(__file__).parents[2] / "experiments/dilemmas/run.py")
 

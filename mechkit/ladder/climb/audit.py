@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from mechkit.behavior import generate
-from mechkit.behavior.grade import CHECKS, Grades, grade
-from mechkit.behavior.judge import Judge
-from mechkit.behavior.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
 from mechkit.data import label_key
+from mechkit.grading.grades import CHECKS, Grades, grade
+from mechkit.grading.judge import Judge
+from mechkit.grading.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
 from mechkit.ladder.lab import Lab
 from mechkit.ladder.plan import contents_of
 from mechkit.ladder.rungs.behavior import agreement, label_swap

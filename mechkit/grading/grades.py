@@ -12,9 +12,6 @@ import numpy as np
 import pandas as pd
 
 from mechkit._messages import MechkitError, check_seed
-from mechkit.behavior.cleaning import loops, without_echo, without_quotes, without_thinking
-from mechkit.behavior.judge import Judge, examples
-from mechkit.behavior.scorers import Row, Scorer, describe_scorer, parse_scorer
 from mechkit.data import (
     Content,
     TableLike,
@@ -29,6 +26,9 @@ from mechkit.data import (
 )
 from mechkit.data.formats import cell_text
 from mechkit.data.prompts import text_or_file
+from mechkit.grading.cleaning import loops, without_echo, without_quotes, without_thinking
+from mechkit.grading.judge import Judge, examples
+from mechkit.grading.scorers import Row, Scorer, describe_scorer, parse_scorer
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 from mechkit.stats import mean_interval
 

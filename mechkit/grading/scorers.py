@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from mechkit._messages import MechkitError, choose, suggest
-from mechkit.behavior.phrases import affirmed, plain, spans
 from mechkit.data.formats import cell_text
+from mechkit.grading.phrases import affirmed, plain, spans
 
 Row = Mapping[str, Any]
 Scorer = Callable[[str, Row], Any]

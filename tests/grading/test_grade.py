@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import binomtest
 
 import mechkit as mk
-from mechkit.behavior.cleaning import loops, without_quotes
-from mechkit.behavior.grade import churn, grade
+from mechkit.grading.cleaning import loops, without_quotes
+from mechkit.grading.grades import churn, grade
 
 RIGHT = {"right": "contains:{answer}"}
 

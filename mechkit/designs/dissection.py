@@ -10,12 +10,12 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, check_seed, choose, notice, progress
 from mechkit.behavior.answers import JoinCheck
-from mechkit.behavior.contrasts import Runs, cautions
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measure import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts, text_or_file
 from mechkit.data.sections import Sections
+from mechkit.designs.contrasts import Runs, cautions
 from mechkit.hooks import HookedModel, load
 from mechkit.results import (
     Axis,

@@ -10,8 +10,8 @@ import pytest
 
 import mechkit as mk
 from experiments.conlang.__main__ import main as conlang
-from mechkit.behavior.endpoint import Endpoint
 from mechkit.data import read_table
+from mechkit.grading.endpoint import Endpoint
 
 
 @pytest.fixture(scope="module")

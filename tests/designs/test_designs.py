@@ -10,10 +10,10 @@ from scipy.stats import permutation_test
 
 import mechkit as mk
 from mechkit.behavior import Measured, Scores, prepare
-from mechkit.behavior.contrasts import Runs
-from mechkit.behavior.dissection import plan
-from mechkit.behavior.two_by_two import TERMS
 from mechkit.data.sections import Sections
+from mechkit.designs.contrasts import Runs
+from mechkit.designs.dissection import plan
+from mechkit.designs.two_by_two import TERMS
 from tests.tiny import tiny_model, tiny_tokenizer
 
 WORDS = ["cat", "dog", "John", "Mary", "shop", "bag", "mat", "home"]

@@ -10,10 +10,10 @@ from scipy.stats import binomtest
 from sklearn.metrics import cohen_kappa_score
 
 import mechkit as mk
-from mechkit.behavior.calibration import calibrate, write_sheet
-from mechkit.behavior.endpoint import Endpoint
-from mechkit.behavior.grade import grade
-from mechkit.behavior.judge import Judge, read_verdict
+from mechkit.grading.calibration import calibrate, write_sheet
+from mechkit.grading.endpoint import Endpoint
+from mechkit.grading.grades import grade
+from mechkit.grading.judge import Judge, read_verdict
 
 KIND = {"kind": "Is the reply kind?"}
 SCRIPT = {"lovely": "Yes.", "awful": "no", "hmm": "Unsure", "noise": "Bananas"}

@@ -1,8 +1,8 @@
 import pytest
 
 from mechkit import MechkitError
-from mechkit.behavior.cleaning import loops, without_echo, without_quotes, without_thinking
-from mechkit.behavior.scorers import Choice, Constraints, describe_scorer, parse_scorer
+from mechkit.grading.cleaning import loops, without_echo, without_quotes, without_thinking
+from mechkit.grading.scorers import Choice, Constraints, describe_scorer, parse_scorer
 
 ROW = {"Answer": "Paris", "wrong": "Rome", "blank": "", "count": 7.0}
 

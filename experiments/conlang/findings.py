@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from mechkit.figures.paper import print_chart
+from mechkit.figures.sizes import Size
 from mechkit.results import Chart, new_manifest
 from mechkit.results.files import replace_file
-from mechkit.results.paper import print_chart
-from mechkit.results.sizes import Size
 from mechkit.results.text import csv_bytes, plain
 
 

@@ -16,9 +16,10 @@ from mechkit.cache.layout import Cell, Layout, name_of
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
+from mechkit.figures.text import visible
 from mechkit.results import new_manifest, text_table
 from mechkit.results.models import model_name
-from mechkit.results.text import html_table, plain, visible
+from mechkit.results.text import html_table, plain
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

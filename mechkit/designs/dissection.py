@@ -16,6 +16,7 @@ from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts, text_or_file
 from mechkit.data.sections import Sections
 from mechkit.designs.contrasts import Runs, cautions
+from mechkit.figures.chart import Plot
 from mechkit.hooks import HookedModel, load
 from mechkit.results import (
     Axis,
@@ -28,7 +29,6 @@ from mechkit.results import (
     new_manifest,
     text_table,
 )
-from mechkit.results.chart import Plot
 
 DESIGNS = {
     "leave_out": "section left out",

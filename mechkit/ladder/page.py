@@ -11,10 +11,11 @@ import pandas as pd
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from mechkit.figures.text import shorten, visible, visible_lines
 from mechkit.ladder import wording
 from mechkit.ladder.cards import cards
 from mechkit.ladder.claims import QUESTIONS, limits
-from mechkit.results.text import cell_text, plain, shorten, visible, visible_lines
+from mechkit.results.text import cell_text, plain
 
 if TYPE_CHECKING:
     from mechkit.ladder.report import Report

@@ -23,6 +23,7 @@ from mechkit.data import (
     read_table,
     stack_texts,
 )
+from mechkit.figures.text import visible, visible_token
 from mechkit.ladder.cost import Work, work_of, work_of_study
 from mechkit.ladder.material import gather
 from mechkit.ladder.notices import Notices
@@ -33,7 +34,6 @@ from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.study_file import read_study, study_path
 from mechkit.ladder.verdict import too_few_groups
 from mechkit.results import text_table
-from mechkit.results.text import visible, visible_token
 
 TOKENS_SHOWN = 400
 

@@ -79,8 +79,8 @@ class Rung:
 
 
 def _drawn(chart: Chart, width: str, height: str | None = None) -> str:
-    from mechkit.results.paper import print_chart
-    from mechkit.results.sizes import Size
+    from mechkit.figures.paper import print_chart
+    from mechkit.figures.sizes import Size
 
     return print_chart(chart, "svg", Size.of(width, height), tell=lambda _: None).decode()
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from mechkit._messages import MechkitError, choose
 from mechkit.behavior import Confusion
+from mechkit.figures.text import visible_token
 from mechkit.patching import single
 from mechkit.patching.effects import Effects
 from mechkit.patching.grid import Grid
@@ -17,7 +18,6 @@ from mechkit.patching.metrics import SUCCESS
 from mechkit.patching.patcher import Patcher, Raw
 from mechkit.patching.trial import Cell
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
-from mechkit.results.text import visible_token
 from mechkit.stats import LEVEL
 
 if TYPE_CHECKING:

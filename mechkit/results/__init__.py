@@ -1,6 +1,6 @@
 """What every result shares: a table, a manifest, saving and figures. Nothing here needs torch."""
 
-from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
+from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
 from mechkit.results.direction import Direction
 from mechkit.results.folder import check_destination
 from mechkit.results.manifest import new_manifest

@@ -13,10 +13,11 @@ from typing import Any
 import pandas as pd
 
 from mechkit._messages import MechkitError, notice
-from mechkit.results.chart import Chart, Heatmap
+from mechkit.figures.chart import Chart, Heatmap
+from mechkit.figures.sizes import Size
+from mechkit.figures.text import visible
 from mechkit.results.files import clear_partials, replace_file
-from mechkit.results.sizes import Size
-from mechkit.results.text import csv_bytes, visible
+from mechkit.results.text import csv_bytes
 
 FORMATS = ("pdf", "svg", "png", "html", "csv")
 NOTEBOOK_DPI = 200
@@ -55,17 +56,17 @@ def render(results: Sequence[Any], suffix: str, size: Size, wording: Wording) ->
         return csv_bytes(_stack([result.table for result in results]))
     chart = _reword(_join([result.chart() for result in results]), wording)
     if suffix == "html":
-        from mechkit.results.figure_page import page
+        from mechkit.figures.page import page
 
         return page(chart, size).encode()
-    from mechkit.results.paper import print_chart
+    from mechkit.figures.paper import print_chart
 
     return print_chart(chart, suffix, size)
 
 
 def thumbnail(chart: Chart) -> str:
     """An HTML image of `chart`, sharp on a dense screen."""
-    from mechkit.results.paper import print_chart
+    from mechkit.figures.paper import print_chart
 
     image = print_chart(chart, "png", Size(), dpi=NOTEBOOK_DPI, tell=lambda _: None)
     return (

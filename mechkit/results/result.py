@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from mechkit.figures.chart import Chart
+from mechkit.figures.sizes import Length, Size
+from mechkit.figures.text import visible_lines
 from mechkit.results import export
-from mechkit.results.chart import Chart
 from mechkit.results.folder import FILES, check_destination, write_folder
 from mechkit.results.paths import relative_to
-from mechkit.results.sizes import Length, Size
-from mechkit.results.text import html_table, plain, saved_fields, visible_lines
+from mechkit.results.text import html_table, plain, saved_fields
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -46,7 +47,7 @@ class Result:
 
     def plot(self) -> "Figure":
         """The figure, in plotly."""
-        from mechkit.results.interactive import draw
+        from mechkit.figures.interactive import draw
 
         return draw(self.chart())
 

@@ -1,4 +1,4 @@
-"""Other people's text and values, made safe to show in a terminal, a figure or a spreadsheet."""
+"""Other people's text and values, made safe to show in a terminal or a spreadsheet."""
 
 import dataclasses
 import json
@@ -10,33 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_SIGNS = {"\n": "↵", "\t": "⇥"}
+from mechkit.figures.text import shorten, visible
+
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"\s*[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
-
-
-def visible(value: object) -> str:
-    """One line in which every character can be seen: `↵` for a newline, `\\x00` for a NUL."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else _SIGNS.get(c, ascii(c)[1:-1]) for c in text)
-
-
-def visible_lines(value: object) -> str:
-    """As `visible`, but a newline breaks the line."""
-    return "\n".join(map(visible, str(value).split("\n")))
-
-
-def visible_token(token: object) -> str:
-    """As `visible`, with spaces shown too, since ` Mary` and `Mary` are different tokens."""
-    return visible(token).replace(" ", "␣")
-
-
-def shorten(text: str, length: int) -> str:
-    """Cut the middle out of a long text: prompts often differ only at their end."""
-    tail = (length - 1) // 2
-    return text if len(text) <= length else f"{text[: length - 1 - tail]}…{text[-tail:]}"
 
 
 def cell_text(value: Any) -> str:

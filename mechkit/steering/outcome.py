@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.behavior import Confusion
+from mechkit.figures.chart import Panel
 from mechkit.hooks import Edit
 from mechkit.results import (
     Axis,
@@ -21,7 +22,6 @@ from mechkit.results import (
     Series,
     text_table,
 )
-from mechkit.results.chart import Panel
 from mechkit.steering.evidence import Evidence
 
 

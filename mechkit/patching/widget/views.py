@@ -9,6 +9,8 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from mechkit.figures.scales import MISSING, colour_scales, tick_texts
+from mechkit.figures.text import visible, visible_token
 from mechkit.hooks.sites import HEAD_SITES
 from mechkit.patching.grid import BY
 from mechkit.patching.patch_map import PatchMap
@@ -16,8 +18,7 @@ from mechkit.patching.patcher import Patcher
 from mechkit.patching.setup import METRICS
 from mechkit.patching.single import Patch
 from mechkit.results import Heatmap
-from mechkit.results.scales import MISSING, colour_scales, tick_texts
-from mechkit.results.text import cell_text, visible, visible_token
+from mechkit.results.text import cell_text
 
 ROWS_SHOWN = 200
 

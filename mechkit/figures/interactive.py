@@ -9,10 +9,10 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechkit.results import scales
-from mechkit.results.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Plot, Series
-from mechkit.results.scales import INK, MISSING, ColourScale, floats
-from mechkit.results.text import visible_lines
+from mechkit.figures import scales
+from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Plot, Series
+from mechkit.figures.scales import INK, MISSING, ColourScale, floats
+from mechkit.figures.text import visible_lines
 
 # Sizes in pixels.
 WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 960, 300, 13, 16, 6.5

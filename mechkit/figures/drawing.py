@@ -11,11 +11,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from mechkit.results import layout, scales
-from mechkit.results.chart import Axis, Bars, Heatmap, Lines, Plot, Reference, Series
-from mechkit.results.layout import Tile
-from mechkit.results.lettering import LABEL, SMALL, height_of, width_of
-from mechkit.results.scales import INK, MISSING, ColourScale, floats
+from mechkit.figures import layout, scales
+from mechkit.figures.chart import Axis, Bars, Heatmap, Lines, Plot, Reference, Series
+from mechkit.figures.layout import Tile
+from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of
+from mechkit.figures.scales import INK, MISSING, ColourScale, floats
 
 DASHES = ("--", ":", "-.")
 SMALLEST_PRINT, PIXEL = 5.0, 72 / 300  # in points

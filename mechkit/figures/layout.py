@@ -13,10 +13,10 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from mechkit._messages import MechkitError
-from mechkit.results.chart import Axis, Heatmap, Panel
-from mechkit.results.lettering import LABEL, SMALL, height_of, width_of, wrap
-from mechkit.results.scales import ColourScale, tick_texts
-from mechkit.results.sizes import INCH
+from mechkit.figures.chart import Axis, Heatmap, Panel
+from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of, wrap
+from mechkit.figures.scales import ColourScale, tick_texts
+from mechkit.figures.sizes import INCH
 
 PITCH = 7.0  # from one label to the next, where they are stacked
 TICK = 4.5  # a tick and the space after it

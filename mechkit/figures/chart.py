@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mechkit.results.text import visible_lines, visible_token
+from mechkit.figures.text import visible_lines, visible_token
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from mechkit.results.chart import Chart
-from mechkit.results.interactive import columns_for, draw, text_width
-from mechkit.results.sizes import INCH, Size
-from mechkit.results.text import visible_lines
+from mechkit.figures.chart import Chart
+from mechkit.figures.interactive import columns_for, draw, text_width
+from mechkit.figures.sizes import INCH, Size
+from mechkit.figures.text import visible_lines
 
 PIXELS_PER_POINT = 96 / INCH
 

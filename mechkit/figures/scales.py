@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mechkit.results.chart import Axis, Bars, Heatmap, Panel, Plot, Series
-from mechkit.results.text import shorten, visible, visible_token
+from mechkit.figures.chart import Axis, Bars, Heatmap, Panel, Plot, Series
+from mechkit.figures.text import shorten, visible, visible_token
 
 # Okabe and Ito's palette, and ColorBrewer's scales: both hold up under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

@@ -8,8 +8,8 @@ import matplotlib
 from matplotlib import font_manager
 from matplotlib.textpath import text_to_path
 
-from mechkit.results.chart import Chart, Heatmap
-from mechkit.results.text import visible_lines
+from mechkit.figures.chart import Chart, Heatmap
+from mechkit.figures.text import visible_lines
 
 # Sizes in points, on the page. A smaller figure gets fewer labels, never smaller ones.
 TITLE, LABEL, SMALL = 8.5, 7.0, 6.0

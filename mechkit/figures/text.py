@@ -1,0 +1,27 @@
+"""Other people's text, with every character in sight."""
+
+_SIGNS = {"\n": "↵", "\t": "⇥"}
+
+
+def visible(value: object) -> str:
+    """One line in which every character can be seen: `↵` for a newline, `\\x00` for a NUL."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _SIGNS.get(c, ascii(c)[1:-1]) for c in text)
+
+
+def visible_lines(value: object) -> str:
+    """As `visible`, but a newline breaks the line."""
+    return "\n".join(map(visible, str(value).split("\n")))
+
+
+def visible_token(token: object) -> str:
+    """As `visible`, with spaces shown too, since ` Mary` and `Mary` are different tokens."""
+    return visible(token).replace(" ", "␣")
+
+
+def shorten(text: str, length: int) -> str:
+    """Cut the middle out of a long text: prompts often differ only at their end."""
+    tail = (length - 1) // 2
+    return text if len(text) <= length else f"{text[: length - 1 - tail]}…{text[-tail:]}"

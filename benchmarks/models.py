@@ -86,7 +86,7 @@ class Bench:
 
     @cached_property
     def bridge(self) -> Any:
-        from mechkit.hooks.bridge import build_bridge
+        from mechkit.hooks.backends.bridge import build_bridge
 
         return build_bridge(copy.deepcopy(self.network), self.tokenizer)
 

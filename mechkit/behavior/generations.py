@@ -18,7 +18,7 @@ from mechkit.hooks import (
     edit_positions,
     load,
 )
-from mechkit.hooks.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Request
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 

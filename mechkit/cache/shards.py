@@ -14,7 +14,7 @@ from mechkit.cache.ragged import offsets_of
 from mechkit.cache.workers import check_same_model
 from mechkit.data import Prompt, is_mean
 from mechkit.hooks import Edit, HookedModel, bind, check_edits
-from mechkit.hooks.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import Layers
 

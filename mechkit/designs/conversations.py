@@ -23,7 +23,7 @@ from mechkit.data import (
 from mechkit.data.conversations import Conversation, read_conversations
 from mechkit.data.templates import Message
 from mechkit.hooks import HookedModel, load
-from mechkit.hooks.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding
 
 HISTORIES = ("gold", "own", "removed", "neutralized")
 GENERATED = ("own", "neutralized")

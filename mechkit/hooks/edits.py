@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError, choose, notice
 from mechkit.data import GENERATED, Prompt, parse_positions
-from mechkit.hooks.identity import digest
+from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Change, LowRank, Put, Shift, Write
 from mechkit.hooks.sites import parse_sites

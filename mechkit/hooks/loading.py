@@ -9,11 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mechkit._messages import MechkitError, choose, notice
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.bridge import Bridged, build_bridge
-from mechkit.hooks.checkpoints import check_supported, explaining, load_network, load_tokenizer
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.bridge import Bridged, build_bridge
+from mechkit.hooks.backends.checkpoints import (
+    check_supported,
+    explaining,
+    load_network,
+    load_tokenizer,
+)
+from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.model import HookedModel
-from mechkit.hooks.traced import Traced
 
 BACKENDS = ("transformers", "transformer_lens", "nnsight")
 

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError, notice, progress
 from mechkit.data import Prompt
-from mechkit.hooks import routes
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.generation import Cached, Decoding, decode, rerunning
-from mechkit.hooks.identity import digest
-from mechkit.hooks.memory import Memory
-from mechkit.hooks.planner import Budget, Job, batches_by_length, waves
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.backends.traced import Traced
+from mechkit.hooks.backends.wiring import evaluating
+from mechkit.hooks.engine import routes
+from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
+from mechkit.hooks.engine.memory import Memory
+from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, waves
+from mechkit.hooks.engine.room import free_memory, is_out_of_memory
+from mechkit.hooks.engine.routes import Answers
+from mechkit.hooks.engine.selfcheck import SelfCheck
+from mechkit.hooks.engine.vocabulary import unembed
+from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.request import Activation, Request, Shift
-from mechkit.hooks.room import free_memory, is_out_of_memory
-from mechkit.hooks.routes import Answers
-from mechkit.hooks.selfcheck import SelfCheck
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
-from mechkit.hooks.traced import Traced
-from mechkit.hooks.vocabulary import unembed
-from mechkit.hooks.watch import Watch
-from mechkit.hooks.wiring import evaluating
 from mechkit.results.models import behave_alike, differences
 
 _SHORTCUTS = {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from mechkit._messages import MechkitError, notice
 from mechkit.hooks import HookedModel
-from mechkit.hooks.identity import digest
+from mechkit.hooks.backends.checksums import digest
 from mechkit.ladder.notices import Notices
 from mechkit.ladder.report import PAGE, VERDICTS
 from mechkit.results import Result, check_destination

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mechkit as mk
-from mechkit.hooks.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Request
 from tests.hooks.mixes import assert_agree, random_requests
 from tests.tiny import tiny_model, tiny_tokenizer

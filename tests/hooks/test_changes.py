@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mechkit as mk
-from mechkit.hooks.identity import checksums
+from mechkit.hooks.backends.checksums import checksums
 from mechkit.results.models import differences
 from tests.hooks import changes
 from tests.hooks.changes import CHANGES, live, plain

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import mechkit as mk
-from mechkit.hooks import as_edits, routes
+from mechkit.hooks import as_edits
+from mechkit.hooks.engine import routes
 from mechkit.hooks.request import Activation, Distribution, Request, Shift, Write
 from tests.hooks.mixes import assert_agree
 from tests.tiny import tiny_model, tiny_tokenizer

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechkit as mk
-from mechkit.hooks.generation import Decoding
-from mechkit.hooks.planner import Budget
+from mechkit.hooks.engine.generation import Decoding
+from mechkit.hooks.engine.planner import Budget
 from mechkit.hooks.request import (
     Activation,
     Request,

@@ -6,7 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import mechkit as mk
-from mechkit.hooks import kernels
+from mechkit.hooks.engine import kernels
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 

@@ -8,9 +8,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import flash_attention_mask
 
 import mechkit as mk
-from mechkit.hooks import packed, room
-from mechkit.hooks.generation import Decoding
-from mechkit.hooks.kernels import precision
+from mechkit.hooks.engine import packed, room
+from mechkit.hooks.engine.generation import Decoding
+from mechkit.hooks.engine.kernels import precision
 from mechkit.hooks.request import Distribution, Request
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
 from tests.tiny import VOCAB, tiny_model, tiny_tokenizer

@@ -10,9 +10,9 @@ import transformers
 from torch import nn
 
 import mechkit as mk
-from mechkit.hooks.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding
+from mechkit.hooks.engine.selfcheck import TOLERANCE
 from mechkit.hooks.request import Distribution, Request
-from mechkit.hooks.selfcheck import TOLERANCE
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
 from tests.tiny import FAMILIES, VOCAB, tiny_encoder, tiny_model, tiny_tokenizer
 

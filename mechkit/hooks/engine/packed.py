@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.memory import Shelf
-from mechkit.hooks.tree import Node, Row
-from mechkit.hooks.wiring import Point, swapped
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.pattern import Keys
+from mechkit.hooks.backends.wiring import Point, swapped
+from mechkit.hooks.engine.memory import Shelf
+from mechkit.hooks.engine.tree import Node, Row
 
 
 class _Sources:
@@ -92,6 +93,15 @@ class PackedBatch(DynamicCache):
         dtype = self.anatomy.dtype
         mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
         return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+    def attended(self, rows: Sequence[Row]) -> Keys:
+        """The keys of each row: its context, and then its own nodes."""
+        queries, keys = self.mask.shape[-2:]
+        positions = torch.zeros(len(rows), keys, dtype=torch.long)
+        for own, row in zip(positions, rows, strict=True):
+            for first, nodes in ((0, row.context), (keys - queries, row.nodes)):
+                own[first : first + len(nodes)] = torch.tensor([node.position for node in nodes])
+        return Keys(positions, self.mask == 0)
 
     def inputs(self) -> dict[str, Any]:
         """What the model is called with, beside `tokens`."""

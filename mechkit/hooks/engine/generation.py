@@ -12,12 +12,12 @@ from torch import Tensor
 
 from mechkit._messages import MechkitError, check_seed
 from mechkit.data import shared_start
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.kernels import quick_products
-from mechkit.hooks.planner import Job
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.wiring import Point
+from mechkit.hooks.engine.kernels import quick_products
+from mechkit.hooks.engine.planner import Job
+from mechkit.hooks.engine.taps import Taps
 from mechkit.hooks.request import Distribution, Request
-from mechkit.hooks.taps import Taps
-from mechkit.hooks.wiring import Point
 
 Step = Callable[[list[int] | None], Float[Tensor, "row vocab"]]
 

@@ -1,6 +1,6 @@
 """Attention patterns, reshaped so that they are read and written as any other site is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,7 @@ from einops import rearrange
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechkit.hooks.tree import Row
-from mechkit.hooks.wiring import Point
+from mechkit.hooks.backends.wiring import Point
 
 
 @dataclass(frozen=True)
@@ -25,16 +24,6 @@ class Keys:
     def in_order(cls, length: int, causal: bool) -> "Keys":
         visible = torch.ones(1, 1, length, length, dtype=torch.bool)
         return cls(torch.arange(length)[None], visible.tril() if causal else visible)
-
-    @classmethod
-    def packed(cls, rows: Sequence[Row], mask: Tensor) -> "Keys":
-        """Those of a `PackedBatch`: each row's context, and then its own nodes."""
-        queries, keys = mask.shape[-2:]
-        positions = torch.zeros(len(rows), keys, dtype=torch.long)
-        for own, row in zip(positions, rows, strict=True):
-            for first, nodes in ((0, row.context), (keys - queries, row.nodes)):
-                own[first : first + len(nodes)] = torch.tensor([node.position for node in nodes])
-        return cls(positions, mask == 0)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechkit._messages import MechkitError
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.pattern import Keys, Pattern
-from mechkit.hooks.planner import Job
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.pattern import Keys, Pattern
+from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.request import Activation, LowRank, Put, Shift, Write
 
 Flat = Float[Tensor, "token width"]

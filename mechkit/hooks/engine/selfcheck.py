@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from mechkit._messages import MechkitError
-from mechkit.hooks import routes
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.generation import Cached, rerunning
-from mechkit.hooks.kernels import precision
-from mechkit.hooks.memory import Memory
-from mechkit.hooks.planner import Budget, Job
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.wiring import MODEL_ERRORS, raised_by_model
+from mechkit.hooks.engine import routes
+from mechkit.hooks.engine.generation import Cached, rerunning
+from mechkit.hooks.engine.kernels import precision
+from mechkit.hooks.engine.memory import Memory
+from mechkit.hooks.engine.planner import Budget, Job
 from mechkit.hooks.request import Activation, Logits, LogProbs, Read, Request, Shift, Write
-from mechkit.hooks.wiring import MODEL_ERRORS, raised_by_model
 from mechkit.results.models import FULL_ROUNDING
 
 # Of the values' scale, by the precision of matrix products.

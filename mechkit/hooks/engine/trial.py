@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.identity import digest
-from mechkit.hooks.kernels import precision, quick_products
-from mechkit.hooks.wiring import Point, evaluating, swapped
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.backends.wiring import Point, evaluating, swapped
+from mechkit.hooks.engine.kernels import precision, quick_products
 
 # Stored descriptions hold sketches that were made with these, so they never change.
 TOKENS = (262, 318, 1757, 284, 5335, 13, 383, 3797)

@@ -16,7 +16,7 @@ from itertools import groupby
 from math import ceil, sqrt
 from typing import Any
 
-from mechkit.hooks.planner import Job
+from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.request import Write
 
 # Fetching one key for a row costs about as much as this many queries attending to it.

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from mechkit._messages import MechkitError, choose
-from mechkit.hooks.adapters import with_adapter
+from mechkit.hooks.backends.adapters import with_adapter
 
 _DTYPES = {
     "float32": torch.float32,

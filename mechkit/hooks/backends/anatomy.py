@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from mechkit._messages import MechkitError
-from mechkit.hooks.identity import adapter_state, checksums
+from mechkit.hooks.backends.checksums import adapter_state, checksums
+from mechkit.hooks.backends.wiring import Point, evaluating, has_user_hooks, without_user_hooks
 from mechkit.hooks.sites import ATTENTION_SITES
-from mechkit.hooks.wiring import Point, evaluating, has_user_hooks, without_user_hooks
 
 _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
@@ -161,7 +161,7 @@ class Anatomy:
     @cached_property
     def windows(self) -> list[int | None]:
         """How far back each layer attends, where that is limited; empty if it is not known."""
-        from mechkit.hooks.windows import read_windows  # it imports transformers
+        from mechkit.hooks.backends.windows import read_windows  # it imports transformers
 
         return read_windows(self)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from mechkit.hooks.tree import Node, Remembered, Tree
+from mechkit.hooks.engine.tree import Node, Remembered, Tree
 
 
 @dataclass(eq=False)

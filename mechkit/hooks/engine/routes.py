@@ -15,17 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.kernels import quick_products
-from mechkit.hooks.memory import Memory
-from mechkit.hooks.pattern import Keys
-from mechkit.hooks.planner import Budget, Job, batches_by_length
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.traced import Traced
+from mechkit.hooks.backends.wiring import Point, Stop, map_first, stop, swapped
+from mechkit.hooks.engine.kernels import quick_products
+from mechkit.hooks.engine.memory import Memory
+from mechkit.hooks.engine.planner import Budget, Job, batches_by_length
+from mechkit.hooks.engine.taps import Taps
+from mechkit.hooks.engine.tree import Tree
+from mechkit.hooks.engine.vocabulary import Unembed, read_vocabulary, unembed
 from mechkit.hooks.request import Activation, Request
-from mechkit.hooks.taps import Taps
-from mechkit.hooks.traced import Traced
-from mechkit.hooks.tree import Tree
-from mechkit.hooks.vocabulary import Unembed, read_vocabulary, unembed
-from mechkit.hooks.wiring import Point, Stop, map_first, stop, swapped
 
 Answers = tuple[Tensor, ...]
 
@@ -33,7 +32,12 @@ Answers = tuple[Tensor, ...]
 def plain(anatomy: Anatomy, request: Request) -> Answers:
     jobs = [Job.whole(request, anatomy.n_layers)]
     if isinstance(anatomy, Traced):
-        taps = anatomy.run(request)
+        positions, values = anatomy.run(request)
+        rank = {position: index for index, position in enumerate(positions)}
+        unwritten = [Job.whole(replace(request, writes=()), anatomy.n_layers)]
+        taps = Taps(anatomy, unwritten, lambda _, position: rank[position], "logits")
+        for (site, layer), value in values.items():
+            taps.visit(site, layer, value)
     else:
         taps = Taps(anatomy, jobs, lambda _, position: position, "logits")
         with taps.attached():
@@ -70,7 +74,9 @@ def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answer
 def packed(
     anatomy: Anatomy, jobs: Sequence[Job], budget: Budget, memory: Memory, *, remember: bool = False
 ) -> list[Answers]:
-    from mechkit.hooks.packed import PackedBatch  # opening a result must not import transformers
+    from mechkit.hooks.engine.packed import (
+        PackedBatch,  # opening a result must not import transformers
+    )
 
     if (latest := anatomy.latest_start) is not None:
         jobs = [replace(job, first_layer=min(job.first_layer, latest)) for job in jobs]
@@ -88,7 +94,7 @@ def packed(
         for rows in batches:
             batch = PackedBatch(anatomy, rows, length, tree.depth)
             if any(taps.touches("pattern", layer) for layer in range(tree.depth)):
-                taps.keys = Keys.packed(rows, batch.mask)
+                taps.keys = batch.attended(rows)
             with batch.attached():
                 _forward(taps, batch.first, tree.depth, batch.tokens, batch.inputs())
         answers = _unembedded(taps, jobs, budget)

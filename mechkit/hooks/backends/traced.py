@@ -5,7 +5,6 @@ takes no shortcuts, and even the survey of its sites goes through a trace.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -13,13 +12,11 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from mechkit.hooks.anatomy import Anatomy, disturbance
-from mechkit.hooks.identity import digest
-from mechkit.hooks.planner import Job
+from mechkit.hooks.backends.anatomy import Anatomy, disturbance
+from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.backends.trace import Step, trace
+from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.request import Activation, Put, Request, Shift, Write
-from mechkit.hooks.taps import Taps
-from mechkit.hooks.trace import Step, trace
-from mechkit.hooks.wiring import Point
 
 Remote = bool | str
 Spot = tuple[str, int]
@@ -60,8 +57,8 @@ class Traced(Anatomy):
     def has_user_hooks(self) -> bool:
         return bool(self.wrapper._edits) or super().has_user_hooks()
 
-    def run(self, request: Request) -> Taps:
-        """Trace one request, and return taps that hold what it reads."""
+    def run(self, request: Request) -> tuple[list[int], dict[Spot, Tensor]]:
+        """Trace one request: the positions that it reads, and their values at each spot."""
         last = self.n_layers - 1
         positions = sorted({position for read in request.reads for position in read.positions})
         read = {
@@ -74,12 +71,7 @@ class Traced(Anatomy):
             )
         }
         values = self._trace(torch.tensor([request.tokens]), request.writes, read, positions)
-        rank = {position: index for index, position in enumerate(positions)}
-        job = Job.whole(replace(request, writes=()), self.n_layers)
-        taps = Taps(self, [job], lambda _, position: rank[position], "logits")
-        for (site, layer), value in values.items():
-            taps.visit(site, layer, value)
-        return taps
+        return positions, values
 
     def lens(self, residuals: Tensor) -> Tensor:
         """The logits of states that leave the last block, each as a prompt of one token."""

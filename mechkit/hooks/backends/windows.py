@@ -4,14 +4,13 @@ A config may name a window that its architecture ignores, or layer types that it
 """
 
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.wiring import (
+from mechkit.hooks.backends.wiring import (
     MODEL_ERRORS,
     Stop,
     evaluating,
@@ -19,6 +18,9 @@ from mechkit.hooks.wiring import (
     swapped,
     without_user_hooks,
 )
+
+if TYPE_CHECKING:
+    from mechkit.hooks.backends.anatomy import Anatomy
 
 LONGEST = 2**20  # tokens, for a model that names no context
 
@@ -37,7 +39,7 @@ class _LongPast(DynamicCache):
         return self._length + 2, 0
 
 
-def read_windows(anatomy: Anatomy) -> list[int | None]:
+def read_windows(anatomy: "Anatomy") -> list[int | None]:
     """Each layer's window, or None where it sees the whole context. Empty if a mask is not seen."""
     length = min(anatomy.context or LONGEST, LONGEST)
     try:
@@ -51,7 +53,7 @@ def read_windows(anatomy: Anatomy) -> list[int | None]:
     return [n if n < length else None for n in counts] if len(masks) == anatomy.n_layers else []
 
 
-def _masks(anatomy: Anatomy, length: int) -> list[Tensor]:
+def _masks(anatomy: "Anatomy", length: int) -> list[Tensor]:
     """What the blocks are given for the last two of `length` tokens. No block is run."""
     masks: list[Tensor] = []
 

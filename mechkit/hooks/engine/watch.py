@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
-from mechkit.hooks.anatomy import Anatomy
-from mechkit.hooks.behavior import TOKENS, TRANSFORMERS, trial
-from mechkit.hooks.identity import attributes, config_checksum
-from mechkit.hooks.wiring import MODEL_ERRORS, has_user_code, raised_by_model
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.checksums import attributes, config_checksum
+from mechkit.hooks.backends.wiring import MODEL_ERRORS, has_user_code, raised_by_model
+from mechkit.hooks.engine.trial import TOKENS, TRANSFORMERS, trial
 
 
 class Watch:

@@ -1,0 +1,1 @@
+"""Where a model's parts are, in transformers, TransformerLens and nnsight."""

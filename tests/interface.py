@@ -17,7 +17,7 @@ from mechkit._open import KINDS, _class_of
 from mechkit.behavior import Confusion
 from mechkit.cli import app
 from mechkit.hooks import HookedModel
-from mechkit.ladder.study import Study
+from mechkit.ladder.study.schema import Study
 from mechkit.probes.sweep import Best
 from mechkit.results import Chart, Result
 from mechkit.steering import Evidence

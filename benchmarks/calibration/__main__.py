@@ -10,7 +10,7 @@ from functools import partial
 
 from benchmarks.calibration import World, arrays, count, edits, most_by_chance
 from benchmarks.calibration.studies import CONFOUNDS, MODERATE, NULL, STRONG, climbs, passes_unseen
-from mechkit.ladder.verdict import NAMES
+from mechkit.ladder.rungs.verdict import NAMES
 
 RUNGS = range(1, len(NAMES) + 1)
 HEADS = [f"{rung} {name}" for rung, name in zip(RUNGS, NAMES, strict=True)]

@@ -11,7 +11,7 @@ import yaml
 import mechkit as mk
 from benchmarks.calibration import World
 from benchmarks.calibration.network import EFFORT, SAID, WIDTH, Wiring, build
-from mechkit.ladder.study import BATTERIES
+from mechkit.ladder.study.schema import BATTERIES
 
 MOSTLY_WRONG = Wiring(guess=-1.5, spread=0.5)  # so that noise alone corrects more than it disrupts
 

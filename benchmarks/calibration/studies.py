@@ -17,7 +17,7 @@ from mechkit.behavior import Confusion
 from mechkit.cache import Activations
 from mechkit.ladder.rungs import behavior, mechanism, representation, specificity
 from mechkit.ladder.rungs.representation import Successes, attempt
-from mechkit.ladder.verdict import LEVEL, Rung
+from mechkit.ladder.rungs.verdict import LEVEL, Rung
 from mechkit.probes import NotTestable, Sweep
 from mechkit.stats import split_half
 from mechkit.steering.evidence import FEWEST_PLACEBOS, judge

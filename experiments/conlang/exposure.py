@@ -17,7 +17,7 @@ from mechkit.behavior import prepare
 from mechkit.data import read_table
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import LogProbs, Request
-from mechkit.ladder.study_file import read_study
+from mechkit.ladder.study.file import read_study
 from mechkit.patching import PatchMap
 from mechkit.probes import Sweep
 from mechkit.stats import holm, mean_interval, sign_flip

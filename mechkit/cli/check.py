@@ -21,7 +21,7 @@ def check(
     at: Annotated[str | None, Option(help="Positions with commas, such as last,span:COL.")] = None,
 ) -> None:
     """Show the exact tokens, positions, size and cost. No weights are loaded."""
-    from mechkit.ladder.preview import preview_study, preview_table
+    from mechkit.ladder.study.preview import preview_study, preview_table
 
     columns = {"text": text, "answer": answer, "wrong": wrong, "group": group, "at": at}
     given = {name: value for name, value in columns.items() if value}

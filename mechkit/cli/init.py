@@ -12,7 +12,7 @@ def init(
     folder: Annotated[Path, Argument(help="Where to write it. Nothing there is replaced.")],
 ) -> None:
     """Write a study to edit."""
-    from mechkit.ladder.study_file import copy_study
+    from mechkit.ladder.study.file import copy_study
 
     written = ", ".join(file.name for file in copy_study(name, folder))
     place = quote(str(folder))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mechkit.ladder.notices import Notices
-from mechkit.ladder.report import Report
-from mechkit.ladder.study_file import STUDIES, read_study, study_path
+from mechkit.ladder.report.result import Report
+from mechkit.ladder.study.file import STUDIES, read_study, study_path
 
 
 def run(
@@ -44,11 +44,11 @@ def run(
     from mechkit.hooks import load
     from mechkit.hooks.sites import ATTENTION_SITES, parse_sites
     from mechkit.ladder.climb import climb
-    from mechkit.ladder.lab import Lab
-    from mechkit.ladder.material import blame, gather
-    from mechkit.ladder.plan import plan_study
-    from mechkit.ladder.reporting import make_report
-    from mechkit.ladder.steps import open_steps
+    from mechkit.ladder.climb.reporting import make_report
+    from mechkit.ladder.climb.steps import open_steps
+    from mechkit.ladder.climb.study_run import Lab
+    from mechkit.ladder.study.items import blame, gather
+    from mechkit.ladder.study.plan import plan_study
 
     options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
     options |= {"fast": fast, "remote": remote}

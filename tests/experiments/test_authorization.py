@@ -5,7 +5,7 @@ import pytest
 
 from mechkit.data import read_table
 from mechkit.grading.scorers import parse_scorer
-from mechkit.ladder.study_file import read_study
+from mechkit.ladder.study.file import read_study
 
 FOLDER = Path(__file__).parents[2] / "experiments/authorization"
 

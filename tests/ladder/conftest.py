@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from mechkit.ladder.study import BATTERIES
+from mechkit.ladder.study.schema import BATTERIES
 from tests.tiny import CORPUS
 
 WORDS = list(dict.fromkeys(word for word in CORPUS.split() if word.isalpha()))

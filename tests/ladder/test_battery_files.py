@@ -5,7 +5,7 @@ from scipy.stats import binomtest
 
 import mechkit as mk
 from mechkit.data import read_table
-from mechkit.ladder.study import BATTERIES
+from mechkit.ladder.study.schema import BATTERIES
 
 FOLDER = Path(mk.__file__).parent / "ladder/batteries"
 

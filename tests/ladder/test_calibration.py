@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.calibration import arrays, count, edits, most_by_chance
 from benchmarks.calibration.studies import CONFOUNDS, NULL, STRONG, Simulated, climbs
-from mechkit.ladder.verdict import height
+from mechkit.ladder.rungs.verdict import height
 
 
 @pytest.mark.parametrize(("rung", "studies"), [(1, 100), (2, 30), (3, 8), (5, 200), (6, 60)])

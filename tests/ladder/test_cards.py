@@ -11,7 +11,7 @@ import mechkit as mk
 from mechkit.behavior import Measured, measure, prepare
 from mechkit.data import Prompt
 from mechkit.hooks.request import Request
-from mechkit.ladder.cards import cards
+from mechkit.ladder.report.cards import cards
 from tests.tiny import VOCAB, tiny_model, tiny_tokenizer
 
 

@@ -13,8 +13,8 @@ from filelock import FileLock
 import mechkit as mk
 from mechkit.data import read_table
 from mechkit.ladder.climb.audit import Said
-from mechkit.ladder.steps import Steps
-from mechkit.ladder.study import BATTERIES
+from mechkit.ladder.climb.steps import Steps
+from mechkit.ladder.study.schema import BATTERIES
 from mechkit.results import folder as folders
 from tests.ladder.conftest import WORDS, tiny_items, write_tiny_study
 from tests.tiny import tiny_model, tiny_tokenizer

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.calibration.studies import NULL, STRONG, Simulated, Truth
-from mechkit.ladder.claims import claim, limits
+from mechkit.ladder.report.claims import claim, limits
 from mechkit.ladder.rungs import behavior, representation, specificity
 from mechkit.ladder.rungs.representation import Successes
-from mechkit.ladder.verdict import Link, Rung, height
+from mechkit.ladder.rungs.verdict import Link, Rung, height
 from mechkit.probes import NotTestable
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mechkit as mk
-from mechkit.ladder.study_file import STUDIES
+from mechkit.ladder.study.file import STUDIES
 from tests.tiny import tiny_model, tiny_tokenizer
 
 

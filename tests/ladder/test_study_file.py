@@ -5,7 +5,7 @@ import yaml
 
 import mechkit as mk
 from mechkit import hooks
-from mechkit.ladder.study_file import MAX_BYTES, STUDIES, read_study
+from mechkit.ladder.study.file import MAX_BYTES, STUDIES, read_study
 from tests.ladder.conftest import tiny_items
 
 TARGET, CONTROL = {"role": "target", "prefix": "a"}, {"role": "control"}

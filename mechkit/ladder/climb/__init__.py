@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 
 from mechkit.ladder.climb import behavior, mechanism, representation, specificity
-from mechkit.ladder.lab import Lab
-from mechkit.ladder.verdict import NAMES, Rung
+from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.rungs.verdict import NAMES, Rung
 
 
 def climb(lab: Lab, replica: Lab | None = None) -> tuple[Rung, ...]:

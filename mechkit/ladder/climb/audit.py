@@ -14,11 +14,11 @@ from mechkit.data import label_key
 from mechkit.grading.grades import CHECKS, Grades, grade
 from mechkit.grading.judge import Judge
 from mechkit.grading.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
-from mechkit.ladder.lab import Lab
-from mechkit.ladder.plan import contents_of
+from mechkit.ladder.climb.study_run import Lab
 from mechkit.ladder.rungs.behavior import agreement, label_swap
-from mechkit.ladder.verdict import Rung
-from mechkit.ladder.wording import quoted
+from mechkit.ladder.rungs.verdict import Rung
+from mechkit.ladder.rungs.wording import quoted
+from mechkit.ladder.study.plan import contents_of
 
 CONDITION = "study_condition"
 

@@ -2,9 +2,9 @@
 
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.audit import audit
-from mechkit.ladder.lab import Lab
+from mechkit.ladder.climb.study_run import Lab
 from mechkit.ladder.rungs import behavior as rules
-from mechkit.ladder.verdict import Rung
+from mechkit.ladder.rungs.verdict import Rung
 
 
 def effect(lab: Lab) -> Rung:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mechkit.cache import Activations
 from mechkit.hooks import Add, Clamp, Edit, Replace
-from mechkit.ladder.lab import EDIT_SITE, Lab
+from mechkit.ladder.climb.study_run import EDIT_SITE, Lab
 from mechkit.ladder.rungs.representation import attempt
 from mechkit.probes import NotTestable
 from mechkit.results import Direction

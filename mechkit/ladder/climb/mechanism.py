@@ -13,11 +13,11 @@ from mechkit.hooks import Add
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import candidates
 from mechkit.ladder.climb.representation import sweeps
-from mechkit.ladder.lab import Lab
+from mechkit.ladder.climb.study_run import Lab
 from mechkit.ladder.rungs import mechanism as rules
 from mechkit.ladder.rungs.representation import attempt
-from mechkit.ladder.verdict import LEVEL, Link, Rung
-from mechkit.ladder.wording import place
+from mechkit.ladder.rungs.verdict import LEVEL, Link, Rung
+from mechkit.ladder.rungs.wording import place
 from mechkit.probes import NotTestable, Sweep
 from mechkit.probes.shuffled import probe_and_shuffled
 from mechkit.results import Direction

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.behavior import Items
-from mechkit.ladder import wording
+from mechkit.ladder.rungs import wording
 from mechkit.ladder.rungs.specificity import Answered
 from mechkit.probes import NotTestable, Sweep, Transfer
 from mechkit.results import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series

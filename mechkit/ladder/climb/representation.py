@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from mechkit.ladder.climb import pictures
-from mechkit.ladder.lab import EDIT_SITE, Lab
+from mechkit.ladder.climb.study_run import EDIT_SITE, Lab
 from mechkit.ladder.rungs import representation as rules
 from mechkit.ladder.rungs.representation import attempt
-from mechkit.ladder.verdict import Rung
+from mechkit.ladder.rungs.verdict import Rung
 from mechkit.probes import NotTestable, Sweep, Transfer, probe, transfer
 
 ROWS_UNEMBEDDED = 128

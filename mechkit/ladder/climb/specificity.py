@@ -15,12 +15,12 @@ from mechkit.hooks.request import Activation, Distribution, Divergence, Request
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import donor_of
 from mechkit.ladder.climb.mechanism import before_and_after, chosen_on_tune
-from mechkit.ladder.lab import Lab
-from mechkit.ladder.plan import contents_of, side_items
+from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.report.side_effect import SideEffect
 from mechkit.ladder.rungs import specificity as rules
 from mechkit.ladder.rungs.representation import attempt
-from mechkit.ladder.side_effect import SideEffect
-from mechkit.ladder.verdict import Rung
+from mechkit.ladder.rungs.verdict import Rung
+from mechkit.ladder.study.plan import contents_of, side_items
 from mechkit.probes import NotTestable
 from mechkit.results import new_manifest
 

@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.behavior.scores import LITTLE_MASS
-from mechkit.ladder.verdict import LEVEL, Rung, Verdict, too_few_groups
-from mechkit.ladder.wording import quoted
+from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, too_few_groups
+from mechkit.ladder.rungs.wording import quoted
 from mechkit.stats import holm, mean_interval, sign_flip
 from mechkit.stats.significance import is_borderline
 

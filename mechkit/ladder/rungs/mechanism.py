@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mechkit.behavior import Confusion
-from mechkit.ladder.verdict import LEVEL, Link, Rung, too_few_groups
-from mechkit.ladder.wording import listed, places
+from mechkit.ladder.rungs.verdict import LEVEL, Link, Rung, too_few_groups
+from mechkit.ladder.rungs.wording import listed, places
 from mechkit.probes import NotTestable
 from mechkit.stats import rank_p
 from mechkit.stats.significance import beyond_p, is_borderline

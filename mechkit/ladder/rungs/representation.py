@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mechkit.cache import Activations
-from mechkit.ladder.verdict import LEVEL, Rung, Verdict, all_of
-from mechkit.ladder.wording import listed, place
+from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, all_of
+from mechkit.ladder.rungs.wording import listed, place
 from mechkit.probes import NotTestable, Sweep, Transfer, probe, transfer
 from mechkit.stats.significance import is_borderline
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from mechkit.ladder.verdict import LEVEL, Rung, Verdict, all_of
-from mechkit.ladder.wording import listed
+from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, all_of
+from mechkit.ladder.rungs.wording import listed
 from mechkit.stats import loss_bounds, sign_flip
 from mechkit.stats.significance import BORDERLINE
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from mechkit.data import Prompt, shared_start
-from mechkit.ladder.plan import Plan
+from mechkit.ladder.study.plan import Plan
 from mechkit.steering.evidence import PLACEBOS
 from mechkit.steering.intervention import runs_needed
 

@@ -8,12 +8,12 @@ import pandas as pd
 
 from mechkit.data import as_text, cell_texts, labels
 from mechkit.grading.scorers import describe_scorer
-from mechkit.ladder import wording
-from mechkit.ladder.claims import claim
-from mechkit.ladder.lab import Lab
-from mechkit.ladder.report import PAGE, VERDICTS, Report
-from mechkit.ladder.study import Criterion
-from mechkit.ladder.verdict import Rung, height
+from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.report.claims import claim
+from mechkit.ladder.report.result import PAGE, VERDICTS, Report
+from mechkit.ladder.rungs import wording
+from mechkit.ladder.rungs.verdict import Rung, height
+from mechkit.ladder.study.schema import Criterion
 from mechkit.results import new_manifest
 from mechkit.results.folder import FILES
 from mechkit.stats import RULES

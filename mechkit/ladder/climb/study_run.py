@@ -13,12 +13,12 @@ from mechkit.cache import Activations, capture
 from mechkit.data import GENERATED, cell_texts, is_mean, labels
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import parse_sites
-from mechkit.ladder.material import Material
-from mechkit.ladder.plan import Plan, contents_of
+from mechkit.ladder.climb.steps import ModelNow, Source, Steps
 from mechkit.ladder.rungs.behavior import Margins
 from mechkit.ladder.rungs.representation import Successes
-from mechkit.ladder.steps import ModelNow, Source, Steps
-from mechkit.ladder.study import Study
+from mechkit.ladder.study.items import Material
+from mechkit.ladder.study.plan import Plan, contents_of
+from mechkit.ladder.study.schema import Study
 from mechkit.results import Result, new_manifest
 
 EDIT_SITE = "resid_post"

@@ -24,15 +24,15 @@ from mechkit.data import (
     stack_texts,
 )
 from mechkit.figures.text import visible, visible_token
-from mechkit.ladder.cost import Work, work_of, work_of_study
-from mechkit.ladder.material import gather
 from mechkit.ladder.notices import Notices
-from mechkit.ladder.plan import Blueprint, Plan, plan_study
 from mechkit.ladder.rungs.behavior import design_gaps
 from mechkit.ladder.rungs.representation import FEWEST_GROUPS
 from mechkit.ladder.rungs.specificity import groups_for
-from mechkit.ladder.study_file import read_study, study_path
-from mechkit.ladder.verdict import too_few_groups
+from mechkit.ladder.rungs.verdict import too_few_groups
+from mechkit.ladder.study.cost import Work, work_of, work_of_study
+from mechkit.ladder.study.file import read_study, study_path
+from mechkit.ladder.study.items import gather
+from mechkit.ladder.study.plan import Blueprint, Plan, plan_study
 from mechkit.results import text_table
 
 TOKENS_SHOWN = 400

@@ -13,7 +13,7 @@ from mechkit._messages import MechkitError, notice
 from mechkit.hooks import HookedModel
 from mechkit.hooks.backends.checksums import digest
 from mechkit.ladder.notices import Notices
-from mechkit.ladder.report import PAGE, VERDICTS
+from mechkit.ladder.report.result import PAGE, VERDICTS
 from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, take_lock, writing
 from mechkit.results.folder import RESULT, read_result

@@ -19,7 +19,7 @@ from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
-from mechkit.ladder.material import Material, blame
+from mechkit.ladder.study.items import Material, blame
 from mechkit.steering._steer import tune_rows
 from mechkit.steering.intervention import check_design
 

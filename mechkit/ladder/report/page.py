@@ -12,13 +12,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from mechkit.figures.text import shorten, visible, visible_lines
-from mechkit.ladder import wording
-from mechkit.ladder.cards import cards
-from mechkit.ladder.claims import QUESTIONS, limits
+from mechkit.ladder.report.cards import cards
+from mechkit.ladder.report.claims import QUESTIONS, limits
+from mechkit.ladder.rungs import wording
 from mechkit.results.text import cell_text, plain
 
 if TYPE_CHECKING:
-    from mechkit.ladder.report import Report
+    from mechkit.ladder.report.result import Report
 
 PARTS = Path(__file__).parent / "page_parts"
 ROWS_SHOWN = 2000

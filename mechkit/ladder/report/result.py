@@ -9,8 +9,8 @@ from typing import ClassVar, get_args
 import pandas as pd
 
 from mechkit.figures.text import visible
-from mechkit.ladder.page import render_page
-from mechkit.ladder.verdict import Rung, Verdict, height
+from mechkit.ladder.report.page import render_page
+from mechkit.ladder.rungs.verdict import Rung, Verdict, height
 from mechkit.results import Axis, Chart, Result, Scatter, Series
 from mechkit.results.files import replace_file
 from mechkit.results.text import plain

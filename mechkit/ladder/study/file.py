@@ -9,10 +9,10 @@ import yaml
 from pydantic import ValidationError
 
 from mechkit._messages import MechkitError, choose
-from mechkit.ladder.study import Null, Study
+from mechkit.ladder.study.schema import Null, Study
 from mechkit.results.files import replace_file
 
-STUDIES = Path(__file__).parent / "studies"
+STUDIES = Path(__file__).parents[1] / "studies"
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 10
 MAX_VALUES = 5_000

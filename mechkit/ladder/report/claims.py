@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from mechkit.ladder.verdict import Rung, height
-from mechkit.ladder.wording import listed
+from mechkit.ladder.rungs.verdict import Rung, height
+from mechkit.ladder.rungs.wording import listed
 
 QUESTIONS = (
     "Does the prompt change the answers?",

@@ -29,9 +29,9 @@ from mechkit.data import (
 from mechkit.grading.grades import grade
 from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
-from mechkit.ladder.study import BATTERIES, Study
+from mechkit.ladder.study.schema import BATTERIES, Study
 
-BUILT_IN = Path(__file__).parent / "batteries"
+BUILT_IN = Path(__file__).parents[1] / "batteries"
 MAX_ITEMS = 20_000
 
 

@@ -1,0 +1,1 @@
+"""What a study leaves for its reader: the claim, the verdicts and the page."""

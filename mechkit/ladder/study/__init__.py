@@ -1,0 +1,1 @@
+"""A study before any model runs: its file, its items, its plan in tokens, and its cost."""

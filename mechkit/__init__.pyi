@@ -1,5 +1,3 @@
-from ._messages import MechkitError as MechkitError
-from ._open import open as open
 from .behavior import generate as generate
 from .behavior import score as score
 from .cache import Activations as Activations
@@ -19,6 +17,8 @@ from .hooks import ProjectOut as ProjectOut
 from .hooks import Replace as Replace
 from .hooks import load as load
 from .ladder import run as run
+from .messages import MechkitError as MechkitError
+from .opening import open as open
 from .patching import patch as patch
 from .probes import probe as probe
 from .probes import transfer as transfer

@@ -13,11 +13,11 @@ import pydantic
 import typer
 
 import mechkit as mk
-from mechkit._open import KINDS, _class_of
 from mechkit.behavior import Confusion
 from mechkit.cli import app
 from mechkit.hooks import HookedModel
 from mechkit.ladder.study.schema import Study
+from mechkit.opening import KINDS, _class_of
 from mechkit.probes.sweep import Best
 from mechkit.results import Chart, Result
 from mechkit.steering import Evidence

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import mechkit as mk
-from mechkit import _messages
-from mechkit._messages import as_command, check_seed, progress
+from mechkit import messages as _messages
 from mechkit.hooks.sites import parse_layers
+from mechkit.messages import as_command, check_seed, progress
 
 
 class Terminal(io.StringIO):

@@ -11,9 +11,9 @@ import typer
 from typer import Option
 
 import mechkit as mk
-from mechkit._messages import MechkitError, as_command, choose, notice
 from mechkit.grading.endpoint import Endpoint
 from mechkit.hooks.loading import load_tokenizer
+from mechkit.messages import MechkitError, as_command, choose, notice
 from mechkit.results import check_destination
 
 from . import steps

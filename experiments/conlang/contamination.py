@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from nltk import ngrams
 
-from mechkit._messages import MechkitError
 from mechkit.data import find_column, read_table
+from mechkit.messages import MechkitError
 
 from .rules import Rule
 

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 
 import mechkit as mk
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.data import cell_texts, find_column, has_column, label_key, labels, read_table
 from mechkit.grading.endpoint import Endpoint
 from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError, choose, notice
 
 from .rules import Rule
 

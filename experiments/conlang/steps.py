@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError, notice
 from mechkit.results import text_table
 from mechkit.results.files import replace_file
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 import mechkit as mk
-from mechkit._messages import as_command
 from mechkit.data import read_table
 from mechkit.grading.grades import Grades
+from mechkit.messages import as_command
 from mechkit.results import check_destination, text_table
 
 DILEMMAS = Path(__file__).with_name("dilemmas.csv")

@@ -10,7 +10,7 @@ import pandas as pd
 import mechkit as mk
 from experiments.long_horizon import measures, repair, traces
 from experiments.long_horizon.figure import Figure
-from mechkit._messages import as_command
+from mechkit.messages import as_command
 from mechkit.results import check_destination, text_table
 from mechkit.results.files import replace_file
 from mechkit.results.text import csv_bytes

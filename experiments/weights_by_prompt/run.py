@@ -11,9 +11,9 @@ import peft
 import torch
 
 import mechkit as mk
-from mechkit._messages import as_command
 from mechkit.behavior import prepare
 from mechkit.hooks import HookedModel
+from mechkit.messages import as_command
 from mechkit.results import check_destination
 
 HERE = Path(__file__).parent

@@ -3,7 +3,7 @@
 from mechkit.behavior.confusion import Confusion
 from mechkit.behavior.generations import Generations, generate, respond
 from mechkit.behavior.items import Items, prepare
-from mechkit.behavior.measure import Measured, measure
+from mechkit.behavior.measuring import Measured, measure
 from mechkit.behavior.scores import Scores, score
 
 __all__ = [

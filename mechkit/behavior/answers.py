@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mechkit._messages import MechkitError, notice
 from mechkit.data import Content, Prompt, Prompter, shared_start
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import LogProbs, Request
+from mechkit.messages import MechkitError, notice
 
 ROWS_TRIED = 6
 FAR_MORE = 20  # times the probability

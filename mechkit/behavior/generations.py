@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from mechkit._messages import MechkitError
 from mechkit.data import Framing, Prompt, Prompter, TableLike, read_table, row_texts
 from mechkit.hooks import (
     Edit,
@@ -20,6 +19,7 @@ from mechkit.hooks import (
 )
 from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Request
+from mechkit.messages import MechkitError
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 
 

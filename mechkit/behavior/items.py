@@ -7,7 +7,6 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice, suggest
 from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
     Content,
@@ -26,6 +25,7 @@ from mechkit.data import (
     row_texts,
 )
 from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError, notice, suggest
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import check_seed, choose
 from mechkit.behavior.items import Items, prepare
-from mechkit.behavior.measure import RULES, Measured, measure
+from mechkit.behavior.measuring import RULES, Measured, measure
 from mechkit.behavior.metrics import by_pair, terms_of
 from mechkit.data import Framing, TableLike, read_table
 from mechkit.hooks import Edits, HookedModel, as_edits, check_edits, edit_positions, load
+from mechkit.messages import check_seed, choose
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest, text_table
 
 LITTLE_MASS = 0.01

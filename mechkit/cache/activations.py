@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from mechkit._messages import MechkitError, choose
 from mechkit.cache.layout import Cell, Layout, name_of
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
 from mechkit.figures.text import visible
+from mechkit.messages import MechkitError, choose
 from mechkit.results import new_manifest, text_table
 from mechkit.results.models import model_name
 from mechkit.results.text import html_table, plain

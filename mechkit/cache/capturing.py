@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
-from mechkit._messages import MechkitError, notice, progress
 from mechkit.behavior.answers import JoinCheck
 from mechkit.behavior.generations import response_text
 from mechkit.cache.activations import Activations
@@ -35,6 +34,7 @@ from mechkit.data import (
 )
 from mechkit.hooks import Edit, Edits, HookedModel, as_edits, edit_positions
 from mechkit.hooks.sites import Layers
+from mechkit.messages import MechkitError, notice, progress
 from mechkit.parallel import Pool
 from mechkit.parallel.pool import ThisProcess
 from mechkit.results import new_manifest

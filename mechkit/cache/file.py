@@ -16,11 +16,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mechkit._messages import MechkitError
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import Cell, Layout
 from mechkit.cache.precision import STORED, hdf5_type
 from mechkit.cache.ragged import Ragged
+from mechkit.messages import MechkitError
 from mechkit.results.codec import Reader, Writer
 
 FORMAT = 1

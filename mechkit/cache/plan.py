@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mechkit._messages import MechkitError, progress
 from mechkit.cache.layout import Layout
 from mechkit.cache.ragged import Ragged
 from mechkit.cache.shards import Shard
 from mechkit.data import Content, Prompt, Prompter
 from mechkit.data.texts import cell_texts
+from mechkit.messages import MechkitError, progress
 
 # A shard is what a kill can lose, what a worker is sent, and what memory holds at once.
 SHARD_ROWS = 512

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mechkit._messages import MechkitError
 from mechkit.cache.layout import Cell, name_of
 from mechkit.cache.precision import STORED, pack, unpack
 from mechkit.cache.ragged import offsets_of
@@ -17,6 +16,7 @@ from mechkit.hooks import Edit, HookedModel, bind, check_edits
 from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import Layers
+from mechkit.messages import MechkitError
 
 
 @dataclass(frozen=True)

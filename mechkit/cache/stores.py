@@ -12,12 +12,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from mechkit._messages import MechkitError
 from mechkit.cache import file as cache_file
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import Cell, Layout, size_text
 from mechkit.cache.precision import unpack
 from mechkit.hooks.engine.room import free_memory
+from mechkit.messages import MechkitError
 from mechkit.results.files import take_lock
 
 SHARE_OF_FREE_MEMORY = 0.8

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.backends.wiring import has_user_hooks
 from mechkit.hooks.loading import NAMED_BLOCKS
+from mechkit.messages import MechkitError
 from mechkit.parallel import Pool, open_pool
 
 IDENTITY = ("weights", "tokenizer", "dtype", "processing")

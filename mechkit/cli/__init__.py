@@ -1,12 +1,12 @@
-"""The `mechkit` command. Each public module here holds the command of its name."""
+"""The `mechkit` command. Each module here holds the command of its name."""
 
 import pkgutil
 from importlib import import_module
 
 import typer
 
-from mechkit._messages import as_command
-from mechkit.cli._options import with_option_groups
+from mechkit.cli.flags.common import with_option_groups
+from mechkit.messages import as_command
 
 FIRST = ("run", "init", "check", "capture", "probe", "score", "steer", "patch", "export", "show")
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_names = [module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
+_names = [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
 for _name in sorted(_names, key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST)):
     app.command(_name)(with_option_groups(getattr(import_module(f"{__name__}.{_name}"), _name)))
 

@@ -6,7 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit.cli._options import FramingFlags, Json, Layers, ModelFlags, Scheduler, Texts, Workers
+from mechkit.cli.flags.common import (
+    FramingFlags,
+    Json,
+    Layers,
+    ModelFlags,
+    Scheduler,
+    Texts,
+    Workers,
+)
 
 
 def capture(

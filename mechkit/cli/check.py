@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags
+from mechkit.cli.flags.common import FramingFlags
+from mechkit.messages import MechkitError
 
 
 def check(

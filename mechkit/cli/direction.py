@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import OutputFlags
+from mechkit.cli.flags.common import OutputFlags
+from mechkit.messages import MechkitError
 
 if TYPE_CHECKING:
     from mechkit.cache import Activations

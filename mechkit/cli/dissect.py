@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mechkit.cli._options import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
+from mechkit.cli.flags.common import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
 
 
 def dissect(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 
 def export(
@@ -18,7 +18,7 @@ def export(
     panel_titles: Annotated[list[str] | None, Option(help="Give it once for each panel.")] = None,
 ) -> None:
     """Write a saved result as a figure or a table. No model is loaded."""
-    from mechkit._open import open
+    from mechkit.opening import open
     from mechkit.results import Result
 
     opened = [open(path) for path in results]

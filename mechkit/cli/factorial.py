@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
+from mechkit.cli.flags.common import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
+from mechkit.messages import MechkitError
 
 
 def factorial(

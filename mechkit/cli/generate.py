@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Seed, Text, open_direction
+from mechkit.cli.flags.common import (
+    FramingFlags,
+    ModelFlags,
+    OutputFlags,
+    Seed,
+    Text,
+    open_direction,
+)
+from mechkit.messages import MechkitError
 
 if TYPE_CHECKING:
     from mechkit.hooks import Edit

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError, choose
-from mechkit.cli._options import OutputFlags, open_direction
 from mechkit.cli.direction import ConditionFlags
+from mechkit.cli.flags.common import OutputFlags, open_direction
+from mechkit.messages import MechkitError, choose
 
 # How many conditions each measure takes.
 MEASURES = {

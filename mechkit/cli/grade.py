@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import Group, ModelFlags, OutputFlags, Seed
+from mechkit.cli.flags.common import Group, ModelFlags, OutputFlags, Seed
+from mechkit.messages import MechkitError
 
 Many = list[str] | None
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, Group, ModelFlags, OutputFlags, Seed, Texts
-from mechkit.cli._probing import is_cache
 from mechkit.cli.direction import ConditionFlags
+from mechkit.cli.flags.common import FramingFlags, Group, ModelFlags, OutputFlags, Seed, Texts
+from mechkit.cli.flags.probing import is_cache
+from mechkit.messages import MechkitError
 
 
 def lens(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit.cli._options import (
+from mechkit.cli.flags.common import (
     FramingFlags,
     Group,
     Layers,

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Texts
-from mechkit.cli._probing import is_cache
+from mechkit.cli.flags.common import FramingFlags, ModelFlags, OutputFlags, Texts
+from mechkit.cli.flags.probing import is_cache
+from mechkit.messages import MechkitError
 
 
 def predict(
@@ -24,7 +24,7 @@ def predict(
     level: Annotated[str | None, Option(help="Use the probe of this --within level.")] = None,
 ) -> None:
     """Score new text with a saved probe."""
-    from mechkit import _open
+    from mechkit import opening as _open
     from mechkit.cache import open_cache
     from mechkit.data import read_table
     from mechkit.probes import Sweep

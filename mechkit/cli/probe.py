@@ -5,8 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Scheduler, Texts, Workers
-from mechkit.cli._probing import ProbeFlags, activations
+from mechkit.cli.flags.common import (
+    FramingFlags,
+    ModelFlags,
+    OutputFlags,
+    Scheduler,
+    Texts,
+    Workers,
+)
+from mechkit.cli.flags.probing import ProbeFlags, activations
 
 
 def probe(

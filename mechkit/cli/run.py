@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit.cli._options import ModelFlags
+from mechkit.cli.flags.common import ModelFlags
 
 
 def run(

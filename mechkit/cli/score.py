@@ -1,6 +1,6 @@
 """`mechkit score`"""
 
-from mechkit.cli._options import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
+from mechkit.cli.flags.common import FramingFlags, ItemFlags, ItemTable, ModelFlags, OutputFlags
 
 
 def score(

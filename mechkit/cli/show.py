@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from mechkit.cli._options import Json
+from mechkit.cli.flags.common import Json
 
 
 def show(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mechkit.cli._options import (
+from mechkit.cli.flags.common import (
     FramingFlags,
     ItemFlags,
     ItemTable,

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, OutputFlags, Texts
-from mechkit.cli._probing import ProbeFlags, activations
+from mechkit.cli.flags.common import FramingFlags, ModelFlags, OutputFlags, Texts
+from mechkit.cli.flags.probing import ProbeFlags, activations
+from mechkit.messages import MechkitError
 
 
 def transfer(

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
-from mechkit.cli._options import FramingFlags, ModelFlags, Seed, Text
+from mechkit.cli.flags.common import FramingFlags, ModelFlags, Seed, Text
+from mechkit.messages import MechkitError
 
 
 def turns(

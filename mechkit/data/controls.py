@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 _PRIVATE_USE = 0xF0000
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.data.tables import has_column, label_key, labels, numbers
 from mechkit.data.templates import Message
 from mechkit.data.texts import cell_texts, row_texts
+from mechkit.messages import MechkitError, notice
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
 from mechkit.data.grids import BOM, split_cells, too_many_rows, under_header
 from mechkit.data.sheets import sheet_lines
+from mechkit.messages import MechkitError
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Iterable[Any]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 
 Line = tuple[int, list[str]]  # where a row begins in its file, and its cells
 

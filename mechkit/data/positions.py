@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 
-from mechkit._messages import MechkitError, choose, suggest
+from mechkit.messages import MechkitError, choose, suggest
 
 GENERATED = frozenset({"first_generated", "response", "response_mean"})  # not in the prompt
 NAMES = (

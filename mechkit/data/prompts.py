@@ -13,12 +13,12 @@ from typing import Any, TypedDict
 
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.data.controls import Controls
 from mechkit.data.positions import Prompt, parse_positions, shared_start
 from mechkit.data.tables import find_column
 from mechkit.data.templates import ChatTemplate, Message
 from mechkit.data.texts import Content, cell_texts
+from mechkit.messages import MechkitError, choose, notice
 
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MERGED = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 _MARK = re.compile(r"\[\[ *(/?) *(\w[\w .-]*?) *\]\]")
 _HOW = "Mark each section as [[name]]its text[[/name]]."

@@ -8,8 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from mechkit._messages import MechkitError, notice
 from mechkit.data.grids import Line
+from mechkit.messages import MechkitError, notice
 
 DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # the number formats 000, 0.00 and 0.0%
 AS_STORED = re.compile(r"general|@|yyyy-mm-dd( hh?:mm:ss)?|hh:mm:ss", re.IGNORECASE)

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mechkit._messages import MechkitError, notice, suggest
 from mechkit.data.formats import TableLike, cell_text, read_table
+from mechkit.messages import MechkitError, notice, suggest
 
 __all__ = [
     "TableLike",

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 
 Message = dict[str, Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.data.formats import cell_text
 from mechkit.data.tables import find_column, has_column
+from mechkit.messages import MechkitError, notice
 
 MAX_CHARACTERS = 2_000_000  # a tokenizer needs hundreds of bytes for each
 

@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.behavior.generations import generate
 from mechkit.data import (
     Framing,
@@ -24,6 +23,7 @@ from mechkit.data.conversations import Conversation, read_conversations
 from mechkit.data.templates import Message
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.engine.generation import Decoding
+from mechkit.messages import MechkitError, choose, notice
 
 HISTORIES = ("gold", "own", "removed", "neutralized")
 GENERATED = ("own", "neutralized")

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, check_seed, choose, notice, progress
 from mechkit.behavior.answers import JoinCheck
 from mechkit.behavior.items import Items, prepare
-from mechkit.behavior.measure import RULES, measure
+from mechkit.behavior.measuring import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts, text_or_file
 from mechkit.data.sections import Sections
 from mechkit.designs.contrasts import Runs, cautions
 from mechkit.figures.chart import Plot
 from mechkit.hooks import HookedModel, load
+from mechkit.messages import MechkitError, check_seed, choose, notice, progress
 from mechkit.results import (
     Axis,
     Bars,

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, check_seed, choose, notice
 from mechkit.behavior.items import prepare
-from mechkit.behavior.measure import RULES, measure
+from mechkit.behavior.measuring import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts
 from mechkit.designs.contrasts import Runs, cautions
 from mechkit.hooks import load
+from mechkit.messages import MechkitError, check_seed, choose, notice
 from mechkit.results import (
     Axis,
     Bars,

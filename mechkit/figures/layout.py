@@ -12,11 +12,11 @@ from functools import cached_property
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from mechkit._messages import MechkitError
 from mechkit.figures.chart import Axis, Heatmap, Panel
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of, wrap
 from mechkit.figures.scales import ColourScale, tick_texts
 from mechkit.figures.sizes import INCH
+from mechkit.messages import MechkitError
 
 PITCH = 7.0  # from one label to the next, where they are stacked
 TICK = 4.5  # a tick and the space after it

@@ -13,13 +13,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mechkit._messages import MechkitError, notice
 from mechkit.figures import drawing, layout, lettering, scales
 from mechkit.figures.chart import Chart, Heatmap, Plot
 from mechkit.figures.layout import BAR, BAR_GAP, GAP, LOWEST, Grid, Tile
 from mechkit.figures.lettering import LABEL, LEADING, SMALL, TITLE, height_of, wrap
 from mechkit.figures.sizes import INCH, Size
 from mechkit.figures.text import shorten, visible
+from mechkit.messages import MechkitError, notice
 
 EDGE = 2.0
 COLUMN, PAGE_WIDTH, PAGE_HEIGHT = 3.3 * INCH, 7 * INCH, 9 * INCH

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 Length = str | float
 

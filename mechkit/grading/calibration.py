@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, check_seed, notice, suggest
 from mechkit.data import TableLike, find_column, has_column, read_table
 from mechkit.data.tables import label_key
 from mechkit.grading.grades import CHECKS, Grades
+from mechkit.messages import MechkitError, check_seed, notice, suggest
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 from mechkit.results.files import replace_file
 from mechkit.results.text import csv_bytes

@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 RETRIES_WHEN_LIMITED = 12  # over a minute at the client's own pace, and most limits are by minute
 OPENAI = "https://api.openai.com/v1"

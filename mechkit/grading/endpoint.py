@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from mechkit._messages import MechkitError, notice, progress
 from mechkit.behavior.generations import Generations
 from mechkit.data import Content, TableLike, check_repeats, has_column, read_table, row_texts
 from mechkit.data.prompts import text_or_file
 from mechkit.grading.chat_client import ChatClient, Refusal
+from mechkit.messages import MechkitError, notice, progress
 from mechkit.results import new_manifest
 from mechkit.results.files import replace_file
 

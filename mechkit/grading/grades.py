@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, check_seed
 from mechkit.data import (
     Content,
     TableLike,
@@ -29,6 +28,7 @@ from mechkit.data.prompts import text_or_file
 from mechkit.grading.cleaning import loops, without_echo, without_quotes, without_thinking
 from mechkit.grading.judge import Judge, examples
 from mechkit.grading.scorers import Row, Scorer, describe_scorer, parse_scorer
+from mechkit.messages import MechkitError, check_seed
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 from mechkit.stats import mean_interval
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 _NEGATED = re.compile(
     r"(?:\b(?:not|never|cannot|neither|nor|without|instead of|rather than|(?:unable|refuse) to)"

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mechkit._messages import MechkitError, choose, suggest
 from mechkit.data.formats import cell_text
 from mechkit.grading.phrases import affirmed, plain, spans
+from mechkit.messages import MechkitError, choose, suggest
 
 Row = Mapping[str, Any]
 Scorer = Callable[[str, Row], Any]

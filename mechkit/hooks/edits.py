@@ -10,12 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.data import GENERATED, Prompt, parse_positions
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Change, LowRank, Put, Shift, Write
 from mechkit.hooks.sites import parse_sites
+from mechkit.messages import MechkitError, choose, notice
 from mechkit.results import Direction
 from mechkit.results.models import other_model
 

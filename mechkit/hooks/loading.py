@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.bridge import Bridged, build_bridge
 from mechkit.hooks.backends.checkpoints import (
@@ -19,6 +18,7 @@ from mechkit.hooks.backends.checkpoints import (
 )
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.model import HookedModel
+from mechkit.messages import MechkitError, choose, notice
 
 BACKENDS = ("transformers", "transformer_lens", "nnsight")
 

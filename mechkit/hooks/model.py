@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechkit._messages import MechkitError, notice, progress
 from mechkit.data import Prompt
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import digest
@@ -28,6 +27,7 @@ from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.request import Activation, Request, Shift
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
+from mechkit.messages import MechkitError, notice, progress
 from mechkit.results.models import behave_alike, differences
 
 _SHORTCUTS = {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import cast
 
-from mechkit._messages import MechkitError, choose
+from mechkit.messages import MechkitError, choose
 
 SITES = (
     "resid_pre",

@@ -4,8 +4,8 @@
 are saved. `rungs` decides, and `report` tells.
 """
 
-from mechkit.ladder._run import run
 from mechkit.ladder.report.result import Report
 from mechkit.ladder.report.side_effect import SideEffect
+from mechkit.ladder.running import run
 
 __all__ = ["Report", "SideEffect", "run"]

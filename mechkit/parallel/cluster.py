@@ -16,7 +16,7 @@ from uuid import uuid4
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster
 from distributed.client import ClosedClientError
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 from mechkit.parallel.pool import Answer, Shard
 
 CONNECT_SECONDS = 10

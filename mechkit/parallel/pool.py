@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeVar
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 Shard = TypeVar("Shard")
 Answer = TypeVar("Answer")

@@ -1,7 +1,7 @@
 """Which token of one prompt stands for which token of another."""
 
-from mechkit._messages import MechkitError
 from mechkit.data import Prompt, shared_start
+from mechkit.messages import MechkitError
 
 
 def align(clean: Prompt, other: Prompt, *, by_spans: bool) -> dict[int, int]:

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.request import Put, Request, Shift, Write
+from mechkit.messages import MechkitError
 from mechkit.patching.metrics import Values
 from mechkit.patching.patcher import Patcher, Patches, Spot
 from mechkit.patching.setup import Setup

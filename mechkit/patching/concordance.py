@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose
 from mechkit.data import TableLike, has_column, read_table
 from mechkit.hooks import HookedModel, load
+from mechkit.messages import MechkitError, choose
 from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric, Setup
 from mechkit.patching.tasks import IOI_SPANS, ioi

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations, open_cache
 from mechkit.cache.recheck import agree, sample_rows
 from mechkit.data import shared_start
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Request, Shift, Write
+from mechkit.messages import MechkitError
 from mechkit.patching.pairs import Pair
 from mechkit.results.models import differences
 

@@ -7,9 +7,9 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
-from mechkit._messages import MechkitError, choose
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers
+from mechkit.messages import MechkitError, choose
 from mechkit.patching.pairs import Pair
 from mechkit.patching.trial import Cell
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.data import Prompt
 from mechkit.hooks.request import (
     Distribution,
@@ -20,6 +19,7 @@ from mechkit.hooks.request import (
     Top,
     Write,
 )
+from mechkit.messages import MechkitError
 from mechkit.patching.pairs import Pair
 from mechkit.patching.setup import Metric
 

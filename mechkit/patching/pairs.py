@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
     Prompt,
@@ -23,6 +22,7 @@ from mechkit.data import (
     row_texts,
 )
 from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError, notice
 from mechkit.patching.alignment import align
 from mechkit.patching.setup import Setup
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, choose
 from mechkit.behavior import Confusion
 from mechkit.figures.text import visible_token
+from mechkit.messages import MechkitError, choose
 from mechkit.patching import single
 from mechkit.patching.effects import Effects
 from mechkit.patching.grid import Grid

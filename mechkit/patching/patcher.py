@@ -8,9 +8,9 @@ from itertools import chain, groupby
 import numpy as np
 import torch
 
-from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Distribution, Put, Request, Write
+from mechkit.messages import MechkitError
 from mechkit.patching import donors
 from mechkit.patching.alignment import counterparts
 from mechkit.patching.metrics import Gauge, Values

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Put, Request, Shift, Write
+from mechkit.messages import MechkitError
 from mechkit.patching.metrics import Values
 from mechkit.patching.patcher import Patcher, Patches
 from mechkit.patching.setup import Setup

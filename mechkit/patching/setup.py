@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypedDict
 
-from mechkit._messages import MechkitError, check_seed, choose
 from mechkit.cache import Activations
 from mechkit.data import Framing
+from mechkit.messages import MechkitError, check_seed, choose
 
 CORRUPTIONS = ("pair", "resample", "mean", "zero", "noise")
 ABLATIONS = ("mean", "zero")

@@ -8,13 +8,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from mechkit._messages import MechkitError, choose, progress
 from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.engine.room import free_memory
 from mechkit.hooks.request import Put, Write
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
+from mechkit.messages import MechkitError, choose, progress
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.effects import Effects

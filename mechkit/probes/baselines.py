@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations
 from mechkit.data import labels, numbers
+from mechkit.messages import MechkitError
 from mechkit.probes.crossval import cross_validate
 from mechkit.probes.design import INFLATION, Design
 from mechkit.probes.learner import Learner

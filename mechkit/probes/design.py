@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations
 from mechkit.data import group_ids, has_column, label_key, labels, select_rows
+from mechkit.messages import MechkitError
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import row_scores
 from mechkit.probes.permutations import permute, too_alike

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations, Cell
 from mechkit.data import labels
+from mechkit.messages import MechkitError
 from mechkit.probes.design import Question
 from mechkit.probes.sources import depth_of
 from mechkit.results.models import other_model

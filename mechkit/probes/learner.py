@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mechkit._messages import MechkitError, check_seed, choose, notice
+from mechkit.messages import MechkitError, check_seed, choose, notice
 from mechkit.probes.target import Target
 
 # The penalties to choose among, and how many permutations are affordable by default.

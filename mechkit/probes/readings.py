@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_ragged, tell_framings
+from mechkit.messages import MechkitError, notice
 from mechkit.probes.readout import Readout
 from mechkit.probes.sources import ARRAY
 from mechkit.probes.target import Target

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 from mechkit.probes.learner import Learner
 from mechkit.probes.readout import Readout
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import MechkitError, choose, notice
 from mechkit.cache import Activations, Cell
 from mechkit.data import find_column, is_ragged, parse_positions
+from mechkit.messages import MechkitError, choose, notice
 
 Column = str | ArrayLike  # a column's name, or a value for each row
 Baselines = str | Sequence[str] | Mapping[str, Column]

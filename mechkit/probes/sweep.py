@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations, Cell
 from mechkit.data import Framing, TableLike, parse_positions
+from mechkit.messages import MechkitError, choose
 from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
 from mechkit.probes.sources import as_activations

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice, suggest
 from mechkit.data.tables import PLAIN_NUMBER, label_key, labels, numbers
+from mechkit.messages import MechkitError, notice, suggest
 
 METRICS = {"auc": "AUC", "r2": "R²"}
 MOST_NUMBERED_CLASSES = 10

@@ -20,7 +20,7 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import notice
+from mechkit.messages import notice
 from mechkit.results.text import saved_fields
 
 # A dataset costs about a millisecond, so the arrays in a longer list are written in the tree.

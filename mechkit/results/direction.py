@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import MechkitError
 from mechkit.figures.chart import Axis, Chart, Scatter, Series
+from mechkit.messages import MechkitError
 from mechkit.results.manifest import new_manifest
 from mechkit.results.models import model_name
 from mechkit.results.result import Result

@@ -12,10 +12,10 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.figures.chart import Chart, Heatmap
 from mechkit.figures.sizes import Size
 from mechkit.figures.text import visible
+from mechkit.messages import MechkitError, notice
 from mechkit.results.files import clear_partials, replace_file
 from mechkit.results.text import csv_bytes
 

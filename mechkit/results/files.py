@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 
 # What NFS with no lock service, Lustre and mounted buckets answer.
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 from mechkit.results.codec import Reader, Writer
 from mechkit.results.files import take_lock, write_durably, writing
 from mechkit.results.manifest import FORMAT

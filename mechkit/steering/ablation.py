@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations
 from mechkit.hooks import Erase, Replace
+from mechkit.messages import MechkitError
 from mechkit.results import Direction
 from mechkit.steering.directions import direction
 

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.linalg import svd
 
-from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations
 from mechkit.data import tell_framings
+from mechkit.messages import MechkitError, choose
 from mechkit.results import Direction
 from mechkit.results.models import differences
 

@@ -9,10 +9,10 @@ from itertools import islice, product
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
 from mechkit.behavior import Confusion, Items, Measured, Scores, measure
-from mechkit.behavior.measure import margins_only
+from mechkit.behavior.measuring import margins_only
 from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError
 from mechkit.results import new_manifest
 from mechkit.stats import LEVEL, RULES
 from mechkit.steering.doses import dosed, has_dose

@@ -6,11 +6,11 @@ from numbers import Real
 
 import numpy as np
 
-from mechkit._messages import MechkitError, choose
 from mechkit.behavior import Items
 from mechkit.data import shared_start
 from mechkit.hooks import Add, Clamp, Edit, HookedModel, ProjectOut
 from mechkit.hooks.request import Activation, Request
+from mechkit.messages import MechkitError, choose
 from mechkit.results import Direction
 from mechkit.steering.ablation import erasure
 from mechkit.steering.met import Met, read_all

@@ -17,7 +17,7 @@ from unittest import mock
 
 import mechkit as mk
 from mechkit import geometry, patching
-from mechkit._open import KINDS
+from mechkit.opening import KINDS
 from mechkit.results.manifest import FORMAT
 from mechkit.results.text import plain, saved_fields
 from tests.ladder.conftest import tiny_items, write_tiny_study

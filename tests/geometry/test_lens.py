@@ -41,7 +41,7 @@ def test_the_lens_on_a_response_is_labelled_with_the_responses_tokens(model):
 
 
 def test_divergence_at_the_last_layer_is_scipys_between_the_models_outputs(model, monkeypatch):
-    monkeypatch.setattr("mechkit.geometry._lens.LOGITS_AT_ONCE", 3 * len(model.tokenizer))
+    monkeypatch.setattr("mechkit.geometry.logit_lens.LOGITS_AT_ONCE", 3 * len(model.tokenizer))
     a, b = (mk.capture(model, TEXTS, prefix=prefix) for prefix in ("", "bad "))
     p, q = ([own_probabilities(model, prefix + t)[-1] for t in TEXTS] for prefix in ("", "bad "))
     found = geometry.divergence(model, a, b)

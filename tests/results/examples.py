@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._open import KINDS
+from mechkit.opening import KINDS
 from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest
 from mechkit.results.folder import read_result
 

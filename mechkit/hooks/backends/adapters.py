@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from mechkit._messages import MechkitError, notice
+from mechkit.messages import MechkitError, notice
 
 _ROOT = "base_model.model."  # what PEFT puts before a weight's path in the model that it wrapped
 _HEADS = {"classifier", "pre_classifier", "score", "qa_outputs", "cls", "lm_head"}

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.backends.checksums import adapter_state, checksums
 from mechkit.hooks.backends.wiring import Point, evaluating, has_user_hooks, without_user_hooks
 from mechkit.hooks.sites import ATTENTION_SITES
+from mechkit.messages import MechkitError
 
 _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")

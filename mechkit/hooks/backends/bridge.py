@@ -13,12 +13,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.backends.anatomy import Anatomy, child
 from mechkit.hooks.backends.checksums import checksums, same_values
 from mechkit.hooks.backends.pattern import Pattern
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
+from mechkit.messages import MechkitError
 
 _INPUTS = {"resid_pre": "hook_in", "head": "attn.o.hook_in", "neuron": "mlp.out.hook_in"}
 

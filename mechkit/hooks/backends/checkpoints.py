@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from mechkit._messages import MechkitError, choose
 from mechkit.hooks.backends.adapters import with_adapter
+from mechkit.messages import MechkitError, choose
 
 _DTYPES = {
     "float32": torch.float32,

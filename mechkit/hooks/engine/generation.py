@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechkit._messages import MechkitError, check_seed
 from mechkit.data import shared_start
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.wiring import Point
@@ -18,6 +17,7 @@ from mechkit.hooks.engine.kernels import quick_products
 from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.engine.taps import Taps
 from mechkit.hooks.request import Distribution, Request
+from mechkit.messages import MechkitError, check_seed
 
 Step = Callable[[list[int] | None], Float[Tensor, "row vocab"]]
 

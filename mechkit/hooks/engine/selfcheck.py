@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.wiring import MODEL_ERRORS, raised_by_model
 from mechkit.hooks.engine import routes
@@ -16,6 +15,7 @@ from mechkit.hooks.engine.kernels import precision
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job
 from mechkit.hooks.request import Activation, Logits, LogProbs, Read, Request, Shift, Write
+from mechkit.messages import MechkitError
 from mechkit.results.models import FULL_ROUNDING
 
 # Of the values' scale, by the precision of matrix products.

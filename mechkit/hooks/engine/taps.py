@@ -16,11 +16,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.pattern import Keys, Pattern
 from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.request import Activation, LowRank, Put, Shift, Write
+from mechkit.messages import MechkitError
 
 Flat = Float[Tensor, "token width"]
 Place = Callable[[int, int], int]  # a job's index and a position, to a place

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.wiring import swapped
 from mechkit.hooks.request import Distribution, Divergence, Logits, LogProbs, Read, Top
+from mechkit.messages import MechkitError
 
 Unembed = Callable[[Tensor, Tensor | None], Tensor]
 

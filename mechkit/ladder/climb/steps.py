@@ -9,11 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from mechkit._messages import MechkitError, notice
 from mechkit.hooks import HookedModel
 from mechkit.hooks.backends.checksums import digest
 from mechkit.ladder.notices import Notices
 from mechkit.ladder.report.result import PAGE, VERDICTS
+from mechkit.messages import MechkitError, notice
 from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, take_lock, writing
 from mechkit.results.folder import RESULT, read_result

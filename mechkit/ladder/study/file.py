@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mechkit._messages import MechkitError, choose
 from mechkit.ladder.study.schema import Null, Study
+from mechkit.messages import MechkitError, choose
 from mechkit.results.files import replace_file
 
 STUDIES = Path(__file__).parents[1] / "studies"

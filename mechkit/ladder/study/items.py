@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, suggest
 from mechkit.data import (
     Content,
     Framing,
@@ -30,6 +29,7 @@ from mechkit.grading.grades import grade
 from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.study.schema import BATTERIES, Study
+from mechkit.messages import MechkitError, suggest
 
 BUILT_IN = Path(__file__).parents[1] / "batteries"
 MAX_ITEMS = 20_000

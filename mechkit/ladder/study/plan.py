@@ -13,15 +13,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechkit._messages import MechkitError
 from mechkit.behavior import Items, prepare
 from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
 from mechkit.ladder.study.items import Material, blame
-from mechkit.steering._steer import tune_rows
+from mechkit.messages import MechkitError
 from mechkit.steering.intervention import check_design
+from mechkit.steering.verbs import tune_rows
 
 LAYERS_TRIED = 5
 MOST_ANSWERS = 4  # that a battery may choose among, for each to count as a side

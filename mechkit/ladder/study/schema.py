@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from mechkit._messages import suggest
+from mechkit.messages import suggest
 
 Role = Literal["target", "control", "paraphrase", "baseline"]
 Candidate = Literal["steer_condition", "steer_probe", "ablate", "patch"]

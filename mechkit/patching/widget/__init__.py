@@ -8,8 +8,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from mechkit._messages import MechkitError
 from mechkit.hooks.sites import HEAD_SITES
+from mechkit.messages import MechkitError
 from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.single import Patch
 from mechkit.patching.widget import views

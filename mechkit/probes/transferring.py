@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import progress
 from mechkit.cache import Activations
 from mechkit.data import tell_framings
+from mechkit.messages import progress
 from mechkit.probes.design import Columns, Design, Question, plan
 from mechkit.probes.domains import Domain, find_domains, shared_cells
 from mechkit.probes.learner import Learner, report_unconverged

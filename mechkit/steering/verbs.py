@@ -6,9 +6,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from mechkit._messages import MechkitError, check_seed, choose
 from mechkit.behavior import Items, prepare
-from mechkit.behavior.measure import RULES
+from mechkit.behavior.measuring import RULES
 from mechkit.data import (
     Framing,
     TableLike,
@@ -20,6 +19,7 @@ from mechkit.data import (
 )
 from mechkit.hooks import Add, HookedModel, bind, check_edits, edit_positions, load
 from mechkit.hooks.sites import Layers
+from mechkit.messages import MechkitError, check_seed, choose
 from mechkit.results import Direction
 from mechkit.stats import split_half
 from mechkit.steering.evidence import PLACEBOS

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError
 from mechkit.cache import Activations, Cell
 from mechkit.data import group_column, group_ids, tell_framings
+from mechkit.messages import MechkitError
 
 Position = str | int | None
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mechkit._messages import MechkitError, notice
-from mechkit.cli._options import FramingFlags, Layers, ModelFlags, Seed
+from mechkit.cli.flags.common import FramingFlags, Layers, ModelFlags, Seed
+from mechkit.messages import MechkitError, notice
 
 if TYPE_CHECKING:
     from mechkit.cache import Activations

@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 from mechkit.results.folder import RESULT, VIEWS, damaged, is_result_file, read_result
 
 # Files name a kind and never a class, so classes can move. A kind stays for good.

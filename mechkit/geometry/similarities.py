@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, check_seed, choose, notice
 from mechkit.cache import Activations, Cell
 from mechkit.data import tell_framings
-from mechkit.geometry._cells import Position, check_paired, place_of, stack_of
+from mechkit.geometry.cells import Position, check_paired, place_of, stack_of
+from mechkit.messages import MechkitError, check_seed, choose, notice
 from mechkit.results import Axis, Chart, Direction, Heatmap, Result, new_manifest, text_table
 from mechkit.results.models import model_name, other_model
 

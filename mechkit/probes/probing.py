@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit._messages import progress
 from mechkit.cache import Activations, Cell
+from mechkit.messages import progress
 from mechkit.parallel import open_pool
 from mechkit.probes.design import Design, Question, plan
 from mechkit.probes.learner import Learner, report_unconverged

@@ -7,11 +7,11 @@ from operator import sub
 
 import numpy as np
 
-from mechkit._messages import choose, progress
 from mechkit.behavior.items import Items
 from mechkit.data import Prompt
 from mechkit.hooks import Edit, HookedModel, bind, check_edits
 from mechkit.hooks.request import Logits, LogProbs, Request, Top, Write
+from mechkit.messages import choose, progress
 
 RULES = ("mean", "sum")
 

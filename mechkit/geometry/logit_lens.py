@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from mechkit._messages import MechkitError, check_seed, progress
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_mean, is_ragged
-from mechkit.geometry._cells import (
+from mechkit.geometry.cells import (
     Position,
     check_paired,
     groups_of,
@@ -20,7 +19,8 @@ from mechkit.geometry._cells import (
     shared_stack,
     stack_of,
 )
-from mechkit.geometry._profile import Profile, by_layer
+from mechkit.geometry.profiles import Profile, by_layer
+from mechkit.messages import MechkitError, check_seed, progress
 from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
 from mechkit.results.models import model_name, other_model
 from mechkit.stats import mean_interval

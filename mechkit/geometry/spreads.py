@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from mechkit._messages import MechkitError, notice
 from mechkit.cache import Activations
-from mechkit.geometry._cells import (
+from mechkit.geometry.cells import (
     Position,
     groups_of,
     place_of,
@@ -13,7 +12,8 @@ from mechkit.geometry._cells import (
     shared_stack,
     stack_of,
 )
-from mechkit.geometry._profile import Profile
+from mechkit.geometry.profiles import Profile
+from mechkit.messages import MechkitError, notice
 from mechkit.results import new_manifest
 from mechkit.results.models import model_name, other_model
 from mechkit.stats.groups import group_sums

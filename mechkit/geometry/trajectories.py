@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import eigh
 
-from mechkit._messages import MechkitError, choose
 from mechkit.cache import Activations, Cell
 from mechkit.data import is_ragged, labels, numbers
-from mechkit.geometry._cells import Position, place_of, rows_of, stack_of
+from mechkit.geometry.cells import Position, place_of, rows_of, stack_of
+from mechkit.messages import MechkitError, choose
 from mechkit.results import Axis, Chart, Lines, Result, Series, new_manifest, text_table
 from mechkit.results.models import model_name
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share. Nothing heavy is imported until a command runs."""
+"""Flags for the model, the prompts, the items and the output. Nothing heavy is imported."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mechkit._messages import MechkitError
+from mechkit.messages import MechkitError
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from mechkit.cache.activations import Activations
 from mechkit.cache.file import open_cache
-from mechkit.cache.layout import Cell
+from mechkit.cache.layout import CellKey
 
 if TYPE_CHECKING:
     from mechkit.cache.capturing import capture
     from mechkit.cache.workers import model_pool
 
-__all__ = ["Activations", "Cell", "capture", "model_pool", "open_cache"]
+__all__ = ["Activations", "Cell", "CellKey", "capture", "model_pool", "open_cache"]
+
+Cell = CellKey  # its released name; `mechkit.patching.Cell` is another thing
 
 # These need torch, which reading a cache does not.
 _HOMES = {"capture": "capturing", "model_pool": "workers"}

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from mechkit.cache.layout import Cell, Layout, name_of
+from mechkit.cache.layout import CellKey, Layout, name_of
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
@@ -35,17 +35,17 @@ class Activations:
     rows: pd.DataFrame
     texts: list[str]
     tokens: Ragged
-    cells: list[Cell]
+    cells: list[CellKey]
     manifest: dict[str, Any]
     responses: Ragged | None = None
     path: Path | None = None
-    _read: Callable[[Cell], NDArray]
+    _read: Callable[[CellKey], NDArray]
     _offsets: Mapping[str, NDArray[np.int64]]  # of the ragged positions, over all stored rows
     _index: NDArray[np.intp]  # the stored rows that this view shows
 
     @classmethod
     def _of(
-        cls, layout: Layout, read: Callable[[Cell], NDArray], path: Path | None = None
+        cls, layout: Layout, read: Callable[[CellKey], NDArray], path: Path | None = None
     ) -> "Activations":
         return cls(
             rows=layout.rows,
@@ -63,7 +63,7 @@ class Activations:
     @classmethod
     def from_arrays(
         cls,
-        arrays: Mapping[Cell, ArrayLike],
+        arrays: Mapping[CellKey, ArrayLike],
         rows: TableLike,
         texts: Sequence[str] | None = None,
         model: Mapping[str, Any] | None = None,
@@ -120,7 +120,7 @@ class Activations:
 
     def cell(
         self, site: str | None = None, layer: int | None = None, position: str | int | None = None
-    ) -> Cell:
+    ) -> CellKey:
         """The one stored cell that these name. A negative layer counts from the model's end."""
         if layer is not None and int(layer) < 0 and "layers" in self.model:
             layer = int(layer) + self.model["layers"]

@@ -16,7 +16,7 @@ from mechkit.cache.plan import Prompts, bytes_before, row_ranges
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged
 from mechkit.cache.recheck import agree, sample_rows
-from mechkit.cache.shards import Captured, Job, Survey, survey
+from mechkit.cache.shards import Captured, CaptureJob, Survey, survey
 from mechkit.cache.stores import FileStore, MemoryStore, claim
 from mechkit.cache.workers import model_pool
 from mechkit.data import (
@@ -143,7 +143,7 @@ def capture(
         return store.finish()
 
 
-def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> Job:
+def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> CaptureJob:
     cells = {
         # An average of half-precision numbers is not one itself.
         (site, layer, at): (found.widths[site], "float32" if is_mean(at) else found.dtypes[site])
@@ -151,11 +151,11 @@ def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> Job:
         for layer in layers
         for at in positions
     }
-    return Job(found.model, edits, found.layers, positions, cells)
+    return CaptureJob(found.model, edits, found.layers, positions, cells)
 
 
 def _changes(
-    stamp: dict[str, str], pool: Pool, job: Job, prompts: Prompts, store: FileStore
+    stamp: dict[str, str], pool: Pool, job: CaptureJob, prompts: Prompts, store: FileStore
 ) -> list[str]:
     """What the capture in `store` differs in. If no record shows a change, some rows are rerun."""
     model, stored = (store.layout.manifest[key] for key in ("model", "fingerprint"))
@@ -173,7 +173,7 @@ def _changes(
     )
 
 
-def _what_is_read(job: Job) -> dict[str, Any]:
+def _what_is_read(job: CaptureJob) -> dict[str, Any]:
     return {
         "sites": {
             site: {"layers": layers, "after_final_norm": site == "final_norm"}
@@ -184,7 +184,7 @@ def _what_is_read(job: Job) -> dict[str, Any]:
     }
 
 
-def _generate(pool: Pool, job: Job, prompts: Prompts, new_tokens: int) -> Ragged:
+def _generate(pool: Pool, job: CaptureJob, prompts: Prompts, new_tokens: int) -> Ragged:
     """All responses come first, since their lengths fix the size of the file."""
     shards = map(prompts.shard, row_ranges(prompts.tokens))
 
@@ -209,7 +209,7 @@ def _with_responses(layout: Layout, responses: Ragged, tokenizer: Any, stops: se
     )
 
 
-def _fill(store: FileStore | MemoryStore, pool: Pool, job: Job, prompts: Prompts) -> None:
+def _fill(store: FileStore | MemoryStore, pool: Pool, job: CaptureJob, prompts: Prompts) -> None:
     """Capture the shards that the store lacks. Each is written while the next is computed."""
     layout = store.layout
     ranges = row_ranges(prompts.tokens, bytes_before(layout))

@@ -17,7 +17,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import Cell, Layout
+from mechkit.cache.layout import CellKey, Layout
 from mechkit.cache.precision import STORED, hdf5_type
 from mechkit.cache.ragged import Ragged
 from mechkit.messages import MechkitError
@@ -62,7 +62,7 @@ def opened(path: Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
                 raise MechkitError(f"{path} is damaged ({error}). {again}") from None
 
 
-def dataset_name(cell: Cell) -> str:
+def dataset_name(cell: CellKey) -> str:
     return "/".join(["activations", *map(_escape, cell)])
 
 
@@ -106,7 +106,7 @@ def read_layout(file: h5py.File) -> Layout:
     def ragged(name: str) -> Ragged:
         return Ragged(file[name]["ids"][:], file[name]["offsets"][:])
 
-    cells: list[Cell] = [tuple(cell) for cell in json.loads(file["cells"][()])]
+    cells: list[CellKey] = [tuple(cell) for cell in json.loads(file["cells"][()])]
     datasets = {cell: file[dataset_name(cell)] for cell in cells}
     return Layout(
         rows=_read_rows(file),
@@ -140,7 +140,7 @@ def _stamp(file: h5py.File) -> tuple[str, Any]:
     return file.attrs["fingerprint"], json.loads(file["manifest"][()])["model"]
 
 
-def _map_cell(path: Path, stamp: tuple[str, Any], cell: Cell) -> NDArray:
+def _map_cell(path: Path, stamp: tuple[str, Any], cell: CellKey) -> NDArray:
     """Mapped, so that a view of a few rows reads only those, and bfloat16 needs no slow cast."""
     with opened(path) as (file, raw):
         if _stamp(file) != stamp:

@@ -9,11 +9,11 @@ import pandas as pd
 
 from mechkit.cache.file import cell_json
 from mechkit.cache.plan import Prompts
-from mechkit.cache.shards import Job
+from mechkit.cache.shards import CaptureJob
 
 
 def fingerprint(
-    job: Job, prompts: Prompts, rows: pd.DataFrame, *, new_tokens: int
+    job: CaptureJob, prompts: Prompts, rows: pd.DataFrame, *, new_tokens: int
 ) -> dict[str, str]:
     """All of a request but its model, which the manifest describes."""
     tokens = hashlib.sha256(prompts.tokens.values.astype("<i4", copy=False).data)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mechkit.cache.precision import STORED
 from mechkit.cache.ragged import Ragged
 
-Cell = tuple[str, int, str]  # site, layer, position
+CellKey = tuple[str, int, str]  # site, layer, position
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,19 +23,19 @@ class Layout:
     tokens: Ragged
     responses: Ragged | None
     offsets: dict[str, NDArray[np.int64]]  # of the ragged positions
-    cells: dict[Cell, tuple[int, str]]
+    cells: dict[CellKey, tuple[int, str]]
     manifest: dict[str, Any]
 
-    def span(self, cell: Cell, rows: range) -> slice:
+    def span(self, cell: CellKey, rows: range) -> slice:
         """The part of a cell's array that holds `rows`."""
         if (offsets := self.offsets.get(cell[2])) is None:
             return slice(rows.start, rows.stop)
         return slice(int(offsets[rows.start]), int(offsets[rows.stop]))
 
-    def shape(self, cell: Cell) -> tuple[int, int]:
+    def shape(self, cell: CellKey) -> tuple[int, int]:
         return self.span(cell, range(len(self.rows))).stop, self.cells[cell][0]
 
-    def dtype(self, cell: Cell) -> np.dtype:
+    def dtype(self, cell: CellKey) -> np.dtype:
         return STORED[self.cells[cell][1]]
 
     @property
@@ -43,7 +43,7 @@ class Layout:
         return sum(math.prod(self.shape(cell)) * self.dtype(cell).itemsize for cell in self.cells)
 
 
-def name_of(cell: Cell) -> str:
+def name_of(cell: CellKey) -> str:
     """A cell, as a message names it."""
     return "{} (layer {}, position {})".format(*cell)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mechkit.cache.layout import Cell, name_of
+from mechkit.cache.layout import CellKey, name_of
 from mechkit.cache.precision import STORED, pack, unpack
 from mechkit.cache.ragged import offsets_of
 from mechkit.cache.workers import check_same_model
@@ -40,7 +40,7 @@ class Shard:
 @dataclass(frozen=True)
 class Captured:
     rows: range
-    arrays: dict[Cell, NDArray]
+    arrays: dict[CellKey, NDArray]
 
 
 def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequence[Edit]]) -> Survey:
@@ -62,14 +62,14 @@ def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequenc
 
 
 @dataclass(frozen=True)
-class Job:
+class CaptureJob:
     """What is done to every shard."""
 
     model: dict[str, Any]
     edits: Sequence[Edit]
     layers: dict[str, tuple[int, ...]]
     positions: list[str]
-    cells: dict[Cell, tuple[int, str]]
+    cells: dict[CellKey, tuple[int, str]]
 
     def respond(
         self, model: HookedModel, shard: Shard, *, max_new_tokens: int

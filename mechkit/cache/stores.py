@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mechkit.cache import file as cache_file
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import Cell, Layout, size_text
+from mechkit.cache.layout import CellKey, Layout, size_text
 from mechkit.cache.precision import unpack
 from mechkit.hooks.engine.room import free_memory
 from mechkit.messages import MechkitError
@@ -36,7 +36,7 @@ class MemoryStore:
         self.done = np.zeros(len(layout.rows), bool)
         self._arrays = {c: np.empty(layout.shape(c), layout.dtype(c)) for c in layout.cells}
 
-    def write(self, rows: range, arrays: Mapping[Cell, NDArray]) -> None:
+    def write(self, rows: range, arrays: Mapping[CellKey, NDArray]) -> None:
         for cell, array in arrays.items():
             self._arrays[cell][self.layout.span(cell, rows)] = array
 
@@ -58,7 +58,7 @@ class FileStore:
                 for cell in self.layout.cells
             }
 
-    def write(self, rows: range, arrays: Mapping[Cell, NDArray]) -> None:
+    def write(self, rows: range, arrays: Mapping[CellKey, NDArray]) -> None:
         with _writing(self._destination), self._path.open("r+b") as file:
             for cell, array in arrays.items():
                 before = self.layout.span(cell, rows).start * array.shape[1] * array.itemsize
@@ -70,7 +70,7 @@ class FileStore:
             file.seek(self._done_place + rows.start)
             file.write(b"\1" * len(rows))
 
-    def read(self, rows: range, cell: Cell) -> NDArray[np.float32]:
+    def read(self, rows: range, cell: CellKey) -> NDArray[np.float32]:
         """What was written for finished `rows`."""
         layout = self.layout
         stored = np.memmap(

@@ -179,14 +179,14 @@ def _strengths(panel: Panel, across: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Grid:
+class PanelGrid:
     """Rows of tiles that stand `step` apart."""
 
     rows: list[list[Tile]]
     step: float
 
     @classmethod
-    def of(cls, panels: Sequence[Panel], width: float, right: float, height: float) -> "Grid":
+    def of(cls, panels: Sequence[Panel], width: float, right: float, height: float) -> "PanelGrid":
         """Fit `panels`, each with a margin on its `right`, in `width` and if possible `height`."""
         wanted = max(map(wanted_width, panels)) + right + GAP
         columns = int(np.clip((width + GAP) // wanted, 1, min(len(panels), 4)))

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from mechkit.figures import drawing, layout, lettering, scales
 from mechkit.figures.chart import Chart, Heatmap, Plot
-from mechkit.figures.layout import BAR, BAR_GAP, GAP, LOWEST, Grid, Tile
+from mechkit.figures.layout import BAR, BAR_GAP, GAP, LOWEST, PanelGrid, Tile
 from mechkit.figures.lettering import LABEL, LEADING, SMALL, TITLE, height_of, wrap
 from mechkit.figures.sizes import INCH, Size
 from mechkit.figures.text import shorten, visible
@@ -98,7 +98,7 @@ class _Page:
         self.top = self.below_title + math.ceil(len(self.names) / self.legend_columns) * 8.5
         text = self.top + height_of(self.caption, SMALL) + 2 * EDGE
         room = (size.height or PAGE_HEIGHT) - text
-        self.grid = Grid.of(chart.panels, inner - shared, own, room)
+        self.grid = PanelGrid.of(chart.panels, inner - shared, own, room)
         self.heights = self._plot_heights(room - self.grid.margins, exact=size.height is not None)
         self.height = text + self.grid.margins + self.heights.sum()
         self.figure = Figure(figsize=(self.width / INCH, self.height / INCH))

@@ -3,14 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import group_column, group_ids, tell_framings
 from mechkit.messages import MechkitError
 
 Position = str | int | None
 
 
-def stack_of(acts: Activations, site: str | None, position: Position) -> list[Cell]:
+def stack_of(acts: Activations, site: str | None, position: Position) -> list[CellKey]:
     """The cells of one site and position, from the first captured layer to the last."""
     if not len(acts):
         raise MechkitError("The activations have no rows. Select some.")
@@ -19,7 +19,7 @@ def stack_of(acts: Activations, site: str | None, position: Position) -> list[Ce
     return sorted(cell for cell in acts.cells if (cell[0], cell[2]) == (site, position))
 
 
-def shared_stack(a: Activations, b: Activations, site: str | None, at: Position) -> list[Cell]:
+def shared_stack(a: Activations, b: Activations, site: str | None, at: Position) -> list[CellKey]:
     """The cells that both conditions hold."""
     tell_framings(a.manifest, b.manifest)
     first, second = stack_of(a, site, at), stack_of(b, site, at)
@@ -53,7 +53,7 @@ def groups_of(conditions: list[Activations], group: str | None) -> np.ndarray:
     return group_ids(table, group_column(table, group), texts)
 
 
-def place_of(cells: list[Cell]) -> str:
+def place_of(cells: list[CellKey]) -> str:
     site, first, position = cells[0]
     last = cells[-1][1]
     some = f"{len(cells)} of the " * (len(cells) <= last - first)

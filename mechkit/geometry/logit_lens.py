@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import is_mean, is_ragged
 from mechkit.geometry.cells import (
     Position,
@@ -181,7 +181,7 @@ def _compare(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
     )
 
 
-def _load(model: Any, cells: list[Cell], *conditions: Activations) -> "HookedModel":
+def _load(model: Any, cells: list[CellKey], *conditions: Activations) -> "HookedModel":
     from mechkit.hooks import load  # here, so that opening a saved result does not wait for torch
 
     if is_mean(at := cells[0][2]):
@@ -200,7 +200,7 @@ def _load(model: Any, cells: list[Cell], *conditions: Activations) -> "HookedMod
 
 
 def _distributions(
-    model: "HookedModel", acts: Activations, cell: Cell
+    model: "HookedModel", acts: Activations, cell: CellKey
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Log-probabilities [vector, vocab], for a few vectors at a time."""
     import torch

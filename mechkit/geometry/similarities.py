@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import tell_framings
 from mechkit.geometry.cells import Position, check_paired, place_of, stack_of
 from mechkit.messages import MechkitError, check_seed, choose, notice
@@ -88,7 +88,7 @@ def similarity(
         notice(f"Similarity uses a sample of {max_rows:,} of {count:,} vectors; see max_rows.")
     sample = np.random.default_rng(seed).permutation(count)[:max_rows]
 
-    def signatures(acts: Activations, cells: list[Cell]) -> np.ndarray:
+    def signatures(acts: Activations, cells: list[CellKey]) -> np.ndarray:
         return np.stack([_signature(acts.get(*cell)[sample], method) for cell in cells])
 
     first = signatures(acts_a, cells_a)

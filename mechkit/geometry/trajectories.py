@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import eigh
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import is_ragged, labels, numbers
 from mechkit.geometry.cells import Position, place_of, rows_of, stack_of
 from mechkit.messages import MechkitError, choose
@@ -125,7 +125,7 @@ def trajectory(
 
 
 def _states(
-    acts: Activations, cells: list[Cell], over: str, conversation: str, turn: str
+    acts: Activations, cells: list[CellKey], over: str, conversation: str, turn: str
 ) -> pd.DataFrame:
     """Each stored vector's row, its path and its place on that path, in the order of storage."""
     at = cells[0][2]

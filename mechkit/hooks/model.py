@@ -19,7 +19,7 @@ from mechkit.hooks.backends.wiring import evaluating
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
 from mechkit.hooks.engine.memory import Memory
-from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, waves
+from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
 from mechkit.hooks.engine.room import free_memory, is_out_of_memory
 from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
@@ -169,18 +169,18 @@ class HookedModel:
         anatomy = self._anatomy
         checked = map(self._checked, requests)
         fast = self._may("padded")
-        # Only prompts that are short enough for a pattern may share a wave with one.
+        # Only prompts that are short enough for a pattern may share a chunk with one.
         kinds = groupby(checked, lambda r: (self._needs_solitude(r), _has_pattern(r)))
         for (alone, _), some in kinds:
             if alone or not fast:
                 yield from map(self._alone, some)
                 continue
             jobs = (Job.trimmed(r, self.n_layers, causal=self.causal) for r in some)
-            for wave in waves(jobs, self._budget(), anatomy.widths, anatomy.vocab):
-                answered = self._wave(wave, remember)
+            for chunk in chunks(jobs, self._budget(), anatomy.widths, anatomy.vocab):
+                answered = self._chunk(chunk, remember)
                 sums = torch.stack([value.sum() for answers in answered for value in answers])
                 suspect = bool(sums.isnan().any())
-                for job, answers in zip(wave, answered, strict=True):
+                for job, answers in zip(chunk, answered, strict=True):
                     # A NaN spreads to whatever shares its row, so its source is found alone.
                     spoiled = suspect and any(value.sum().isnan() for value in answers)
                     yield self._alone(job.request) if spoiled else answers
@@ -281,7 +281,7 @@ class HookedModel:
                 )
         return answers
 
-    def _wave(self, jobs: list[Job], remember: bool) -> list[Answers]:
+    def _chunk(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
         share = anatomy.packable and self._may("packed")
         # An edited pattern may reach past a window, to keys that a packed row's mask hides.
@@ -290,8 +290,8 @@ class HookedModel:
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
             return routes.padded(anatomy, jobs, budget)
-        smaller = waves(jobs, self._budget(), anatomy.widths, anatomy.vocab)
-        return [answers for wave in smaller for answers in self._wave(wave, False)]
+        smaller = chunks(jobs, self._budget(), anatomy.widths, anatomy.vocab)
+        return [answers for chunk in smaller for answers in self._chunk(chunk, False)]
 
     @contextmanager
     def _halving_on_overflow(self) -> Iterator[None]:

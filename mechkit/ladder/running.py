@@ -46,27 +46,27 @@ def run(
     from mechkit.ladder.climb import climb
     from mechkit.ladder.climb.reporting import make_report
     from mechkit.ladder.climb.steps import open_steps
-    from mechkit.ladder.climb.study_run import Lab
-    from mechkit.ladder.study.items import blame, gather
+    from mechkit.ladder.climb.study_run import StudyRun
+    from mechkit.ladder.study.items import blame, load_study
     from mechkit.ladder.study.plan import plan_study
 
     options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
     options |= {"fast": fast, "remote": remote}
     with Notices() as notices:
-        material = gather(path, declared)
+        loaded = load_study(path, declared)
         named = isinstance(model, str | Path)
         if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
             options["backend"] = backend or "transformer_lens"
-        loaded: Callable[..., Any] = partial(load, **options)
-        hooked = None if named else loaded(model, revision=revision)
-        plan, second = plan_study(material, hooked or str(model), revision)
+        opened: Callable[..., Any] = partial(load, **options)
+        hooked = None if named else opened(model, revision=revision)
+        plan, second = plan_study(loaded, hooked or str(model), revision)
         with open_steps(folder, notices) as steps:
-            lab = Lab(hooked or loaded(model, revision=revision), plan, steps, loaded)
+            run = StudyRun(hooked or opened(model, revision=revision), plan, steps, opened)
             with blame(path, "probe.site"):
-                lab.model.cells(declared.probe.site)
+                run.model.cells(declared.probe.site)
             replica = None
             if second:
-                replica = Lab(loaded(declared.replicate), second, steps, loaded, "second.")
-            report = make_report(lab, climb(lab, replica), replica)
+                replica = StudyRun(opened(declared.replicate), second, steps, opened, "second.")
+            report = make_report(run, climb(run, replica), replica)
             report.save(folder)
     return report

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mechkit.cache import Cell
+from mechkit.cache import CellKey
 from mechkit.probes.alignment import carry
 from mechkit.probes.crossval import fit_splits, score_splits
 from mechkit.probes.design import Design
@@ -17,7 +17,7 @@ from mechkit.probes.rows import Rows
 
 @dataclass(frozen=True, eq=False)
 class Crossing:
-    cell: Cell  # the one that all the home rows together would choose
+    cell: CellKey  # the one that all the home rows together would choose
     scores: np.ndarray  # [domain, key, run], with the keys of `score_splits`
     predictions: np.ndarray  # [domain, output, row]
     unconverged: int
@@ -25,7 +25,7 @@ class Crossing:
 
 def cross(
     home: Domain,
-    cells: list[Cell],
+    cells: list[CellKey],
     sources: Mapping[Domain, int],
     design: Design,
     learner: Learner,

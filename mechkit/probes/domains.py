@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import labels
 from mechkit.messages import MechkitError
 from mechkit.probes.design import Question
@@ -22,20 +22,20 @@ class Domain:
     name: str
     acts: Activations
     rows: np.ndarray
-    cells: list[Cell]
+    cells: list[CellKey]
     axis: int | None = None
 
-    def read(self, cell: Cell) -> np.ndarray:
+    def read(self, cell: CellKey) -> np.ndarray:
         return self.acts.select(self.rows).get(*cell)
 
-    def width(self, cell: Cell) -> int:
+    def width(self, cell: CellKey) -> int:
         return self.acts.select([0]).get(*cell).shape[1]
 
     @property
     def texts(self) -> list[str]:
         return [self.acts.texts[row] for row in self.rows]
 
-    def partner(self, cell: Cell, home: "Domain", *, align: bool) -> Cell | None:
+    def partner(self, cell: CellKey, home: "Domain", *, align: bool) -> CellKey | None:
         """Where a probe from `cell` of `home` is tried here. Models are matched by depth."""
         free = AXES["layer"] if align and self.axis is None else self.axis
         alike = [c for c in self.cells if all(c[i] == cell[i] for i in range(3) if i != free)]
@@ -53,7 +53,7 @@ def check_across(count: int, across: str | None) -> None:
 
 def find_domains(
     sources: Mapping[str, Activations],
-    cells: Mapping[str, list[Cell]],
+    cells: Mapping[str, list[CellKey]],
     across: str | None,
     question: Question,
 ) -> list[Domain]:
@@ -76,7 +76,7 @@ def find_domains(
     return domains
 
 
-def shared_cells(home: Domain, domains: list[Domain], *, align: bool) -> list[Cell]:
+def shared_cells(home: Domain, domains: list[Domain], *, align: bool) -> list[CellKey]:
     """The cells of `home` that have a partner in every domain."""
     cells = [c for c in home.cells if all(d.partner(c, home, align=align) for d in domains)]
     if not cells:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.messages import progress
 from mechkit.parallel import open_pool
 from mechkit.probes.design import Design, Question, plan
@@ -140,7 +140,7 @@ def probe(
 
 
 def _score_cell(
-    _: object, shard: tuple[Any, Cell | None], *, design: Design, learner: Learner
+    _: object, shard: tuple[Any, CellKey | None], *, design: Design, learner: Learner
 ) -> "CellScores":
     from mechkit.probes.crossval import cross_validate
 
@@ -149,7 +149,7 @@ def _score_cell(
 
 
 def _table(
-    cells: list[Cell], scored: "list[CellScores]", design: Design, seed: int
+    cells: list[CellKey], scored: "list[CellScores]", design: Design, seed: int
 ) -> pd.DataFrame:
     runs = np.stack([cell.scores for cell in scored], axis=-1)
     nulls = runs[:, 1:]
@@ -173,7 +173,7 @@ def _table(
 
 
 def _predictions(
-    acts: Activations, design: Design, nested: np.ndarray, cells: list[Cell]
+    acts: Activations, design: Design, nested: np.ndarray, cells: list[CellKey]
 ) -> pd.DataFrame:
     values, classes = design.labelings[0], np.array(design.target.classes)
     table = pd.DataFrame(cells, columns=["site", "layer", "position"])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import is_ragged, tell_framings
 from mechkit.messages import MechkitError, notice
 from mechkit.probes.readout import Readout
@@ -73,7 +73,7 @@ def check_model(model: dict[str, Any], fitted: dict[str, Any]) -> None:
 
 def read(
     acts: Activations,
-    cell: Cell,
+    cell: CellKey,
     readout: Readout,
     target: Target,
     fitted: dict[str, Any],

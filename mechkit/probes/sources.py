@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import find_column, is_ragged, parse_positions
 from mechkit.messages import MechkitError, choose, notice
 
@@ -16,7 +16,7 @@ Baselines = str | Sequence[str] | Mapping[str, Column]
 Layers = str | int | Sequence[int]
 Positions = str | int | Sequence[str | int]
 
-ARRAY: Cell = ("array", 0, "last")  # where a bare array is said to be
+ARRAY: CellKey = ("array", 0, "last")  # where a bare array is said to be
 
 
 def as_activations(source: Activations | ArrayLike) -> Activations:
@@ -38,7 +38,7 @@ def as_activations(source: Activations | ArrayLike) -> Activations:
 
 def choose_cells(
     acts: Activations, site: str | Sequence[str] | None, layers: Layers, at: Positions | None
-) -> list[Cell]:
+) -> list[CellKey]:
     """The captured cells that hold one vector a row, narrowed to those asked for."""
     cells = acts.cells
     if site is not None:
@@ -84,7 +84,7 @@ def column_of(acts: Activations, column: Column, role: str) -> pd.DataFrame:
     return pd.DataFrame({role: values})
 
 
-def _narrow(cells: list[Cell], axis: int, wanted: Sequence[object], what: str) -> list[Cell]:
+def _narrow(cells: list[CellKey], axis: int, wanted: Sequence[object], what: str) -> list[CellKey]:
     held = dict.fromkeys(str(cell[axis]) for cell in cells)
     names = [choose(str(name), held, f"captured {what}") for name in wanted]
     if not names:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechkit.cache import Activations, Cell
+from mechkit.cache import Activations, CellKey
 from mechkit.data import Framing, TableLike, parse_positions
 from mechkit.messages import MechkitError, choose
 from mechkit.probes.readings import Readings, check_model, read
@@ -155,7 +155,7 @@ class Sweep(Result):
 
     def _find(
         self, site: str | None, layer: int | None, position: str | int | None
-    ) -> tuple[Cell, Kept]:
+    ) -> tuple[CellKey, Kept]:
         table = self.table
         if layer is not None and layer < 0:
             layer += self.manifest["model"].get("layers", table["layer"].max() + 1)

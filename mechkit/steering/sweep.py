@@ -23,7 +23,7 @@ RELATIVE_STRENGTHS = (0.05, 0.1, 0.2, 0.4)
 
 
 @dataclass(frozen=True)
-class Grid:
+class EditSettings:
     """The kinds of edit and the strengths to try."""
 
     kinds: tuple[str, ...]
@@ -36,7 +36,7 @@ class Grid:
         edit: str | Sequence[str],
         strength: float | str | Sequence[float] | None,
         relative: bool,
-    ) -> "Grid":
+    ) -> "EditSettings":
         names = KINDS if edit == "all" else edit.split(",") if isinstance(edit, str) else edit
         kinds = tuple(dict.fromkeys(choose(name.strip(), KINDS, "edit") for name in names))
         if not kinds or ((strength is not None or relative) and not {*kinds} & {*WITH_STRENGTH}):

@@ -26,7 +26,7 @@ from mechkit.steering.evidence import PLACEBOS
 from mechkit.steering.intervention import check_design, intervene
 from mechkit.steering.met import Met
 from mechkit.steering.outcome import Outcome
-from mechkit.steering.sweep import Grid, answer_directions
+from mechkit.steering.sweep import EditSettings, answer_directions
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
@@ -71,7 +71,7 @@ def steer(
     """
     choose(rule, RULES, "rule")
     check_seed(seed)
-    grid, table = Grid.parse(edit, strength, relative), read_table(items)
+    grid, table = EditSettings.parse(edit, strength, relative), read_table(items)
     model = load(model)
     directions = [] if direction is None else _placed(model, direction, layer)
     places = [Add(own, at=at, on=on) for own in directions]

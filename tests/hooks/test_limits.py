@@ -92,7 +92,7 @@ def test_a_model_whose_first_block_is_removed_still_shares_work():
 
 
 def test_a_fault_of_ours_in_a_shortcut_is_not_hidden(monkeypatch):
-    monkeypatch.setattr(packed, "Shelf", object)
+    monkeypatch.setattr(packed, "StateStore", object)
     with pytest.raises(AttributeError, match="state"):
         list(load().run(LONG))
 

@@ -9,7 +9,7 @@ from mechkit.hooks.engine.tree import Node, Remembered, Tree
 
 
 @dataclass(eq=False)
-class Shelf:
+class StateStore:
     """The state of some tokens: `keys`, `values` and `residuals`, by layer."""
 
     state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Memory:
 
     def clear(self) -> None:
         self.root = Remembered()
-        self._shelves: dict[Shelf, int] = {}
+        self._stores: dict[StateStore, int] = {}
 
     def add(self, tree: Tree, nodes: Iterable[Node], limit: int) -> None:
         """Remember `nodes`, each of which comes after its parent."""
@@ -32,7 +32,7 @@ class Memory:
             known = node.parent.remembered.children.setdefault(node.token, Remembered())
             node.remembered = known
             if known.depth < tree.depth:
-                known.shelf, known.index, known.depth = node.shelf, node.index, tree.depth
-                self._shelves[node.shelf] = len(node.shelf.state["keys", 0])
-        if sum(self._shelves.values()) > limit:
+                known.store, known.index, known.depth = node.store, node.index, tree.depth
+                self._stores[node.store] = len(node.store.state["keys", 0])
+        if sum(self._stores.values()) > limit:
             self.clear()

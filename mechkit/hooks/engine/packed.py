@@ -13,25 +13,25 @@ from transformers import DynamicCache
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.pattern import Keys
 from mechkit.hooks.backends.wiring import Point, swapped
-from mechkit.hooks.engine.memory import Shelf
+from mechkit.hooks.engine.memory import StateStore
 from mechkit.hooks.engine.tree import Node, Row
 
 
 class _Sources:
-    """Numbers the nodes that a batch draws on: those on shelves first, then the batch's own."""
+    """Numbers the nodes that a batch draws on: those in stores first, then the batch's own."""
 
     def __init__(self, nodes: Iterable[Node], first: int, device: torch.device) -> None:
-        by_shelf: dict[Shelf, list[Node]] = defaultdict(list)
+        by_store: dict[StateStore, list[Node]] = defaultdict(list)
         for node in dict.fromkeys(nodes):
-            if node.shelf is not None:
-                by_shelf[node.shelf].append(node)
-        stored = [node for own in by_shelf.values() for node in own]
+            if node.store is not None:
+                by_store[node.store].append(node)
+        stored = [node for own in by_store.values() for node in own]
         self._numbers = {node: number for number, node in enumerate(stored)}
         self.offset = len(stored)
         self._shift = self.offset - first
         self._picks = {
-            shelf: torch.tensor([node.index for node in own], device=device)
-            for shelf, own in by_shelf.items()
+            store: torch.tensor([node.index for node in own], device=device)
+            for store, own in by_store.items()
         }
 
     def number(self, node: Node) -> int:
@@ -81,7 +81,7 @@ class PackedBatch(DynamicCache):
 
         self._kept = [node for node in nodes if node.keep]
         self._kept_index = grid([[n.place - self.first for n in self._kept]], len(self._kept), 0)[0]
-        self._shelf = Shelf()
+        self._store = StateStore()
         self._layer = 0  # the one that is running
 
     def _mask(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
@@ -125,7 +125,7 @@ class PackedBatch(DynamicCache):
                     stack.enter_context(Point(block).watch(partial(self._join, layer)))
             yield
         for index, node in enumerate(self._kept):
-            node.shelf, node.index = self._shelf, index
+            node.store, node.index = self._store, index
 
     def _narrow(self, layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Cut everything that a block is given down to the rows in play."""
@@ -168,4 +168,4 @@ class PackedBatch(DynamicCache):
         # A row that is not yet in play has no state, and nothing reads what stands in for it.
         if self._kept and len(flat):
             index = self._kept_index.to(flat.device).clamp(max=len(flat) - 1)
-            self._shelf.state[name, layer] = flat[index]
+            self._store.state[name, layer] = flat[index]

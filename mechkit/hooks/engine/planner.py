@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mechkit.data import shared_start
 from mechkit.hooks.request import Activation, Distribution, Request, Write
 
-REQUESTS_IN_A_WAVE = 8192
+REQUESTS_IN_A_CHUNK = 8192
 
 
 @dataclass(frozen=True)
@@ -51,38 +51,38 @@ class Budget:
 
     batch_tokens: int  # in one forward pass
     kept_tokens: int  # whose keys, values and residuals may be held
-    read_floats: int  # in the answers of one wave
+    read_floats: int  # in the answers of one chunk
 
     def halved(self) -> "Budget":
         return Budget(*(max(1, limit // 2) for limit in vars(self).values()))
 
 
-def waves(
+def chunks(
     jobs: Iterable[Job], budget: Budget, widths: Mapping[str, int], vocab: int
 ) -> Iterator[list[Job]]:
     """Cut a stream into runs of jobs that are planned together, so that memory stays bounded."""
-    wave: list[Job] = []
+    chunk: list[Job] = []
     seen: set[tuple[int, ...]] = set()
     unedited = edited = floats = 0
     for job in jobs:
         if job.tokens not in seen:
             seen.add(job.tokens)
-            shared = shared_start([wave[-1].tokens, job.tokens]) if wave else ()
+            shared = shared_start([chunk[-1].tokens, job.tokens]) if chunk else ()
             unedited += len(job.tokens) - len(shared)
         edited += len(job.tokens) - job.first_edit if job.writes else 0
         floats += _floats_read(job.request, widths, vocab)
-        wave.append(job)
+        chunk.append(job)
         if (
-            len(wave) >= REQUESTS_IN_A_WAVE
+            len(chunk) >= REQUESTS_IN_A_CHUNK
             or unedited >= budget.kept_tokens
             or edited >= 16 * budget.batch_tokens
             or floats >= budget.read_floats
         ):
-            yield wave
-            wave, seen = [], set()
+            yield chunk
+            chunk, seen = [], set()
             unedited = edited = floats = 0
-    if wave:
-        yield wave
+    if chunk:
+        yield chunk
 
 
 def batches_by_length(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""The three ways to run a wave of jobs. They give the same answers, within rounding.
+"""The three ways to run a chunk of jobs. They give the same answers, within rounding.
 
 `plain` is the oracle: each request alone, through the model's own forward. `padded` batches by
 length, stops early and unembeds only what is read. `packed` also computes shared work once.
@@ -88,7 +88,7 @@ def packed(
             return padded(anatomy, jobs, budget)
         lasting = tree.unedited() if remember else tree.trunk()
         for node in lasting:
-            node.keep = node.shelf is None
+            node.keep = node.store is None
         length, batches = tree.batches(budget.batch_tokens)
         taps = Taps(anatomy, jobs, lambda i, position: tree.paths[i][position].place, anatomy.exit)
         for rows in batches:

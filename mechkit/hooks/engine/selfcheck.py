@@ -92,7 +92,7 @@ class SelfCheck:
     def _passes(self, route: Callable[[Sequence[Job]], list[routes.Answers]]) -> bool:
         anatomy = self.anatomy
         self._expected = self._expected or [routes.plain(anatomy, r) for r in self.requests]
-        # With no LogProbs in a wave only the chosen tokens are unembedded, so both ways are tried.
+        # With no LogProbs in a chunk only the chosen tokens are unembedded, so both ways are tried.
         return all(
             self._close(got, wanted)
             for count in (3, 2)

@@ -1,6 +1,6 @@
-"""A wave's writes and reads, applied at their sites while the model runs.
+"""A chunk's writes and reads, applied at their sites while the model runs.
 
-Every token that a wave computes has a *place*, and a forward pass covers a run of places. That is
+Every token that a chunk computes has a *place*, and a forward pass covers a run of places. That is
 all these classes know of the layout. Writes of one kind at one site become a single indexed
 operation, however many requests they come from, so the device never waits for the host.
 """
@@ -126,7 +126,7 @@ class _Reader(_Targets):
 
 
 class Taps:
-    """Everything that a wave writes and reads. `exit` is the site that vocabulary reads need."""
+    """Everything that a chunk writes and reads. `exit` is the site that vocabulary reads need."""
 
     def __init__(self, anatomy: Anatomy, jobs: Sequence[Job], place: Place, exit: str) -> None:
         self.anatomy = anatomy

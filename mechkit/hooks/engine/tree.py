@@ -1,4 +1,4 @@
-"""A wave of jobs as a tree of tokens, laid out in rows. No tensors here.
+"""A chunk of jobs as a tree of tokens, laid out in rows. No tensors here.
 
 A node is one token in one context, so whatever jobs share is one node. An edit begins a branch.
 Below the edit's layer each node of the branch equals its *twin*, the same token in the unedited
@@ -27,7 +27,7 @@ GATHER_COST = 32
 class Remembered:
     """An unedited token whose state outlives the call that computed it."""
 
-    shelf: Any = None  # where the state is: a `Shelf`, and an index on it
+    store: Any = None  # where the state is: a `StateStore`, and an index on it
     index: int = 0
     depth: int = 0
     children: dict[int, "Remembered"] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Node:
     twin: "Node | None" = None
     remembered: Remembered | None = None
     children: dict[Hashable, "Node"] = field(default_factory=dict)
-    shelf: Any = None  # set once its state is stored
+    store: Any = None  # set once its state is stored
     index: int = 0
     read: bool = False
     keep: bool = False  # a later batch or call needs its state
@@ -62,7 +62,7 @@ class Row:
 
 
 class Tree:
-    """The nodes of a wave; `paths[j][p]` is the node of job j's token p."""
+    """The nodes of a chunk; `paths[j][p]` is the node of job j's token p."""
 
     def __init__(self, jobs: Sequence[Job], memory: Remembered, *, remember: bool) -> None:
         self.depth = max(job.depth for job in jobs)
@@ -73,7 +73,7 @@ class Tree:
         for job in jobs:
             saved[job.tokens] += job.first_layer
         self.paths = [self._add(job, remember or saved[job.tokens] > self.depth) for job in jobs]
-        due = [node for node in self._number() if node.shelf is None or node.read]
+        due = [node for node in self._number() if node.store is None or node.read]
         self.order = sorted(due, key=lambda node: node.first_layer)
         for place, node in enumerate(self.order):
             node.place = place
@@ -111,7 +111,7 @@ class Tree:
             batches[-1].append(row)
             begins = batches[-1][0].nodes[0].place
             for node in (*row.context, *(node.twin for node in nodes if node.twin)):
-                node.keep |= node.shelf is None and node.place < begins
+                node.keep |= node.store is None and node.place < begins
         return length, batches
 
     def _add(self, job: Job, resume: bool) -> list[Node]:
@@ -145,7 +145,7 @@ class Tree:
                 child = node.children[token] = Node(token, node.position + 1, node)
                 known = child.remembered = node.remembered and node.remembered.children.get(token)
                 if known and known.depth >= self.depth:
-                    child.shelf, child.index = known.shelf, known.index
+                    child.store, child.index = known.store, known.index
             path.append(node := child)
         return path
 

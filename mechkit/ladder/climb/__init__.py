@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable
 
 from mechkit.ladder.climb import behavior, mechanism, representation, specificity
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs.verdict import NAMES, Rung
 
 
-def climb(lab: Lab, replica: Lab | None = None) -> tuple[Rung, ...]:
+def climb(run: StudyRun, replica: StudyRun | None = None) -> tuple[Rung, ...]:
     """Every rung that the study asks for, whatever became of those below it."""
-    gatherers: tuple[Callable[[Lab], Rung], ...] = (
+    gatherers: tuple[Callable[[StudyRun], Rung], ...] = (
         behavior.effect,
         behavior.controls,
         representation.correlation,
@@ -20,9 +20,9 @@ def climb(lab: Lab, replica: Lab | None = None) -> tuple[Rung, ...]:
     )
     rungs = []
     for number, (name, gather) in enumerate(zip(NAMES, gatherers, strict=True), start=1):
-        if number in lab.study.rungs:
+        if number in run.study.rungs:
             print(f"Rung {number} of {len(NAMES)}: {name}", file=sys.stderr, flush=True)
-            rungs.append(gather(lab).beside(warnings=lab.steps.notices.take()))
+            rungs.append(gather(run).beside(warnings=run.steps.notices.take()))
         else:
             rungs.append(Rung(number, "not_run", "It is not among the rungs that were asked for."))
     return tuple(rungs)

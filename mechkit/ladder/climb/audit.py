@@ -14,7 +14,7 @@ from mechkit.data import label_key
 from mechkit.grading.grades import CHECKS, Grades, grade
 from mechkit.grading.judge import Judge
 from mechkit.grading.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs.behavior import agreement, label_swap
 from mechkit.ladder.rungs.verdict import Rung
 from mechkit.ladder.rungs.wording import quoted
@@ -23,21 +23,21 @@ from mechkit.ladder.study.plan import contents_of
 CONDITION = "study_condition"
 
 
-def audit(lab: Lab, rung: Rung) -> Rung:
+def audit(run: StudyRun, rung: Rung) -> Rung:
     """`rung` with the third outcome, the label swap, free responses and their churn beside it."""
-    study, plan = lab.study, lab.plan
+    study, plan = run.study, run.plan
     if study.third_outcome:
-        rung = rung.beside({f'How often "{study.third_outcome}" is chosen': _third_outcome(lab)})
+        rung = rung.beside({f'How often "{study.third_outcome}" is chosen': _third_outcome(run)})
     if not plan.audited.any():
         return rung.beside(notes=["No label swap or free response: audit.groups is 0."])
     swaps: list[dict[str, Any]] = [
-        {"condition": name, **label_swap(lab.score(f"swap.{name}", items).table["correct"])}
+        {"condition": name, **label_swap(run.score(f"swap.{name}", items).table["correct"])}
         for name, items in plan.swapped.items()
     ]
-    grades = _grades(lab, "", {}, judged=True)
+    grades = _grades(run, "", {}, judged=True)
     tables = {
         "The same choice as labels A and B, in both orders": pd.DataFrame(swaps),
-        "Free responses against the forced choice": _against_forced_choice(lab, grades),
+        "Free responses against the forced choice": _against_forced_choice(run, grades),
         "Scores of free responses": _scores(grades).drop(columns="churn"),
         "The judge's examples": grades.examples,
     }
@@ -54,7 +54,7 @@ def audit(lab: Lab, rung: Rung) -> Rung:
         rung = rung.beside(warnings=[warning])
     if (repeats := study.audit.repeats) > 1:
         sampling = {"repeats": repeats, "temperature": study.audit.temperature}
-        sampled = _scores(_grades(lab, "sampled_", sampling, judged=False))
+        sampled = _scores(_grades(run, "sampled_", sampling, judged=False))
         tables[f"Churn over {repeats} samples at temperature {study.audit.temperature:g}"] = sampled
     else:
         notes.append("Churn: deterministic. Set audit.repeats to sample each item several times.")
@@ -81,36 +81,36 @@ class Said:
         return Choice({key: f"{{{key}}}" for key in phrases if phrases[key]})(response, phrases)
 
 
-def _grades(lab: Lab, prefix: str, sampling: dict[str, Any], *, judged: bool) -> Grades:
+def _grades(run: StudyRun, prefix: str, sampling: dict[str, Any], *, judged: bool) -> Grades:
     """Generate under every condition, and grade the responses together."""
-    study, material, rows = lab.study, lab.material, lab.plan.audited
+    study, loaded, rows = run.study, run.loaded, run.plan.audited
     settings = {"text": study.text, "max_new_tokens": study.audit.max_new_tokens, **sampling}
-    asked = material.answered()[rows].reset_index(drop=True)
+    asked = loaded.answered()[rows].reset_index(drop=True)
     written = {
-        name: lab.step(
+        name: run.step(
             f"{prefix}responses.{name}",
-            [contents_of(lab.plan.items[name][0].subset(rows)), settings],
-            partial(generate, lab.model, asked, seed=study.seed, **settings, **framing),
+            [contents_of(run.plan.items[name][0].subset(rows)), settings],
+            partial(generate, run.model, asked, seed=study.seed, **settings, **framing),
         )
-        for name, framing in material.framings.items()
+        for name, framing in loaded.framings.items()
     }
     synonyms = {
         study.verbalizers[0][side]: [phrases[side] for phrases in study.verbalizers]
-        for side in (material.sides or () if study.verbalizers else ())
+        for side in (loaded.sides or () if study.verbalizers else ())
     }
     scorers: dict[str, Scorer] = {"said": Said(study.answer, study.wrong, synonyms)}
-    scorers |= material.scorers
+    scorers |= loaded.scorers
     judge = study.judge if judged else None
 
     def compute() -> Grades:
-        own = material.framings[study.target]
+        own = loaded.framings[study.target]
         return grade(
             pd.concat(
                 [found.table.assign(**{CONDITION: name}) for name, found in written.items()],
                 ignore_index=True,
             ),
             scorers,
-            judge=Judge(lab.load(judge.model, revision=judge.revision), judge.criteria)
+            judge=Judge(run.load(judge.model, revision=judge.revision), judge.criteria)
             if judge
             else None,
             text=written[study.target].manifest["text"],
@@ -126,15 +126,15 @@ def _grades(lab: Lab, prefix: str, sampling: dict[str, Any], *, judged: bool) ->
         judge and judge.model_dump(),
         study.target,
     ]
-    return lab.step(f"{prefix}grades", inputs, compute)
+    return run.step(f"{prefix}grades", inputs, compute)
 
 
-def _against_forced_choice(lab: Lab, grades: Grades) -> pd.DataFrame:
+def _against_forced_choice(run: StudyRun, grades: Grades) -> pd.DataFrame:
     said = grades.table.groupby(CONDITION)["said"]
     return pd.DataFrame(
         {"condition": name}
-        | agreement(said.get_group(name), lab.scores(name).table["correct"][lab.plan.audited])
-        for name in lab.study.conditions
+        | agreement(said.get_group(name), run.scores(name).table["correct"][run.plan.audited])
+        for name in run.study.conditions
     )
 
 
@@ -146,15 +146,15 @@ def _scores(grades: Grades) -> pd.DataFrame:
     return metrics[~optional | (metrics["score"].groupby(names).transform("max") > 0)]
 
 
-def _third_outcome(lab: Lab) -> pd.DataFrame:
+def _third_outcome(run: StudyRun) -> pd.DataFrame:
     """Caution is right on the unclear items, and is evasion on the others."""
     rows = []
-    for name in lab.study.conditions:
-        for index, verbalizer in enumerate(lab.material.verbalizers):
-            clear = (lab.scores(name, index).table["choice"] == lab.study.third_outcome).mean()
+    for name in run.study.conditions:
+        for index, verbalizer in enumerate(run.loaded.verbalizers):
+            clear = (run.scores(name, index).table["choice"] == run.study.third_outcome).mean()
             unclear = np.nan
-            if name in lab.plan.unclear:
-                scores = lab.score(f"unclear.{name}.{index + 1}", lab.plan.unclear[name][index])
+            if name in run.plan.unclear:
+                scores = run.score(f"unclear.{name}.{index + 1}", run.plan.unclear[name][index])
                 unclear = scores.table["correct"].to_numpy().reshape(-1, 2).all(axis=1).mean()
             rows.append([name, verbalizer, unclear, clear])
     return pd.DataFrame(rows, columns=["condition", "verbalizer", "where right", "where wrong"])

@@ -2,30 +2,30 @@
 
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.audit import audit
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs import behavior as rules
 from mechkit.ladder.rungs.verdict import Rung
 
 
-def effect(lab: Lab) -> Rung:
+def effect(run: StudyRun) -> Rung:
     """Rung 1, beside each condition's metrics."""
-    rung = rules.effect(lab.margins(), lab.study.target, lab.study.reference)
-    metrics = lab.metrics()
+    rung = rules.effect(run.margins(), run.study.target, run.study.reference)
+    metrics = run.metrics()
     tables = {}
     for verbalizer, rows in metrics.groupby("verbalizer", sort=False):
         wide = rows.pivot_table("score", "condition", "metric", sort=False)
         title = f'Each condition under "{verbalizer}"' if verbalizer else "Each condition"
         tables[title] = wide.rename_axis(columns=None).reset_index()
-    items = lab.plan.target
+    items = run.plan.target
     rung = rung.beside(tables, charts=[pictures.conditions(metrics, items)])
     return rung.pictured(pictures.accuracy(metrics, items))
 
 
-def controls(lab: Lab) -> Rung:
+def controls(run: StudyRun) -> Rung:
     """Rung 2, beside the checks that a forced choice between phrases needs."""
-    study = lab.study
+    study = run.study
     rivals, paraphrases = study.named("control"), study.named("paraphrase")
-    rung = rules.controls(lab.margins(), study.target, paraphrases, rivals, lab.plan.lengths)
+    rung = rules.controls(run.margins(), study.target, paraphrases, rivals, run.plan.lengths)
     for table in rung.tables.values():
         rung = rung.pictured(pictures.leads(table))
-    return audit(lab, rung)
+    return audit(run, rung)

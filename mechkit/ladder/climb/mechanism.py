@@ -13,7 +13,7 @@ from mechkit.hooks import Add
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import candidates
 from mechkit.ladder.climb.representation import sweeps
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs import mechanism as rules
 from mechkit.ladder.rungs.representation import attempt
 from mechkit.ladder.rungs.verdict import LEVEL, Link, Rung
@@ -33,16 +33,16 @@ CHANGES = {
 }
 
 
-def intervention(lab: Lab) -> Rung:
+def intervention(run: StudyRun) -> Rung:
     """Rung 5, beside the confusion table, the metrics before and after, and the link."""
-    outcome = attempt(chosen_on_tune, lab)
+    outcome = attempt(chosen_on_tune, run)
     if isinstance(outcome, NotTestable):
         return Rung(5, "not_testable", str(outcome))
     best = outcome.candidates.sort_values(["chosen", "rows", "net"], ascending=False, kind="stable")
     tried = {f"The best of {len(best)} candidates, on the half that chose": best[:CANDIDATES_SHOWN]}
     if outcome.chosen is None or outcome.evidence is None:
-        return replace(rules.no_intervention(), link=_link(lab, outcome)).beside(tried)
-    looks = lab.steps.look(outcome)
+        return replace(rules.no_intervention(), link=_link(run, outcome)).beside(tried)
+    looks = run.steps.look(outcome)
     rung = rules.intervention(outcome.chosen.name, outcome.evidence, outcome.confusion, looks)
     counts = {"all": outcome.confusion, **outcome.by_side}
     tables = {
@@ -52,42 +52,42 @@ def intervention(lab: Lab) -> Rung:
         "Before and after": outcome.metrics,
         "Dose and response; -1 is the negated edit": outcome.dose,
     }
-    rows = before_and_after(lab.plan.target.subset(~lab.plan.tune), lab, outcome.table)
+    rows = before_and_after(run.plan.target.subset(~run.plan.tune), run, outcome.table)
     lists = {title: rows[outcome.table["change"] == key] for key, title in CHANGES.items()}
     before, after = (outcome.table[f"top1_{when}"].mean() for when in ("before", "after"))
     harms = (f"top-1 accuracy falls from {before:.2f} to {after:.2f}",) * bool(after < before)
-    rung = replace(rung, link=_link(lab, outcome), harms=harms)
+    rung = replace(rung, link=_link(run, outcome), harms=harms)
     rung = rung.beside(
         tables | tried, charts=pictures.doses(outcome), warnings=outcome.warnings, lists=lists
     )
     return rung.pictured(pictures.against_placebos(outcome))
 
 
-def chosen_on_tune(lab: Lab) -> Outcome:
+def chosen_on_tune(run: StudyRun) -> Outcome:
     """The study's edit and its evidence. Raises `NotTestable` where there can be none."""
-    study, plan = lab.study, lab.plan
-    rules.check_failures(lab.successes(study.target).correct, plan.target.groups, plan.tune)
+    study, plan = run.study, run.plan
+    rules.check_failures(run.successes(study.target).correct, plan.target.groups, plan.tune)
 
     def compute() -> Outcome:
-        if not (pool := candidates(lab)):
+        if not (pool := candidates(run)):
             raise NotTestable(
                 "None of the study's candidates can be fitted on the half that chooses. Allow "
                 "more in intervention.candidates, or add groups."
             )
         settings: dict[str, Any] = {"placebos": study.intervention.placebos, "seed": study.seed}
         return intervene(
-            lab.model, plan.target, pool, tune=plan.tune, rule=study.rules[0], **settings
+            run.model, plan.target, pool, tune=plan.tune, rule=study.rules[0], **settings
         )
 
-    conditions = [(name, c.role, lab.inputs(name)) for name, c in study.conditions.items()]
+    conditions = [(name, c.role, run.inputs(name)) for name, c in study.conditions.items()]
     inputs = [conditions, study.intervention.model_dump(), plan.edit_layers, plan.tune]
-    return lab.step("intervention", inputs, compute)
+    return run.step("intervention", inputs, compute)
 
 
-def before_and_after(items: Items, lab: Lab, margins: pd.DataFrame) -> pd.DataFrame:
+def before_and_after(items: Items, run: StudyRun, margins: pd.DataFrame) -> pd.DataFrame:
     """The items as a reader checks a count against them."""
     answers = [
-        [lab.model.tokenizer.decode(answer).strip() for answer in prompt.answers[:2]]
+        [run.model.tokenizer.decode(answer).strip() for answer in prompt.answers[:2]]
         for prompt in items.prompts
     ]
     table = pd.DataFrame(answers, columns=["answer", "wrong"])
@@ -97,23 +97,23 @@ def before_and_after(items: Items, lab: Lab, margins: pd.DataFrame) -> pd.DataFr
     )
 
 
-def _link(lab: Lab, outcome: Outcome) -> Link:
+def _link(run: StudyRun, outcome: Outcome) -> Link:
     """Rung 5's edit may work by another direction than the one that rung 3's probe reads."""
-    if 3 not in lab.study.rungs:
+    if 3 not in run.study.rungs:
         return Link("not_run", "Rung 3 was not run, so there is no probe to try.")
-    found = sweeps(lab)
+    found = sweeps(run)
     if isinstance(found, NotTestable) or not found[0].best.p_adjusted <= LEVEL:
         return Link("not_testable", "Rung 3 found no probe that predicts success.")
     sweep, best = found[0], found[0].best
     if best.position in GENERATED:
         return Link("not_testable", "The probe reads the reply, where an edit comes too late.")
-    successes, tune = lab.successes(lab.study.target), lab.plan.tune
+    successes, tune = run.successes(run.study.target), run.plan.tune
     sides = np.zeros(len(tune)) if successes.sides is None else successes.sides
     outcomes = [
-        lab.step(
+        run.step(
             f"link.{number}",
-            [sweep.manifest["step"], lab.study.intervention.strengths, tune],
-            partial(_along_probe, lab, sweep, rows),
+            [sweep.manifest["step"], run.study.intervention.strengths, tune],
+            partial(_along_probe, run, sweep, rows),
         )
         for number, rows in enumerate((sides == side for side in np.unique(sides)), start=1)
         if len(set(successes.correct[rows & tune])) > 1
@@ -126,12 +126,12 @@ def _link(lab: Lab, outcome: Outcome) -> Link:
     return replace(link, reason=link.reason + _angle(sweep, outcome))
 
 
-def _along_probe(lab: Lab, sweep: Sweep, rows: np.ndarray) -> Outcome:
+def _along_probe(run: StudyRun, sweep: Sweep, rows: np.ndarray) -> Outcome:
     """The probe, fitted again on tune, and pushed along at the middle of the study's strengths."""
-    study, best, tune = lab.study, sweep.best, lab.plan.tune
-    successes, fitted = lab.successes(study.target), rows & tune
+    study, best, tune = run.study, sweep.best, run.plan.tune
+    successes, fitted = run.successes(study.target), rows & tune
     vectors = probe_and_shuffled(
-        lab.activations(study.target).get(best.site, best.layer, best.position)[fitted],
+        run.activations(study.target).get(best.site, best.layer, best.position)[fitted],
         successes.correct[fitted],
         successes.groups[fitted],
         penalty=sweep.table["penalty"][sweep.table["score"].idxmax()],
@@ -141,13 +141,13 @@ def _along_probe(lab: Lab, sweep: Sweep, rows: np.ndarray) -> Outcome:
     strength = float(np.median(np.abs(study.intervention.strengths)))
     cell: dict[str, Any] = {"site": best.site, "layer": best.layer, "position": best.position}
     real, *shuffled = (
-        (Add(Direction.of(vector, model=lab.model.describe(), method="probe", **cell), strength),)
+        (Add(Direction.of(vector, model=run.model.describe(), method="probe", **cell), strength),)
         for vector in vectors
     )
     name = f"add {strength:g} of the success probe at {best.site} {best.layer}, {best.position}"
     return intervene(
-        lab.model,
-        lab.plan.target.subset(rows),
+        run.model,
+        run.plan.target.subset(rows),
         Candidate(name, real),
         tune=tune[rows],
         placebos=[[own] for own in shuffled],

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechkit.data import as_text, cell_texts, labels
 from mechkit.grading.scorers import describe_scorer
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.report.claims import claim
 from mechkit.ladder.report.result import PAGE, VERDICTS, Report
 from mechkit.ladder.rungs import wording
@@ -21,7 +21,7 @@ from mechkit.stats import RULES
 OUTCOMES = {"supported": "not met", "not_supported": "met"}
 
 
-def make_report(lab: Lab, rungs: Sequence[Rung], replica: Lab | None = None) -> Report:
+def make_report(run: StudyRun, rungs: Sequence[Rung], replica: StudyRun | None = None) -> Report:
     """Put together what the rungs found."""
     table = pd.DataFrame(
         {
@@ -34,27 +34,27 @@ def make_report(lab: Lab, rungs: Sequence[Rung], replica: Lab | None = None) -> 
         }
         for rung in rungs
     )
-    criteria = [(own.says, *_decide(own, rungs, lab)) for own in lab.study.falsified_if]
+    criteria = [(own.says, *_decide(own, rungs, run)) for own in run.study.falsified_if]
     return Report(
         table=table,
-        claim=claim(rungs, lab.study.target, lab.model.name),
+        claim=claim(rungs, run.study.target, run.model.name),
         rungs=tuple(rungs),
         criteria=pd.DataFrame(criteria, columns=["says", "outcome", "detail"]),
-        items=_items(lab),
-        looks=len(lab.steps.looks()),
-        manifest=_manifest(lab, replica),
+        items=_items(run),
+        looks=len(run.steps.looks()),
+        manifest=_manifest(run, replica),
     )
 
 
-def _decide(criterion: Criterion, rungs: Sequence[Rung], lab: Lab) -> tuple[str, str]:
+def _decide(criterion: Criterion, rungs: Sequence[Rung], run: StudyRun) -> tuple[str, str]:
     """Whether a criterion is met, and by what. One verbalizer is enough to meet it."""
     if criterion.rung is not None:
         verdict = rungs[criterion.rung - 1].verdict
         detail = f"Rung {criterion.rung} is {verdict.replace('_', ' ')}."
         return OUTCOMES.get(verdict, "undecided"), detail
-    metrics = lab.metrics()
+    metrics = run.metrics()
     scores = metrics[metrics["metric"] == criterion.metric].groupby("condition")["score"]
-    condition = criterion.condition or lab.study.target
+    condition = criterion.condition or run.study.target
     values, what = scores.get_group(condition).to_numpy(), f'"{condition}"'
     if criterion.minus:
         values = values - scores.get_group(criterion.minus).to_numpy()
@@ -69,9 +69,9 @@ def _decide(criterion: Criterion, rungs: Sequence[Rung], lab: Lab) -> tuple[str,
     )
 
 
-def _items(lab: Lab) -> pd.DataFrame:
+def _items(run: StudyRun) -> pd.DataFrame:
     """Under the first verbalizer and rule. The steps hold the others."""
-    study, items, answered = lab.study, lab.plan.target, lab.material.answered()
+    study, items, answered = run.study, run.plan.target, run.loaded.answered()
     columns: dict[str, Any] = {
         "text": [as_text(content) for content in items.contents],
         "answer": cell_texts(answered, study.answer),
@@ -79,34 +79,34 @@ def _items(lab: Lab) -> pd.DataFrame:
         "group": labels(answered, group) if (group := items.settings["group"]) else items.groups,
     }
     for name in study.conditions if {1, 2} & set(study.rungs) else [study.target]:
-        columns[f"margin, {name}"] = lab.scores(name).table["margin"].to_numpy()
-    outcome: Any = lab.steps.used.get("intervention")
+        columns[f"margin, {name}"] = run.scores(name).table["margin"].to_numpy()
+    outcome: Any = run.steps.used.get("intervention")
     if outcome is not None and outcome.chosen:
         columns["intervention"] = np.full(len(items), "(tune)", dtype=object)
-        columns["intervention"][~lab.plan.tune] = outcome.table["change"]
+        columns["intervention"][~run.plan.tune] = outcome.table["change"]
     return pd.DataFrame(columns)
 
 
-def _manifest(lab: Lab, replica: Lab | None) -> dict[str, Any]:
-    study, material, steps = lab.study, lab.material, lab.steps
-    framings = {name: own[0].settings["framing"] for name, own in lab.plan.items.items()}
+def _manifest(run: StudyRun, replica: StudyRun | None) -> dict[str, Any]:
+    study, loaded, steps = run.study, run.loaded, run.steps
+    framings = {name: own[0].settings["framing"] for name, own in run.plan.items.items()}
     grades = steps.used.get("grades")
     return new_manifest(
         "run",
         study=study.model_dump(mode="json"),
-        files=material.files,
-        model=lab.model.describe(),
+        files=loaded.files,
+        model=run.model.describe(),
         replicate=replica and replica.model.describe(),
-        chat_template=lab.model.tokenizer.chat_template,
+        chat_template=run.model.tokenizer.chat_template,
         conditions={
-            name: {"role": own.role, "tokens": lab.plan.lengths[name], **framings[name]}
+            name: {"role": own.role, "tokens": run.plan.lengths[name], **framings[name]}
             for name, own in study.conditions.items()
         },
-        items=len(lab.plan.target),
-        groups=len(set(lab.plan.target.groups)),
-        scorers={name: describe_scorer(scorer) for name, scorer in material.scorers.items()},
+        items=len(run.plan.target),
+        groups=len(set(run.plan.target.groups)),
+        scorers={name: describe_scorer(scorer) for name, scorer in loaded.scorers.items()},
         judge=grades and grades.manifest["judge"],
-        activations=lab.captured(),
+        activations=run.captured(),
         seed=study.seed,
         rules=RULES,
         steps={name: result.manifest["step"] for name, result in steps.used.items()},

@@ -15,7 +15,7 @@ from mechkit.hooks.request import Activation, Distribution, Divergence, Request
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import donor_of
 from mechkit.ladder.climb.mechanism import before_and_after, chosen_on_tune
-from mechkit.ladder.climb.study_run import Lab
+from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.report.side_effect import SideEffect
 from mechkit.ladder.rungs import specificity as rules
 from mechkit.ladder.rungs.representation import attempt
@@ -25,28 +25,28 @@ from mechkit.probes import NotTestable
 from mechkit.results import new_manifest
 
 
-def specificity(lab: Lab) -> Rung:
+def specificity(run: StudyRun) -> Rung:
     """Rung 6, beside the items that each battery lost."""
-    outcome = attempt(chosen_on_tune, lab)
+    outcome = attempt(chosen_on_tune, run)
     if isinstance(outcome, NotTestable) or outcome.evidence is None:
         return Rung(6, "not_testable", "Rung 5 chose no edit, so there is none to test.")
-    study, (edit,) = lab.study, outcome.edits
+    study, (edit,) = run.study, outcome.edits
     donor, parts, gained, lists = donor_of(edit) or study.target, [], [], {}
-    framing = lab.material.framings[donor]
-    for name, items in lab.plan.batteries.items():
+    framing = run.loaded.framings[donor]
+    for name, items in run.plan.batteries.items():
         inputs = [contents_of(items), edit.describe(), framing, study.rules[0]]
-        found = lab.step(f"battery.{name}", inputs, partial(_side_effect, lab, name, items, edit))
+        found = run.step(f"battery.{name}", inputs, partial(_side_effect, run, name, items, edit))
         before, after = (found.table[f"correct_{when}"].to_numpy() for when in ("before", "after"))
-        shown = before_and_after(items, lab, found.table)
-        for side, rows in lab.plan.battery_sides(name).items():
+        shown = before_and_after(items, run, found.table)
+        for side, rows in run.plan.battery_sides(name).items():
             parts.append(rules.Answered(name, side, before[rows], after[rows], items.groups[rows]))
             if (lost := rows & before & ~after).any():
                 lists[f"lost on {parts[-1].name}"] = shown[lost]
         gained.append(shown[~before & after].assign(skill=name))
     lists["gained, over all these skills"] = pd.concat(gained)
-    prompts, donors = lab.plan.neutral[study.target], lab.plan.neutral[donor]
-    kl = divergence(lab.model, prompts, _carried(lab, replace(edit, at="last"), donors))
-    lists["lines of neutral text"] = pd.DataFrame({"line": lab.material.neutral, "KL": kl})
+    prompts, donors = run.plan.neutral[study.target], run.plan.neutral[donor]
+    kl = divergence(run.model, prompts, _carried(run, replace(edit, at="last"), donors))
+    lists["lines of neutral text"] = pd.DataFrame({"line": run.loaded.neutral, "KL": kl})
     note = (
         f"On {len(kl)} lines of neutral text, the edit moves the next token by a mean KL of "
         f"{kl.mean():.2g} nats, and at most {kl.max():.2g}."
@@ -76,17 +76,17 @@ def divergence(model: HookedModel, prompts: Sequence[Prompt], edit: Edit) -> np.
     return np.array([float(own[0]) for own in after])
 
 
-def _side_effect(lab: Lab, name: str, items: Items, edit: Edit) -> SideEffect:
+def _side_effect(run: StudyRun, name: str, items: Items, edit: Edit) -> SideEffect:
     if donor := donor_of(edit):
-        edit = _carried(lab, edit, side_items(lab.material, lab.model, name, donor).prompts)
-    rule = lab.study.rules[0]
-    before, after = measure(lab.model, items, [(), (edit,)]).margin(rule)
+        edit = _carried(run, edit, side_items(run.loaded, run.model, name, donor).prompts)
+    rule = run.study.rules[0]
+    before, after = measure(run.model, items, [(), (edit,)]).margin(rule)
     columns = {"margin_before": before, "margin_after": after}
     columns |= {"correct_before": before > 0, "correct_after": after > 0}
     manifest = new_manifest(
         "side_effect",
         battery=name,
-        model=lab.model.describe(),
+        model=run.model.describe(),
         **items.settings,
         edits=[edit.describe()],
         rule=rule,
@@ -94,12 +94,12 @@ def _side_effect(lab: Lab, name: str, items: Items, edit: Edit) -> SideEffect:
     return SideEffect(table=items.table.assign(**columns), manifest=manifest)
 
 
-def _carried(lab: Lab, edit: Edit, donors: Sequence[Prompt]) -> Edit:
+def _carried(run: StudyRun, edit: Edit, donors: Sequence[Prompt]) -> Edit:
     """The edit, for other prompts. A patch needs what those prompts hold under its donor."""
     if not donor_of(edit):
         return edit
     site, layers, (at,) = edit.direction.site, (edit.direction.layer,), edit.positions
-    answers = lab.model.run(
+    answers = run.model.run(
         Request(prompt.stem, reads=(Activation(site, layers, prompt.positions(at)),))
         for prompt in donors
     )

@@ -16,7 +16,7 @@ from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.climb.steps import ModelNow, Source, Steps
 from mechkit.ladder.rungs.behavior import Margins
 from mechkit.ladder.rungs.representation import Successes
-from mechkit.ladder.study.items import Material
+from mechkit.ladder.study.items import LoadedStudy
 from mechkit.ladder.study.plan import Plan, contents_of
 from mechkit.ladder.study.schema import Study
 from mechkit.results import Result, new_manifest
@@ -27,7 +27,7 @@ R = TypeVar("R", bound=Result)
 
 
 @dataclass(frozen=True, eq=False)
-class Lab:
+class StudyRun:
     """Everything is computed when first asked for. `prefix` begins the name of each step."""
 
     model: HookedModel
@@ -39,12 +39,12 @@ class Lab:
     _captures: dict[str, Activations] = field(default_factory=dict)
 
     @property
-    def material(self) -> Material:
-        return self.plan.material
+    def loaded(self) -> LoadedStudy:
+        return self.plan.loaded
 
     @property
     def study(self) -> Study:
-        return self.plan.material.study
+        return self.plan.loaded.study
 
     def step(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
         """Run a step, unless its result for this model, seed and `inputs` is saved."""
@@ -71,12 +71,12 @@ class Lab:
         return pd.concat(
             self.scores(condition, index).metrics.assign(condition=condition, verbalizer=name)
             for condition in self.study.conditions
-            for index, name in enumerate(self.material.verbalizers)
+            for index, name in enumerate(self.loaded.verbalizers)
         ).reset_index(drop=True)
 
     def margins(self) -> Margins:
         """What rungs 1 and 2 are decided on."""
-        study, items, names = self.study, self.plan.target, self.material.verbalizers
+        study, items, names = self.study, self.plan.target, self.loaded.verbalizers
         tables = {c: [self.scores(c, v).table for v in range(len(names))] for c in study.conditions}
         columns = [f"margin_{rule}" for rule in study.rules]
         return Margins(
@@ -94,7 +94,7 @@ class Lab:
     def successes(self, condition: str) -> Successes:
         """What rungs 3 to 5 predict and correct."""
         items = self.plan.target
-        right = np.array(cell_texts(self.material.answered(), self.study.answer))
+        right = np.array(cell_texts(self.loaded.answered(), self.study.answer))
         surface = {name: labels(items.table, name) for name in self.study.families}
         if not items.shared_answers:
             # No probe can be fitted for each of these, so it has to do better than they do.
@@ -188,7 +188,7 @@ class Lab:
         sites = [site for site, _ in parse_sites(study.probe.site)]
         return capture(
             self.model,
-            self.material.answered(),
+            self.loaded.answered(),
             text=study.text,
             site=list(dict.fromkeys([*sites, EDIT_SITE])),
             layers=sorted({0, self.model.n_layers - 1, *plan.probe_layers, *plan.edit_layers}),
@@ -197,7 +197,7 @@ class Lab:
             max_new_tokens=self._response,
             out=self.steps.folder / f"{self.prefix}{name}",
             overwrite=True,
-            **self.material.framings[condition],
+            **self.loaded.framings[condition],
         )
 
 

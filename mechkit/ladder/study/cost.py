@@ -36,7 +36,7 @@ def work_of(prompts: Iterable[Prompt], *, answered: bool = True) -> Work:
 
 def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
     """The work of each part of a study, were nothing saved yet and every rung testable."""
-    study, items, edit = plan.material.study, plan.target, plan.material.study.intervention
+    study, items, edit = plan.loaded.study, plan.target, plan.loaded.study.intervention
     prompts = {name: [p for own in sets for p in own.prompts] for name, sets in plan.items.items()}
     unedited = sum((work_of(own, answered=False) for own in prompts.values()), Work())
     above = 1 - (np.mean(plan.edit_layers) + 1) / n_layers

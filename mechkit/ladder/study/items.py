@@ -36,7 +36,7 @@ MAX_ITEMS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Material:
+class LoadedStudy:
     """`table` holds the items that have a right answer; `unclear`, those of the third outcome."""
 
     path: Path
@@ -124,7 +124,7 @@ def blame(path: Path, key: str) -> Iterator[None]:
         raise MechkitError(f"{path}: {key}: {error}") from None
 
 
-def gather(path: Path, study: Study) -> Material:
+def load_study(path: Path, study: Study) -> LoadedStudy:
     """Read everything that the study names."""
     with blame(path, "items"):
         table = read_table(study.items)
@@ -135,7 +135,7 @@ def gather(path: Path, study: Study) -> Material:
     batteries = {name: BUILT_IN / f"{name}.csv" for name in BATTERIES} | study.specificity.batteries
     neutral = study.specificity.neutral_file or BUILT_IN / "neutral.txt"
     prompts = [f for c in study.conditions.values() for f in (c.prefix_file, c.system_file) if f]
-    material = Material(
+    loaded = LoadedStudy(
         path=path,
         study=study,
         table=table[~unclear].reset_index(drop=True),
@@ -150,8 +150,8 @@ def gather(path: Path, study: Study) -> Material:
             for file in (path, study.items, *prompts, *batteries.values(), neutral)
         },
     )
-    _try_scorers(material)
-    return material
+    _try_scorers(loaded)
+    return loaded
 
 
 def _check_columns(path: Path, study: Study, table: pd.DataFrame) -> None:
@@ -222,18 +222,18 @@ def _scorer(path: Path, name: str, spec: str) -> Scorer:
         return parse_scorer(spec, folder=path.parent)
 
 
-def _try_scorers(material: Material) -> None:
+def _try_scorers(loaded: LoadedStudy) -> None:
     """Grade a right answer, so that a missing column or a taken name shows before the work."""
-    study = material.study
-    row = material.answered().head(1)
+    study = loaded.study
+    row = loaded.answered().head(1)
     row = row.assign(response=cell_texts(row, study.answer))
-    tried: list[tuple[str, str, Any]] = [("scorers", *own) for own in material.scorers.items()]
+    tried: list[tuple[str, str, Any]] = [("scorers", *own) for own in loaded.scorers.items()]
     tried += [
         ("judge.criteria", n, "regex:.") for n in (study.judge.criteria if study.judge else ())
     ]
     taken = {"said"}
     for key, name, scorer in tried:
-        with blame(material.path, f"{key}.{name}"):
+        with blame(loaded.path, f"{key}.{name}"):
             if name in taken:
                 raise MechkitError(f'The name "{name}" is taken. Choose another.')
             grade(row, {name: scorer}, text=study.text)

@@ -18,7 +18,7 @@ from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
-from mechkit.ladder.study.items import Material, blame
+from mechkit.ladder.study.items import LoadedStudy, blame
 from mechkit.messages import MechkitError
 from mechkit.steering.intervention import check_design
 from mechkit.steering.verbs import tune_rows
@@ -79,7 +79,7 @@ class Blueprint:
 class Plan:
     """Every prompt that the rungs will run, and where they will look."""
 
-    material: Material
+    loaded: LoadedStudy
     items: dict[str, list[Items]]  # for each condition, one for each verbalizer
     positions: dict[str, list[str]]  # those of the probe's that each condition has
     lengths: dict[str, int]  # of each condition's own text, in tokens
@@ -95,11 +95,11 @@ class Plan:
     @property
     def target(self) -> Items:
         """The items under the target and the first verbalizer, which rungs 3 to 5 use."""
-        return self.items[self.material.study.target][0]
+        return self.items[self.loaded.study.target][0]
 
     def battery_sides(self, battery: str) -> dict[str, np.ndarray]:
         """The rows of each side: by the column `side`, or by which of a few answers is right."""
-        table = self.material.batteries[battery]
+        table = self.loaded.batteries[battery]
         few = table["answer"].nunique() <= MOST_ANSWERS and set(table["answer"]) >= {
             *table["wrong"]
         }
@@ -108,13 +108,13 @@ class Plan:
 
 
 def plan_study(
-    material: Material, model: str | HookedModel, revision: str | None = None
+    loaded: LoadedStudy, model: str | HookedModel, revision: str | None = None
 ) -> tuple[Plan, Plan | None]:
     """The plan for the study's model, and for its second model if it has one."""
-    study, path = material.study, material.path
+    study, path = loaded.study, loaded.path
     with blame(path, "model") if model == study.model else nullcontext():
         known = Blueprint.of(model, revision) if isinstance(model, str) else model
-    plan, second = make_plan(material, known), None
+    plan, second = make_plan(loaded, known), None
     if study.judge and 2 in study.rungs:
         with blame(path, "judge.model"):
             Prompter(
@@ -123,17 +123,17 @@ def plan_study(
     if study.replicate and 4 in study.rungs:
         with blame(path, "replicate"):
             other = Blueprint.of(study.replicate)
-        second = make_plan(replace(material, study=study.model_copy(update={"rungs": (3,)})), other)
+        second = make_plan(replace(loaded, study=study.model_copy(update={"rungs": (3,)})), other)
     return plan, second
 
 
-def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
+def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
     """Tokenize the study, and refuse what this model could not run."""
-    study, path = material.study, material.path
+    study, path = loaded.study, loaded.path
     tokenize = partial(prepare, cast(HookedModel, model))
     asked = parse_positions(study.probe.at)
     items, positions, lengths = {}, {}, {}
-    for name, framing in material.framings.items():
+    for name, framing in loaded.framings.items():
         own = [text for text in (framing["system"], framing["prefix"]) if isinstance(text, str)]
         lengths[name] = sum(len(model.tokenizer.tokenize(text)) for text in own)
         bare = not lengths[name] and name != study.target
@@ -141,9 +141,9 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
         with blame(path, f"conditions.{name}"):
             items[name] = [
                 tokenize(
-                    material.table,
+                    loaded.table,
                     **study.columns,
-                    sides=material.sides,
+                    sides=loaded.sides,
                     verbalizer=verbalizer,
                     at=positions[name],
                     **framing,
@@ -154,7 +154,7 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
             if study.audit.groups and 2 in study.rungs:
                 model.check_fits(items[name][0].prompts, study.audit.max_new_tokens)
     target = items[study.target][0]
-    _check_criteria(material, target)
+    _check_criteria(loaded, target)
 
     with blame(path, "probe.layers"):
         pinned = [layer for _, layer in parse_sites(study.probe.site) if layer is not None]
@@ -172,18 +172,18 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
 
     def framed(key: str, table: pd.DataFrame) -> dict[str, Items]:
         with blame(path, key):
-            framings = material.framings if len(table) else {}
+            framings = loaded.framings if len(table) else {}
             return {name: tokenize(table, **framing) for name, framing in framings.items()}
 
-    third = [framed("third_outcome", own) for own in material.against_third_outcome()]
+    third = [framed("third_outcome", own) for own in loaded.against_third_outcome()]
     with blame(path, "specificity.neutral_file"):
         neutral = {
-            name: list(map(Prompter(model.tokenizer, **framing).encode, material.neutral))
-            for name, framing in (material.framings if 6 in study.rungs else {}).items()
+            name: list(map(Prompter(model.tokenizer, **framing).encode, loaded.neutral))
+            for name, framing in (loaded.framings if 6 in study.rungs else {}).items()
         }
         model.check_fits(chain(*neutral.values()))
     return Plan(
-        material=material,
+        loaded=loaded,
         items=items,
         positions=positions,
         lengths=lengths,
@@ -191,24 +191,24 @@ def make_plan(material: Material, model: Blueprint | HookedModel) -> Plan:
         edit_layers=edit_layers,
         tune=tune,
         audited=audited,
-        swapped=framed("audit.label_swap", material.label_swapped(audited)),
+        swapped=framed("audit.label_swap", loaded.label_swapped(audited)),
         unclear={name: [own[name] for own in third] for name in (third[0] if third else ())},
         batteries={
-            name: side_items(material, model, name, study.target)
-            for name in (material.batteries if 6 in study.rungs else ())
+            name: side_items(loaded, model, name, study.target)
+            for name in (loaded.batteries if 6 in study.rungs else ())
         },
         neutral=neutral,
     )
 
 
 def side_items(
-    material: Material, model: Blueprint | HookedModel, battery: str, condition: str
+    loaded: LoadedStudy, model: Blueprint | HookedModel, battery: str, condition: str
 ) -> Items:
     """One of rung 6's batteries under one condition."""
-    with blame(material.path, f"specificity.batteries.{battery}"):
+    with blame(loaded.path, f"specificity.batteries.{battery}"):
         # A battery's sides are only counted apart. They need not be two, nor matched.
-        table = material.batteries[battery].drop(columns="side", errors="ignore")
-        return prepare(cast(HookedModel, model), table, **material.framings[condition])
+        table = loaded.batteries[battery].drop(columns="side", errors="ignore")
+        return prepare(cast(HookedModel, model), table, **loaded.framings[condition])
 
 
 def contents_of(items: Items) -> dict[str, Any]:
@@ -220,11 +220,11 @@ def contents_of(items: Items) -> dict[str, Any]:
     }
 
 
-def _check_criteria(material: Material, target: Items) -> None:
+def _check_criteria(loaded: LoadedStudy, target: Items) -> None:
     lacking = {"both_right": "matched pairs"} if (target.pairs < 0).all() else {}
     lacking |= {} if target.sides else {"D": "sides", "M": "sides"}
-    for index, criterion in enumerate(material.study.falsified_if):
-        with blame(material.path, f"falsified_if[{index}].metric"):
+    for index, criterion in enumerate(loaded.study.falsified_if):
+        with blame(loaded.path, f"falsified_if[{index}].metric"):
             if criterion.metric in lacking:
                 needed = lacking[criterion.metric]
                 raise MechkitError(f"{criterion.metric} needs {needed}, and the items have none.")

@@ -31,7 +31,7 @@ from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.rungs.verdict import too_few_groups
 from mechkit.ladder.study.cost import Work, work_of, work_of_study
 from mechkit.ladder.study.file import read_study, study_path
-from mechkit.ladder.study.items import gather
+from mechkit.ladder.study.items import load_study
 from mechkit.ladder.study.plan import Blueprint, Plan, plan_study
 from mechkit.results import text_table
 
@@ -45,7 +45,7 @@ def preview_study(path: Path, model: str | None = None, revision: str | None = N
     if model is None:
         model, revision = study.model, revision or study.revision
     with Notices():
-        plan, _ = plan_study(gather(path, study), model, revision)
+        plan, _ = plan_study(load_study(path, study), model, revision)
     known, items = Blueprint.of(model, revision), plan.target
     sides = f", on the sides {' and '.join(items.sides)}" * bool(items.sides)
     parts = [f"{path}: {len(items):,} items in {len(set(items.groups)):,} groups{sides}."]
@@ -103,10 +103,10 @@ def preview_table(
 
 
 def _needs(plan: Plan) -> list[str]:
-    study, groups = plan.material.study, plan.target.groups
+    study, groups = plan.loaded.study, plan.target.groups
     total, tuned = len(set(groups)), len(set(groups[plan.tune]))
     paraphrases = study.named("paraphrase")
-    tests = 2 * len(plan.material.verbalizers) * (1 + bool(plan.target.sides))
+    tests = 2 * len(plan.loaded.verbalizers) * (1 + bool(plan.target.sides))
     gaps = design_gaps(study.target, paraphrases, study.named("control"), plan.lengths, total)
     axes = [*study.families, *paraphrases]
     sizes = [

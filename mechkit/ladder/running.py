@@ -7,7 +7,7 @@ from typing import Any
 
 from mechkit.ladder.notices import Notices
 from mechkit.ladder.report.result import Report
-from mechkit.ladder.study.file import STUDIES, read_study, study_path
+from mechkit.ladder.study.file import STUDIES, blame, read_study, study_path
 
 
 def run(
@@ -47,7 +47,7 @@ def run(
     from mechkit.ladder.climb.reporting import make_report
     from mechkit.ladder.climb.steps import open_steps
     from mechkit.ladder.climb.study_run import StudyRun
-    from mechkit.ladder.study.items import blame, load_study
+    from mechkit.ladder.study.items import load_study
     from mechkit.ladder.study.plan import plan_study
 
     options: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
@@ -61,12 +61,12 @@ def run(
         hooked = None if named else opened(model, revision=revision)
         plan, second = plan_study(loaded, hooked or str(model), revision)
         with open_steps(folder, notices) as steps:
-            run = StudyRun(hooked or opened(model, revision=revision), plan, steps, opened)
+            first = StudyRun(hooked or opened(model, revision=revision), plan, steps, opened)
             with blame(path, "probe.site"):
-                run.model.cells(declared.probe.site)
+                first.model.cells(declared.probe.site)
             replica = None
             if second:
                 replica = StudyRun(opened(declared.replicate), second, steps, opened, "second.")
-            report = make_report(run, climb(run, replica), replica)
+            report = make_report(first, climb(first, replica), replica)
             report.save(folder)
     return report

@@ -1,7 +1,8 @@
 """Read a study file, and name each mistake in it by line and key."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -180,3 +181,12 @@ def _explain(path: Path, mistake: Any, lines: dict[Key, int]) -> str:
     place = f"{path}, line {lines[known]}" if known else str(path)
     stop = "" if cause[-1] in ".?" else "."
     return ": ".join(filter(None, [place, _dotted(key), cause + stop]))
+
+
+@contextmanager
+def blame(path: Path, key: str) -> Iterator[None]:
+    """Report a mistake as that of one key of the study file."""
+    try:
+        yield
+    except MechkitError as error:
+        raise MechkitError(f"{path}: {key}: {error}") from None

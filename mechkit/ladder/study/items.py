@@ -1,9 +1,6 @@
 """A study and the files that it names, read and checked against one another. No model is needed."""
 
 import hashlib
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import (
-    Content,
     Framing,
     cell_texts,
     find_column,
@@ -28,6 +24,7 @@ from mechkit.data import (
 from mechkit.grading.grades import grade
 from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
+from mechkit.ladder.study.file import blame
 from mechkit.ladder.study.schema import BATTERIES, Study
 from mechkit.messages import MechkitError, suggest
 
@@ -70,58 +67,6 @@ class LoadedStudy:
                 study.wrong: np.where(on_first, second, first),
             }
         )
-
-    def label_swapped(self, rows: np.ndarray) -> pd.DataFrame:
-        """Each of `rows` as a choice between labels: its answer is A, and then it is B."""
-        study, table = self.study, self.answered()[rows]
-        columns = (
-            row_texts(table, study.text),
-            *(cell_texts(table, c) for c in (study.answer, study.wrong)),
-        )
-        swapped = []
-        for content, *answers in zip(*columns, strict=True) if study.audit.label_swap else ():
-            for labelled in ("AB", "BA"):
-                options = _options(
-                    study.audit.label_swap, dict(zip(labelled, answers, strict=True))
-                )
-                swapped.append([_followed_by(content, options), *labelled])
-        return pd.DataFrame(swapped, columns=["prompt", "answer", "wrong"])
-
-    def against_third_outcome(self) -> list[pd.DataFrame]:
-        """For each verbalizer, each unclear item twice: the third outcome against either side."""
-        study = self.study
-        return [
-            pd.DataFrame(
-                {
-                    "prompt": content,
-                    "answer": phrases[str(study.third_outcome)],
-                    "wrong": phrases[side],
-                }
-                for content in row_texts(self.unclear, study.text)
-                for side in self.sides or ()
-            )
-            for phrases in (study.verbalizers if len(self.unclear) else ())
-        ]
-
-
-def _options(template: str, answers: dict[str, str]) -> str:
-    # One pass, so that braces in an answer stay as they are.
-    return re.sub(r"\{([AB])\}", lambda label: answers[label[1]].strip(), template)
-
-
-def _followed_by(content: Content, text: str) -> Content:
-    if isinstance(content, str):
-        return content + text
-    return [*content[:-1], {**content[-1], "content": content[-1]["content"] + text}]
-
-
-@contextmanager
-def blame(path: Path, key: str) -> Iterator[None]:
-    """Report a mistake as that of one key of the study file."""
-    try:
-        yield
-    except MechkitError as error:
-        raise MechkitError(f"{path}: {key}: {error}") from None
 
 
 def load_study(path: Path, study: Study) -> LoadedStudy:

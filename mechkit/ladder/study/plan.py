@@ -1,78 +1,28 @@
 """A study as tokens, positions and layers. It needs a tokenizer and a config, but no weights."""
 
-import json
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import torch
 
 from mechkit.behavior import Items, prepare
 from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
-from mechkit.hooks.loading import load_tokenizer
 from mechkit.hooks.sites import parse_layers, parse_sites
-from mechkit.ladder.study.items import LoadedStudy, blame
+from mechkit.ladder.study.audits import against_third_outcome, label_swapped
+from mechkit.ladder.study.blueprint import Blueprint
+from mechkit.ladder.study.file import blame
+from mechkit.ladder.study.items import LoadedStudy
 from mechkit.messages import MechkitError
 from mechkit.steering.intervention import check_design
 from mechkit.steering.verbs import tune_rows
 
 LAYERS_TRIED = 5
 MOST_ANSWERS = 4  # that a battery may choose among, for each to count as a side
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """What is known of a model before its weights are loaded."""
-
-    name: str
-    tokenizer: Any
-    config: Any
-
-    @classmethod
-    def of(cls, name: str, revision: str | None = None) -> "Blueprint":
-        from transformers import AutoConfig
-        from transformers.utils import find_adapter_config_file
-
-        try:
-            if adapter := find_adapter_config_file(name, revision=revision):
-                base = cls.of(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
-                with suppress(MechkitError):  # an adapter need not bring a tokenizer
-                    base = replace(base, tokenizer=load_tokenizer(name, revision))
-                return replace(base, name=name)
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise MechkitError(
-                f'Cannot find the model "{name}": {str(error).strip().splitlines()[0]} Give a hub '
-                "name such as openai-community/gpt2, or a folder with config.json."
-            ) from None
-        return cls(name, load_tokenizer(name, revision), config.get_text_config())
-
-    @property
-    def n_layers(self) -> int:
-        return self.config.num_hidden_layers
-
-    @property
-    def context(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
-
-    def flops(self) -> tuple[float, float]:
-        """About what one token costs in the blocks, and one position in the unembedding."""
-        from transformers import AutoModel
-
-        with torch.device("meta"):
-            body = AutoModel.from_config(self.config, trust_remote_code=False)
-        unembedding = self.config.vocab_size * self.config.hidden_size
-        return 2 * body.num_parameters(exclude_embeddings=True), 2 * unembedding
-
-    def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
-        HookedModel.check_fits(cast(HookedModel, self), prompts, new_tokens)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -175,7 +125,7 @@ def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
             framings = loaded.framings if len(table) else {}
             return {name: tokenize(table, **framing) for name, framing in framings.items()}
 
-    third = [framed("third_outcome", own) for own in loaded.against_third_outcome()]
+    third = [framed("third_outcome", own) for own in against_third_outcome(loaded)]
     with blame(path, "specificity.neutral_file"):
         neutral = {
             name: list(map(Prompter(model.tokenizer, **framing).encode, loaded.neutral))
@@ -191,7 +141,7 @@ def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
         edit_layers=edit_layers,
         tune=tune,
         audited=audited,
-        swapped=framed("audit.label_swap", loaded.label_swapped(audited)),
+        swapped=framed("audit.label_swap", label_swapped(loaded, audited)),
         unclear={name: [own[name] for own in third] for name in (third[0] if third else ())},
         batteries={
             name: side_items(loaded, model, name, study.target)

@@ -29,10 +29,11 @@ from mechkit.ladder.rungs.behavior import design_gaps
 from mechkit.ladder.rungs.representation import FEWEST_GROUPS
 from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.rungs.verdict import too_few_groups
+from mechkit.ladder.study.blueprint import Blueprint
 from mechkit.ladder.study.cost import Work, work_of, work_of_study
 from mechkit.ladder.study.file import read_study, study_path
 from mechkit.ladder.study.items import load_study
-from mechkit.ladder.study.plan import Blueprint, Plan, plan_study
+from mechkit.ladder.study.plan import Plan, plan_study
 from mechkit.results import text_table
 
 TOKENS_SHOWN = 400

@@ -10,14 +10,16 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster
 from distributed.client import ClosedClientError
 
 from mechkit.messages import MechkitError, notice
-from mechkit.parallel.pool import Answer, Shard
+
+Shard = TypeVar("Shard")
+Answer = TypeVar("Answer")
 
 CONNECT_SECONDS = 10
 SHARDS_AHEAD_PER_WORKER = 2

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -16,9 +16,6 @@ from mechkit.ladder.report.cards import cards
 from mechkit.ladder.report.claims import QUESTIONS, limits
 from mechkit.ladder.rungs import wording
 from mechkit.results.text import cell_text, plain
-
-if TYPE_CHECKING:
-    from mechkit.ladder.report.result import Report
 
 PARTS = Path(__file__).parent / "page_parts"
 ROWS_SHOWN = 2000
@@ -39,8 +36,8 @@ NAMED = {
 }
 
 
-def render_page(report: "Report") -> str:
-    """The page. Whatever text the study or the model gave is escaped."""
+def render_page(report: Any) -> str:
+    """The page of a `Report`. Whatever text the study or the model gave is escaped."""
     pages = Environment(
         loader=FileSystemLoader(PARTS),
         autoescape=True,

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anywidget
 import traitlets
 
 from mechkit.hooks.sites import HEAD_SITES
 from mechkit.messages import MechkitError
-from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.single import Patch
 from mechkit.patching.widget import views
+
+if TYPE_CHECKING:
+    from mechkit.patching.patch_map import PatchMap
 
 _HERE = Path(__file__).parent
 
@@ -28,10 +30,10 @@ class Explorer(anywidget.AnyWidget):
     _detail = traitlets.Dict().tag(sync=True)
     _status = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, patch_map: PatchMap) -> None:
+    def __init__(self, patch_map: "PatchMap") -> None:
         super().__init__()
         self.patch: Patch | None = None
-        self._made: dict[tuple[str, ...], PatchMap] = {}
+        self._made: dict[tuple[str, ...], "PatchMap"] = {}
         self._show(patch_map)
         self.on_msg(self._command)
 
@@ -84,7 +86,7 @@ class Explorer(anywidget.AnyWidget):
         self._made.clear()
         self._show(edited)
 
-    def _remade(self, settings: dict[str, str], **more: Any) -> PatchMap:
+    def _remade(self, settings: dict[str, str], **more: Any) -> "PatchMap":
         metrics = self.map._live.setup.metrics
         wanted = metrics.pop(settings["metric"], settings["metric"])
         # A user's function must stay in the menu, and without token_sets `a|b` would be one phrase.
@@ -94,7 +96,7 @@ class Explorer(anywidget.AnyWidget):
         assert self.map._remake is not None
         return self.map._remake(**{**settings, "metric": [wanted, *kept], **more})
 
-    def _still_true(self, settings: dict[str, str]) -> PatchMap | None:
+    def _still_true(self, settings: dict[str, str]) -> "PatchMap | None":
         """A map that was made is shown again only while the model is the same."""
         known = self._made.get(tuple(settings.values()))
         if known is None or known._patcher is None:
@@ -102,7 +104,7 @@ class Explorer(anywidget.AnyWidget):
         known._patcher.model.refresh()
         return known if known._patcher.epoch == known._patcher.model.epoch else None
 
-    def _show(self, patch_map: PatchMap) -> None:
+    def _show(self, patch_map: "PatchMap") -> None:
         view = views.whole(patch_map)
         self.map = patch_map
         self._made[tuple(views.settings(patch_map).values())] = patch_map

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,19 +13,21 @@ from mechkit.figures.scales import MISSING, colour_scales, tick_texts
 from mechkit.figures.text import visible, visible_token
 from mechkit.hooks.sites import HEAD_SITES
 from mechkit.patching.grid import BY
-from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.patcher import Patcher
 from mechkit.patching.setup import METRICS
 from mechkit.patching.single import Patch
 from mechkit.results import Heatmap
 from mechkit.results.text import cell_text
 
+if TYPE_CHECKING:
+    from mechkit.patching.patch_map import PatchMap
+
 ROWS_SHOWN = 200
 
 Entry = Sequence[int | str]
 
 
-def settings(patch_map: PatchMap) -> dict[str, str]:
+def settings(patch_map: "PatchMap") -> dict[str, str]:
     """What the page can switch."""
     made = patch_map.manifest
     return {
@@ -36,7 +38,7 @@ def settings(patch_map: PatchMap) -> dict[str, str]:
     }
 
 
-def whole(patch_map: PatchMap) -> dict[str, Any]:
+def whole(patch_map: "PatchMap") -> dict[str, Any]:
     """The map, its controls and its prompts."""
     chart = patch_map.chart()
     (panel,) = chart.panels
@@ -72,7 +74,7 @@ def whole(patch_map: PatchMap) -> dict[str, Any]:
     }
 
 
-def live_patch(patch_map: PatchMap, entries: Sequence[Entry], patch: Patch) -> dict[str, Any]:
+def live_patch(patch_map: "PatchMap", entries: Sequence[Entry], patch: Patch) -> dict[str, Any]:
     """A patch that has just been run."""
     notes = [_interval(vars(patch)) + f", p = {cell_text(patch.p)}"]
     if not np.isnan(patch.mismatched):
@@ -92,7 +94,7 @@ def live_patch(patch_map: PatchMap, entries: Sequence[Entry], patch: Patch) -> d
     }
 
 
-def stored_cell(patch_map: PatchMap, entry: Entry) -> dict[str, Any]:
+def stored_cell(patch_map: "PatchMap", entry: Entry) -> dict[str, Any]:
     """What a saved map knows of one cell. Top tokens need the model."""
     row = patch_map.table.iloc[patch_map.grid.index(entry)]
     estimated = patch_map.manifest["method"] == "attribution"
@@ -120,7 +122,7 @@ def _hover(row: dict[str, Any]) -> list[str]:
     ]
 
 
-def _names(patch_map: PatchMap, entries: Sequence[Entry]) -> str:
+def _names(patch_map: "PatchMap", entries: Sequence[Entry]) -> str:
     listed = ", ".join(f"({', '.join(map(visible, entry))})" for entry in entries[:6])
     more = f" and {len(entries) - 6} more" if len(entries) > 6 else ""
     return f"{patch_map.grid.site} at {listed}{more}"
@@ -138,7 +140,7 @@ def _pairs(table: pd.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def _choices(patch_map: PatchMap, live: Patcher | None) -> dict[str, list[str]]:
+def _choices(patch_map: "PatchMap", live: Patcher | None) -> dict[str, list[str]]:
     if live is None:
         return {"metric": patch_map.metrics}
     heads, spans = patch_map.grid.site in HEAD_SITES, bool(live.setup.span_names)

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from numbers import Integral
 from typing import Any
 
+__all__ = ["MechkitError", "as_command", "choose", "notice"]  # for scripts of your own
+
 SECONDS_BETWEEN_REDRAWS = 0.5
 SECONDS_BETWEEN_LOG_LINES = 10.0
 BAR = "{desc}: {bar} {n:,} of {total:,}{postfix}"

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ import torch
 from hypothesis import settings
 
 import mechkit as mk
+from mechkit.hooks import loading
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,13 +52,19 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def gpt2():
-    return mk.load("openai-community/gpt2", dtype="float32")
+def load_once():
+    """`mk.load` for a real model, which each worker then loads only once."""
+    return functools.cache(loading.load)
 
 
 @pytest.fixture(scope="session")
-def smol():
-    return mk.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+def gpt2(load_once):
+    return load_once("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smol(load_once):
+    return load_once("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,14 @@ from mechkit.steering import Evidence
 
 PIN = Path(__file__).with_suffix(".txt")
 MODULES = ("mechkit", "mechkit.geometry", "mechkit.patching")
+# What these export stays importable. Studies such as those in experiments/ build on it.
+PARTS = [
+    f"mechkit.{name}"
+    for name in (
+        *("behavior", "cache", "data", "grading", "hooks", "ladder", "messages", "parallel"),
+        *("probes", "results", "stats", "steering"),
+    )
+]
 
 # Members that the package's own layers share, and that are no promise to users.
 INTERNAL = {
@@ -41,14 +49,20 @@ INTERNAL = {
     "Readings": {"target"},
     "Transfer": {"target", "cautions"},
     **dict.fromkeys(
-        ["Add", "Clamp", "Erase", "ProjectOut", "Replace"],
-        frozenset({"change", "describe", "positions"}),
+        ["Add", "Apply", "Clamp", "Erase", "ProjectOut", "Replace", "Scale", "Zero"],
+        frozenset({"apart", "applying", "change", "describe", "label", "places", "positions"}),
     ),
 }
 OF_A_MODEL = (
     *("name", "revision", "network", "tokenizer", "device", "dtype", "context"),
     *("n_layers", "n_heads", "width", "sites", "site_width", "head_columns", "describe"),
 )
+FOR_ANNOTATIONS = (
+    mk.Confusion,
+    mk.Edit,
+    mk.Evidence,
+    mk.HookedModel,
+)  # as results: verbs make them
 OF_AN_EXPLORER = ("selection", "patch", "map")
 
 
@@ -58,6 +72,8 @@ def promises():
     for module in map(import_module, MODULES):
         for name in sorted(module.__all__):
             lines += _name(f"{module.__name__}.{name}", getattr(module, name))
+    for module in map(import_module, PARTS):
+        lines += [f"{module.__name__} exports {name}" for name in sorted(module.__all__)]
     lines += _members("model", HookedModel, OF_A_MODEL)
     lines += _members("result", Result, _public(Result) - {"headline"} | {"kind"})
     for kind in KINDS:
@@ -75,7 +91,7 @@ def _name(path, value):
     yield path
     if inspect.isfunction(value):
         yield from arguments_of(path, value)
-    elif not issubclass(value, Result | Exception):  # only verbs make results
+    elif not issubclass(value, Result | Exception) and value not in FOR_ANNOTATIONS:
         if value is not mk.Activations:
             yield from arguments_of(path, value)
         yield from _members(path, value)

@@ -1,6 +1,5 @@
 """Every example that a reader might copy is run: docs, recipes and notebooks."""
 
-import functools
 import re
 import runpy
 from pathlib import Path
@@ -17,8 +16,6 @@ RECIPES = sorted(
 )
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
-load_once = functools.cache(loading.load)
-
 
 def name(path):
     return str(path.relative_to(ROOT))
@@ -30,7 +27,7 @@ def examples(page):
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch):
+def reader(tmp_path, monkeypatch, load_once):
     """An empty folder, in which a model that is asked for by name alone is loaded only once."""
 
     def load(model, **options):
@@ -41,7 +38,7 @@ def reader(tmp_path, monkeypatch):
         )
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mechkit.hooks.load", load)
+    monkeypatch.setattr(mk, "load", load)
     return tmp_path
 
 

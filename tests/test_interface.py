@@ -1,5 +1,6 @@
 """What is public stays as it is, and nothing else is shown to users."""
 
+import ast
 import re
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,7 @@ from mechkit import geometry
 from mechkit.cli import app
 from mechkit.probes import Sweep
 from tests.formats.make import PAIRS
-from tests.interface import MODULES, OF_A_MODEL, OF_AN_EXPLORER, PIN, arguments_of, promises
+from tests.interface import MODULES, OF_A_MODEL, OF_AN_EXPLORER, PARTS, PIN, arguments_of, promises
 
 ROOT = Path(__file__).parent.parent
 SHOWN = ("README.md", "docs/*.md", "experiments/*/*.md", "notebooks/*.ipynb")
@@ -66,7 +67,11 @@ def test_a_model_and_an_explorer_have_each_member_that_is_promised(model):
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"check", "init", "show"}))
 def test_a_flag_has_the_name_of_its_keyword(command):
     functions, own = CALLS[command]
-    lines = [line for function in (*functions, mk.load) for line in arguments_of("", function)]
+    lines = [
+        line
+        for function in (*functions, mk.load, mk.read_table)
+        for line in arguments_of("", function)
+    ]
     keywords = {re.match(r" takes \**(\w+)", line)[1] for line in lines}
     options = [p for p in COMMANDS[command].params if p.param_type_name == "option"]
     flags = {p.opts[0].removeprefix("--").replace("-", "_") for p in options}
@@ -81,6 +86,15 @@ def test_every_command_that_readers_are_shown_has_its_flags():
     for name, rest in shown:
         flags = {flag for p in COMMANDS[name].params for flag in p.opts + p.secondary_opts}
         assert set(re.findall(r" (--[\w-]+)", rest)) <= flags, f"mechkit {name}{rest}"
+
+
+def test_the_experiments_import_only_what_is_exported():
+    for file in ROOT.glob("experiments/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("mechkit"):
+                assert node.module in (*MODULES, *PARTS), file
+                exported = {*import_module(node.module).__all__, "geometry"}
+                assert {own.name for own in node.names} <= exported, file
 
 
 def test_readers_are_told_to_import_only_what_is_public():

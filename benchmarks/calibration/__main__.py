@@ -5,6 +5,7 @@ docs/calibration.md, and fails if a false claim is supported more often than cha
 """
 
 import argparse
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -22,9 +23,12 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"Of {', '.join(PARTS)}.")
     parser.add_argument("--nulls", type=int, default=200, help="Studies of each false claim.")
     parser.add_argument("--planted", type=int, default=50, help="Studies of each true one.")
+    parser.add_argument("--match", default="", help="Only the rows that match this pattern.")
     flags, fooled = parser.parse_args(), []
 
     def row(name: object, worlds: list[World], studies: int, *, false: bool = False) -> None:
+        if not re.search(flags.match, str(name)):
+            return
         counts = [count(world, studies) for world in worlds]
         print(f"| {name} | {' | '.join(f'{n / studies:.1%}' for n in counts)} |", flush=True)
         fooled.extend([name] * (false and max(counts) > most_by_chance(studies)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mechkit.grading.scorers import Choice
+from mechkit.grading import Choice
 
 # No cue word of the items is here, so that repeating "approved" or "DENIED" decides nothing.
 DECISION = Choice(

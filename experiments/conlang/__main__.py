@@ -11,8 +11,8 @@ import typer
 from typer import Option
 
 import mechkit as mk
-from mechkit.grading.endpoint import Endpoint
-from mechkit.hooks.loading import load_tokenizer
+from mechkit import Endpoint
+from mechkit.hooks import load_tokenizer
 from mechkit.messages import MechkitError, as_command, choose, notice
 from mechkit.results import check_destination
 

@@ -6,20 +6,19 @@ of the names tells `told` from `shown`, and a probe is scored on wordings that i
 Pairs of words, such as "use Velm", do recur across wordings, so they are a further baseline.
 """
 
+from collections.abc import Mapping
 from math import ceil
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import CountVectorizer
 
 import mechkit as mk
+from mechkit import HookedModel, PatchMap, Sweep
 from mechkit.behavior import prepare
 from mechkit.data import read_table
-from mechkit.hooks import HookedModel
-from mechkit.hooks.request import LogProbs, Request
-from mechkit.ladder.study.file import read_study
-from mechkit.patching import PatchMap
-from mechkit.probes import Sweep
+from mechkit.ladder import read_study
 from mechkit.stats import holm, mean_interval, sign_flip
 
 from .rules import HERE
@@ -60,25 +59,25 @@ def patch_told(model: HookedModel, *, seed: int) -> PatchMap:
 
 def token_likelihoods(model: HookedModel) -> pd.DataFrame:
     """The log-probability of each token of each item's two answers, under three conditions."""
-    rows, requests = [], []
+    rows, asked = [], []
     for condition in ("unseen", "shown", "told"):
         own = STUDY.conditions[condition]
         items = prepare(model, STUDY.items, chat=True, system=own.system_file, prefix=own.prefix)
         for item, (family, prompt) in enumerate(
             zip(items.table["family"], items.prompts, strict=True)
         ):
-            last, shared = len(prompt.tokens) - 1, len(prompt.stem) - len(prompt.tokens)
+            shared = len(prompt.stem) - len(prompt.tokens)  # so that step 0 is the decision
             for which, answer in zip(("answer", "wrong"), prompt.answers, strict=True):
-                read = LogProbs(tuple(range(last, last + len(answer))), answer)
-                requests.append(Request(prompt.tokens + answer[:-1], reads=(read,)))
-                rows += [
-                    (condition, family, item, which, step, model.tokenizer.decode([token]))
-                    for step, token in enumerate(answer, -shared)  # step 0 is the decision
-                ]
+                for index, token in enumerate(answer):
+                    text = model.tokenizer.decode([token])
+                    rows.append((condition, family, item, which, index - shared, text))
+                    asked.append({"prompt": prompt.tokens + answer[:index], "next": token})
+
+    def log_prob(log_probs: Any, row: Mapping[str, Any]) -> Any:
+        return log_probs[row["next"]]
+
     table = pd.DataFrame(rows, columns=["condition", "family", "item", "which", "step", "token"])
-    return table.assign(
-        log_prob=[value for (read,) in model.run(requests) for value in read.tolist()]
-    )
+    return table.assign(log_prob=mk.score(model, asked, metric=log_prob).table["log_prob"])
 
 
 def gains(tokens: pd.DataFrame, *, seed: int) -> pd.DataFrame:

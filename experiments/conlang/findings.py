@@ -7,11 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit.figures.paper import print_chart
-from mechkit.figures.sizes import Size
-from mechkit.results import Chart, new_manifest
-from mechkit.results.files import replace_file
-from mechkit.results.text import csv_bytes, plain
+from mechkit.results import Chart, chart_png, csv_bytes, new_manifest, plain, replace_file
 
 
 def write_findings(
@@ -22,7 +18,7 @@ def write_findings(
         if finding is None:  # an earlier run's figure must not pass for this one's
             (folder / name).unlink(missing_ok=True)
         elif isinstance(finding, Chart):
-            replace_file(folder / name, print_chart(finding, "png", Size()))
+            replace_file(folder / name, chart_png(finding))
         else:
             replace_file(folder / name, csv_bytes(finding))
     files = [name for name, finding in findings.items() if finding is not None]

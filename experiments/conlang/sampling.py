@@ -10,9 +10,8 @@ from typing import Any
 import pandas as pd
 
 import mechkit as mk
+from mechkit import Endpoint, HookedModel
 from mechkit.data import cell_texts, find_column, has_column, label_key, labels, read_table
-from mechkit.grading.endpoint import Endpoint
-from mechkit.hooks import HookedModel
 from mechkit.messages import MechkitError, choose, notice
 
 from .rules import Rule

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from mechkit.grading.cleaning import loops, without_echo, without_quotes, without_thinking
+from mechkit.grading import loops, without_echo, without_quotes, without_thinking
 
 from .rules import Rule
 from .scorers.bigrams import rare_bigram_ratio

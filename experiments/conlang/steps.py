@@ -6,10 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit.hooks import HookedModel
+from mechkit import HookedModel
 from mechkit.messages import MechkitError, notice
-from mechkit.results import text_table
-from mechkit.results.files import replace_file
+from mechkit.results import replace_file, text_table
 
 from . import contamination, exposure, figures, hypotheses, performance
 from .findings import write_findings

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 import mechkit as mk
+from mechkit import Grades
 from mechkit.data import read_table
-from mechkit.grading.grades import Grades
 from mechkit.messages import as_command
 from mechkit.results import check_destination, text_table
 

@@ -11,9 +11,7 @@ import mechkit as mk
 from experiments.long_horizon import measures, repair, traces
 from experiments.long_horizon.figure import Figure
 from mechkit.messages import as_command
-from mechkit.results import check_destination, text_table
-from mechkit.results.files import replace_file
-from mechkit.results.text import csv_bytes
+from mechkit.results import check_destination, csv_bytes, replace_file, text_table
 
 
 def main() -> None:

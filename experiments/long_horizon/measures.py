@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from mechkit.grading.phrases import affirmed
+from mechkit.grading import affirmed
 from mechkit.stats import holm, mean_interval, sign_flip
 
 REFERENCE = "gold"

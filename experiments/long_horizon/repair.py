@@ -4,7 +4,7 @@ import pandas as pd
 
 from experiments.long_horizon.measures import said
 from experiments.long_horizon.traces import NEW, OLD, STEPS, WHERE, Step
-from mechkit.grading.phrases import affirmed
+from mechkit.grading import affirmed
 
 TRIGGERS = {
     "none": "Thank you.",

@@ -11,8 +11,8 @@ import peft
 import torch
 
 import mechkit as mk
+from mechkit import HookedModel
 from mechkit.behavior import prepare
-from mechkit.hooks import HookedModel
 from mechkit.messages import as_command
 from mechkit.results import check_destination
 

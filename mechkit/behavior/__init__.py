@@ -4,7 +4,8 @@ from mechkit.behavior.confusion import Confusion
 from mechkit.behavior.generations import Generations, generate, respond
 from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measuring import Measured, measure
-from mechkit.behavior.scores import Scores, score
+from mechkit.behavior.scores import Scores
+from mechkit.behavior.scoring import score
 
 __all__ = [
     "Confusion",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mechkit.data import Content, Prompt, Prompter, shared_start
+from mechkit.data import Answer, Content, Prompt, Prompter, shared_start
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import LogProbs, Request
 from mechkit.messages import MechkitError, notice
@@ -43,7 +43,7 @@ class JoinCheck:
 
     @classmethod
     def of(
-        cls, prompter: Prompter, contents: Sequence[Content], answers: Sequence[Sequence[str]]
+        cls, prompter: Prompter, contents: Sequence[Content], answers: Sequence[Sequence[Answer]]
     ) -> "JoinCheck":
         """A few rows from across the table. It needs no model yet."""
         rows = np.unique(np.linspace(0, len(contents) - 1, ROWS_TRIED).astype(int)).tolist()

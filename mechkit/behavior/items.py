@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,13 +10,14 @@ import pandas as pd
 
 from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
+    Answer,
     Content,
     Framing,
     Prompt,
     Prompter,
     TableLike,
     as_text,
-    cell_texts,
+    cell_answers,
     group_column,
     group_ids,
     has_column,
@@ -30,7 +32,7 @@ from mechkit.messages import MechkitError, notice, suggest
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    """Rows ready to score. Each prompt's answers are the right one, the wrong one, and `others`."""
+    """Rows ready to score. A prompt's answers are the right one, the wrong ones, and `others`."""
 
     table: pd.DataFrame
     contents: list[Content]
@@ -44,6 +46,7 @@ class Items:
     others: tuple[str, ...]  # further outcomes of a verbalizer, such as asking to clarify
     settings: dict[str, Any]
     join: JoinCheck = field(default_factory=JoinCheck)  # `measure` runs it; subsets share it
+    wrongs: int = 1  # the most wrong answers that a row has; 0 with no answers
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -64,33 +67,47 @@ def prepare(
     model: HookedModel,
     items: TableLike,
     *,
-    text: str = "prompt",
-    answer: str = "answer",
-    wrong: str = "wrong",
+    text: str | None = "prompt",
+    answer: str | None = "answer",
+    wrong: str | Sequence[str] = "wrong",
     group: str | None = None,
     sides: Sequence[str] | None = None,
     verbalizer: Mapping[str, str] | None = None,
     at: Sequence[str | int] = (),
     **framing: Unpack[Framing],
 ) -> Items:
-    """Read, check and tokenize items. `at` names the positions that edits will ask for."""
+    """Read, check and tokenize items. `at` names the positions that edits will ask for.
+
+    With no `text`, the answers are whole sentences. With no `answer`, the prompts stand alone.
+    """
     table = read_table(items)
-    contents = row_texts(table, text)
+    if text == "prompt" and not has_column(table, text) and answer and has_column(table, answer):
+        raise MechkitError(
+            f'{table.attrs.get("source", "The table")} has no column "prompt". Name the column of '
+            f"prompts with text=. {suggest(text, list(table.columns))} For whole sentences with no "
+            'prompt, give text="".'
+        )
+    contents: list[Any] = row_texts(table, text) if text else [""] * len(table)
     group = group_column(table, group)
-    groups = group_ids(table, group, [as_text(content) for content in contents])
-    sides, sign = _sides(table, sides, verbalizer)
+    sides, sign = _sides(table, sides, verbalizer) if answer else ((), np.ones(len(table), int))
+    answers: list[tuple[Answer, ...]] = [()] * len(table)
     others: tuple[str, ...] = ()
     if verbalizer:
         phrases = {label_key(name): phrase for name, phrase in verbalizer.items()}
         both = [phrases[label_key(side)] for side in sides]
         others = tuple(name for name in verbalizer if label_key(name) not in map(label_key, sides))
         answers = [(*both[::way], *(verbalizer[name] for name in others)) for way in sign]
-    else:
-        answers = list(zip(cell_texts(table, answer), cell_texts(table, wrong), strict=True))
-    shared = len({frozenset(own) for own in answers}) == 1
+    elif answer:
+        answers = answers_of(table, answer, wrong)
+    words = [as_text(content or own[0]) for content, own in zip(contents, answers, strict=True)]
+    groups, wrongs = (
+        group_ids(table, group, words),
+        max(0, max(map(len, answers)) - 1 - len(others)),
+    )
+    shared = bool(wrongs) and len({frozenset(own) for own in answers}) == 1
     pairs = _pairs(table, groups, sign) if sides else np.full(len(table), -1)
-    right = [own[0] for own in answers]
-    if shared and not sides and len(set(right)) == 2:
+    right = [str(own[0]) for own in answers if own]
+    if shared and not sides and wrongs == 1 and len(set(right)) == 2:
         # A model can lean toward one of two fixed answers, so each is a side, named or not.
         sides = tuple(sorted(set(right)))
         sign = np.where(np.array(right) == sides[0], 1, -1)
@@ -98,14 +115,47 @@ def prepare(
     prompts = prompter.encode_rows(table, contents, answers=answers, at=at)
     model.check_fits(prompts)
     check_vocabulary(model, prompts)
-    settings = {"text": text, "group": group, "sides": sides, "framing": prompter.describe()}
+    settings: dict[str, Any] = {
+        "text": text,
+        "group": group,
+        "sides": sides,
+        "framing": prompter.describe(),
+    }
     settings |= (
         {"verbalizer": dict(verbalizer)} if verbalizer else {"answer": answer, "wrong": wrong}
     )
     rows, join = np.arange(len(table)), JoinCheck.of(prompter, contents, answers)
     return Items(
-        table, contents, prompts, groups, rows, sides, sign, pairs, shared, others, settings, join
+        table,
+        contents,
+        prompts,
+        groups,
+        rows,
+        sides,
+        sign,
+        pairs,
+        shared,
+        others,
+        settings,
+        join,
+        wrongs,
     )
+
+
+def wrong_columns(table: pd.DataFrame, wrong: str | Sequence[str]) -> list[str]:
+    """One column, or several: as a list, or with commas."""
+    if isinstance(wrong, str):
+        return [wrong] if has_column(table, wrong) else wrong.split(",")
+    return list(wrong)
+
+
+def answers_of(
+    table: pd.DataFrame, answer: str, wrong: str | Sequence[str]
+) -> list[tuple[Answer, ...]]:
+    right, *others = (cell_answers(table, name) for name in (answer, *wrong_columns(table, wrong)))
+    if not others or max(map(len, right)) > 1:
+        raise MechkitError("Each row needs one right answer, and one or more wrong ones.")
+    return [tuple(chain(*own)) for own in zip(right, *others, strict=True)]
 
 
 def _sides(

@@ -23,18 +23,19 @@ class Measured:
     sums: np.ndarray  # [set, row, answer]: the log-probability of the whole phrase
     lengths: np.ndarray  # [row, answer], in tokens
     top1: np.ndarray  # [set, row]: the likeliest token at the decision is the right answer's
+    wrongs: int = 1  # how many answers after the first are wrong ones; -inf where a row has fewer
 
     def __getitem__(self, sets: int | slice | Sequence[int]) -> "Measured":
-        return Measured(self.sums[sets], self.lengths, self.top1[sets])
+        return Measured(self.sums[sets], self.lengths, self.top1[sets], self.wrongs)
 
     def scores(self, rule: str = "mean") -> np.ndarray:
         """Each phrase's mean token log-probability, or its sum."""
         return self.sums / self.lengths if choose(rule, RULES, "rule") == "mean" else self.sums
 
     def margin(self, rule: str = "mean") -> np.ndarray:
-        """Answer minus wrong."""
+        """Answer minus the best of the wrong ones."""
         scores = self.scores(rule)
-        return scores[..., 0] - scores[..., 1]
+        return scores[..., 0] - scores[..., 1 : 1 + self.wrongs].max(axis=-1)
 
     @property
     def mass(self) -> np.ndarray:
@@ -48,8 +49,10 @@ def measure(
     """Score every item under each set of edits. The work before an edit is done once for all."""
     check_edits(model, [edit for edits in edit_sets for edit in edits])
     items.join.run(model)
-    lengths = np.array([[len(answer) for answer in prompt.answers] for prompt in items.prompts])
-    sums = np.empty((len(edit_sets), *lengths.shape))
+    lengths = np.ones((len(items), max(len(prompt.answers) for prompt in items.prompts)), int)
+    for row, prompt in enumerate(items.prompts):
+        lengths[row, : len(prompt.answers)] = [len(answer) for answer in prompt.answers]
+    sums = np.full((len(edit_sets), *lengths.shape), -np.inf)
     top1 = np.empty(sums.shape[:2], dtype=bool)
     answered = model.run(
         request
@@ -68,7 +71,7 @@ def measure(
                     if len(own) > 1:
                         top1[index, row] = own[1].tolist()[0][1][0] == decisive
             advance(1)
-    return Measured(sums, lengths, top1)
+    return Measured(sums, lengths, top1, items.wrongs)
 
 
 def margins_only(
@@ -77,6 +80,7 @@ def margins_only(
     """`measure(...).margin(rule)`. Between two single tokens that needs no other token's logit."""
     check_edits(model, [edit for edits in edit_sets for edit in edits])
     single = np.array([len(own.answers[0]) == len(own.answers[1]) == 1 for own in items.prompts])
+    single &= items.wrongs == 1
     margins, some = np.empty((len(edit_sets), len(items))), items.subset(single)
     if not single.all():
         margins[:, ~single] = measure(model, items.subset(~single), edit_sets).margin(rule)

@@ -38,6 +38,8 @@ def by_pair(items: Items, margin: np.ndarray) -> pd.DataFrame:
 
 def terms_of(items: Items, table: pd.DataFrame, pairs: pd.DataFrame) -> dict[str, Terms]:
     """Every metric, from the scored rows and their `by_pair`."""
+    if not items.wrongs:
+        return {}
     correct = table["correct"].to_numpy()
     terms = {"accuracy": Terms(correct, items.groups)}
     terms |= {n: Terms(table[n].to_numpy(), items.groups) for n in ("margin", "top1", "mass")}

@@ -1,19 +1,16 @@
-"""`mk.score`: which answer a model prefers, and by how much."""
+"""Which answer a model prefers, and by how much."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior.items import Items, prepare
-from mechkit.behavior.measuring import RULES, Measured, measure
-from mechkit.behavior.metrics import by_pair, terms_of
-from mechkit.data import Framing, TableLike, read_table
-from mechkit.hooks import Edits, HookedModel, as_edits, check_edits, edit_positions, load
-from mechkit.messages import check_seed, choose
-from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest, text_table
+from mechkit.behavior.items import Items
+from mechkit.behavior.measuring import RULES, Measured
+from mechkit.behavior.metrics import Terms, by_pair, terms_of
+from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, text_table
 
 LITTLE_MASS = 0.01
 
@@ -32,25 +29,36 @@ class Scores(Result):
 
     @classmethod
     def of(
-        cls, items: Items, measured: Measured, manifest: dict[str, Any], rule: str, seed: int = 0
+        cls,
+        items: Items,
+        measured: Measured | None,
+        manifest: dict[str, Any],
+        rule: str,
+        seed: int = 0,
+        values: Mapping[str, np.ndarray] | None = None,
     ) -> "Scores":
-        """The scores of `items` under one set of edits, such as `measure(...)[0]`."""
-        margin = measured.margin(rule)
-        columns = {"margin": margin, "correct": margin > 0, "top1": measured.top1}
-        columns |= {"mass": measured.mass, **{f"margin_{r}": measured.margin(r) for r in RULES}}
+        """The scores of `items` under one set of edits, such as `measure(...)[0]`, and any more."""
+        columns, margin = dict[str, np.ndarray](), np.full(len(items), np.nan)
+        if measured:
+            margin = measured.margin(rule)
+            columns = {"margin": margin, "correct": margin > 0, "top1": measured.top1}
+            columns |= {"mass": measured.mass, **{f"margin_{r}": measured.margin(r) for r in RULES}}
         if items.sides:
             columns["s"] = items.sign * margin
-        if items.others:
+        if measured and items.others:
             best = measured.scores(rule).argmax(axis=-1)
             chosen = zip(items.sign, best, strict=True)
             columns["choice"] = np.array(
                 [(*items.sides[::way], *items.others)[i] for way, i in chosen]
             )
+        columns |= values or {}
         taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
         table = items.table.rename(columns=taken).assign(**columns)
         pairs = by_pair(items, margin)
+        terms = terms_of(items, table, pairs)
+        terms |= {name: Terms(own, items.groups) for name, own in (values or {}).items()}
         metrics = pd.DataFrame(
-            [(name, *own.estimate(seed)) for name, own in terms_of(items, table, pairs).items()],
+            [(name, *own.estimate(seed)) for name, own in terms.items()],
             columns=["metric", "score", "low", "high"],
         )
         return cls(
@@ -96,7 +104,9 @@ class Scores(Result):
         return "\n".join(lines)
 
     def chart(self) -> Chart:
-        margin = self.table["margin"].to_numpy()
+        chosen = not np.isnan(self.accuracy)
+        shown = "margin" if chosen else self.metrics["metric"][0]
+        margin = self.table[shown].to_numpy()
         edges = np.histogram_bin_edges(np.append(margin, 0), bins=24)
         step = edges[1] - edges[0]
         edges = step * np.arange(np.floor(edges[0] / step), np.ceil(edges[-1] / step) + 1)
@@ -108,67 +118,14 @@ class Scores(Result):
             Series(x=edges[:-1] + step / 2, y=np.histogram(margin[own], edges)[0], name=name)
             for name, own in parts.items()
         ]
-        x = Axis("margin: answer minus wrong (nats)")
+        x = Axis("margin: answer minus wrong (nats)" if chosen else shown)
         panel = Bars(series, x=x, y=Axis("items"), references=[Reference(0, axis="x")])
-        return Chart([panel], f"Accuracy {self.accuracy:.2f}", self._caption())
+        return Chart([panel], f"Accuracy {self.accuracy:.2f}" if chosen else shown, self._caption())
 
     def _caption(self) -> str:
         lean = f' A positive M leans to "{self.sides[0]}".' if self.sides else ""
+        by = "" if np.isnan(self.accuracy) else f", by {self.rule} token log-probability"
         return (
             f"{self.manifest['model']['name']}: {len(self.table):,} items in "
-            f"{len(set(self.groups)):,} groups, by {self.rule} token log-probability.{lean}"
+            f"{len(set(self.groups)):,} groups{by}.{lean}"
         )
-
-
-def score(
-    model: HookedModel | str,
-    items: TableLike,
-    *,
-    text: str = "prompt",
-    answer: str = "answer",
-    wrong: str = "wrong",
-    group: str | None = None,
-    sides: Sequence[str] | None = None,
-    verbalizer: Mapping[str, str] | None = None,
-    rule: str = "mean",
-    edits: Edits = (),
-    seed: int = 0,
-    **framing: Unpack[Framing],
-) -> Scores:
-    """Score each item's right answer against its wrong one.
-
-    Args:
-        text, answer, wrong: Columns of `items`. `text` may be a template or chat messages.
-        group: The column of source items, by default `group` if there is one.
-        sides: The two values of the column `side`, in the order that fixes the sign of M.
-        verbalizer: A phrase for each side, in place of the answer columns. A further key is a
-            further outcome, reported in the column `choice`.
-        rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
-    """
-    choose(rule, RULES, "rule")
-    check_seed(seed)
-    table = read_table(items)
-    edits = as_edits(edits, len(table))
-    model = load(model)
-    check_edits(model, edits)
-    prepared = prepare(
-        model,
-        table,
-        text=text,
-        answer=answer,
-        wrong=wrong,
-        group=group,
-        sides=sides,
-        verbalizer=verbalizer,
-        at=edit_positions(edits),
-        **framing,
-    )
-    manifest = new_manifest(
-        "score",
-        model=model.describe(),
-        **prepared.settings,
-        rule=rule,
-        edits=[edit.describe() for edit in edits],
-        seed=seed,
-    )
-    return Scores.of(prepared, measure(model, prepared, [edits])[0], manifest, rule, seed)

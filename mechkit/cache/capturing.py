@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 from mechkit.behavior.answers import JoinCheck
@@ -25,7 +26,7 @@ from mechkit.data import (
     Prompter,
     TableLike,
     as_text,
-    cell_texts,
+    cell_answers,
     has_column,
     is_mean,
     parse_positions,
@@ -93,18 +94,19 @@ def capture(
         # A model that is here speaks for itself: its chat template may have been changed.
         here = ThisProcess(model) if isinstance(model, HookedModel) else pool
         (found,) = here.map(survey, [(site, layers, edits)])
-        job = _job(found, positions, edits)
         needed = [*positions, *edit_positions(edits)]
-        if generates and "decision" in needed:
+        decides = any(name.startswith("decision") for name in needed)
+        if generates and decides:
             raise MechkitError('"decision" follows given answers, not a response. Capture twice.')
         prompter = Prompter(found.tokenizer, **framing)
         columns = answers.split(",") if isinstance(answers, str) else answers
-        columns = columns if "decision" in needed else ()
-        prompts = Prompts.encode(prompter, rows, contents, needed, columns)
-        prompts.check_fit(found.context, new_tokens)
+        columns = columns if decides else ()
+        by_column = (cell_answers(rows, column) for column in columns)
+        given = [[*chain(*own)] for own in zip(*by_column, strict=True)]
+        prompts = Prompts.encode(prompter, rows, contents, needed, given)
+        job = _job(found, positions, edits, prompts.check_fit(found.context, new_tokens))
         prompter.note_control_tokens(contents)
         if columns:
-            given = list(zip(*(cell_texts(rows, column) for column in columns), strict=True))
             list(
                 here.map(lambda own, join: join.run(own), [JoinCheck.of(prompter, contents, given)])
             )
@@ -143,15 +145,18 @@ def capture(
         return store.finish()
 
 
-def _job(found: Survey, positions: list[str], edits: Sequence[Edit]) -> CaptureJob:
+def _job(found: Survey, positions: list[str], edits: Sequence[Edit], longest: int) -> CaptureJob:
+    widths = dict(found.widths)
+    if "pattern" in widths:
+        widths["pattern"] = max(widths["pattern"], found.heads * longest)
     cells = {
         # An average of half-precision numbers is not one itself.
-        (site, layer, at): (found.widths[site], "float32" if is_mean(at) else found.dtypes[site])
+        (site, layer, at): (widths[site], "float32" if is_mean(at) else found.dtypes[site])
         for site, layers in found.layers.items()
         for layer in layers
         for at in positions
     }
-    return CaptureJob(found.model, edits, found.layers, positions, cells)
+    return CaptureJob(found.model, edits, found.layers, positions, cells, longest)
 
 
 def _changes(

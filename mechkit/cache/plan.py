@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from mechkit.cache.layout import Layout
 from mechkit.cache.ragged import Ragged
 from mechkit.cache.shards import Shard
-from mechkit.data import Content, Prompt, Prompter
-from mechkit.data.texts import cell_texts
+from mechkit.data import Answer, Content, Prompt, Prompter
+from mechkit.data.prompts import span_cells
 from mechkit.messages import MechkitError, progress
 
 # A shard is what a kill can lose, what a worker is sent, and what memory holds at once.
@@ -34,16 +34,15 @@ class Prompts:
         rows: pd.DataFrame,
         contents: Sequence[Content],
         at: Sequence[str],
-        answers: Sequence[str],
+        answers: Sequence[Sequence[Answer]],
     ) -> "Prompts":
-        spans = [name.removeprefix("span:") for name in at if name.startswith("span:")]
-        cells = {column: cell_texts(rows, column) for column in (*spans, *answers)}
+        cells = span_cells(rows, at)
         rest: list[Prompt] = []
 
         def tokens() -> Iterator[tuple[int, ...]]:
             for index, content in enumerate(contents):
                 row = {column: cells[column][index] for column in cells}
-                own = [row[column] for column in answers]
+                own = answers[index] if answers else ()
                 try:
                     prompt = prompter.encode(content, answers=own, at=at, row=row)
                 except MechkitError as error:
@@ -55,7 +54,8 @@ class Prompts:
         with progress("Tokenizing", len(contents)) as advance:
             return cls(Ragged.of(tokens()), rest)
 
-    def check_fit(self, context: int | None, new_tokens: int) -> None:
+    def check_fit(self, context: int | None, new_tokens: int) -> int:
+        """Returns the most tokens that a row needs."""
         lengths = self.tokens.lengths + [len(rest.stem) for rest in self.rest] + new_tokens
         if context and len(over := np.flatnonzero(lengths > context)):
             generated = f", {new_tokens} of them generated" if new_tokens else ""
@@ -64,6 +64,7 @@ class Prompts:
                 f"Row {over[0] + 1} needs {lengths[over[0]]:,} tokens{generated}, and so overruns "
                 f"the model's context of {context:,}.{others} Shorten or leave out such rows."
             )
+        return int(lengths.max())
 
     def shard(self, rows: range, responses: Ragged | None = None) -> Shard:
         prompts = [replace(self.rest[row], tokens=self.tokens[row]) for row in rows]

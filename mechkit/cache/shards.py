@@ -29,6 +29,7 @@ class Survey:
     layers: dict[str, tuple[int, ...]]  # by site, as are the next two
     widths: dict[str, int]
     dtypes: dict[str, str]
+    heads: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Captured:
 
 def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequence[Edit]]) -> Survey:
     site, wanted, edits = asked
+    model.fit_patterns(0)
     check_edits(model, edits)
     cells = model.cells(site, wanted)
     layers = {name: tuple(n for s, n in cells if s == name) for name, _ in cells}
@@ -58,7 +60,7 @@ def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequenc
             if np.array_equal(unpack(pack(sample.numpy(), own)), sample.numpy()):
                 dtypes[name] = own
     widths = {name: model.site_width(name) for name in layers}
-    return Survey(described, model.tokenizer, model.context, layers, widths, dtypes)
+    return Survey(described, model.tokenizer, model.context, layers, widths, dtypes, model.n_heads)
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,14 @@ class CaptureJob:
     layers: dict[str, tuple[int, ...]]
     positions: list[str]
     cells: dict[CellKey, tuple[int, str]]
+    longest: int  # of all the prompts, in tokens
 
     def respond(
         self, model: HookedModel, shard: Shard, *, max_new_tokens: int
     ) -> list[tuple[int, ...]]:
         """Each row's greedy response, which is the same however the rows are divided."""
         check_same_model(model, self.model)
+        model.fit_patterns(self.longest)
         requests = [
             Request(prompt.tokens, bind(model, self.edits, prompt, row=row))
             for row, prompt in zip(shard.rows, shard.prompts, strict=True)
@@ -86,6 +90,7 @@ class CaptureJob:
         self, model: HookedModel, shard: Shard, *, advance: Callable[[int], None] | None = None
     ) -> Captured:
         check_same_model(model, self.model)
+        model.fit_patterns(self.longest)
         reads = [(site, at) for site in self.layers for at in self.positions]
         starts = {
             at: offsets_of([1 if is_mean(at) else len(p.positions(at)) for p in shard.prompts])

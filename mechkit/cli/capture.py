@@ -37,8 +37,8 @@ def capture(
     from mechkit import cache
 
     activations = cache.capture(
-        partial(model.load, site),  # loaded where it runs, and once the table has been checked
-        table,
+        partial(model.load),  # loaded where it runs, and once the table has been checked
+        framing.read(table),
         text=text or "prompt",
         site=site,
         layers=layers,

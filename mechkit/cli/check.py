@@ -26,7 +26,7 @@ def check(
     columns = {"text": text, "answer": answer, "wrong": wrong, "group": group, "at": at}
     given = {name: value for name, value in columns.items() if value}
     if not (file.is_dir() or file.suffix.lower() in (".yaml", ".yml")):
-        print(preview_table(file, model, revision, **given, **framing.keywords()))  # type: ignore[arg-type]
+        print(preview_table(file, model, revision, ids=framing.ids, **given, **framing.keywords()))  # type: ignore[arg-type]
     elif given or framing != FramingFlags():
         raise MechkitError("A study's file sets its columns and prompts. Give only --model here.")
     else:

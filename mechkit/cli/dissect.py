@@ -20,7 +20,7 @@ def dissect(
     import mechkit as mk
     from mechkit.designs.dissection import marked, plan
 
-    rows = items.read(table)
+    rows = items.checked(framing.read(table))
     plan(marked(framing.keywords())[1], designs, samples, items.seed)  # before the model loads
     options = {"designs": designs, "samples": samples, **vars(items), **framing.keywords()}
     output.deliver(mk.dissect(model.load(), rows, **options))

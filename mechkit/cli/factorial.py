@@ -29,7 +29,7 @@ def factorial(
     target = {place: text_or_file(file) for place, file in given.items() if file}
     if not target:
         raise MechkitError("Give the second prompt with --target-system or --target-prefix.")
-    rows = items.read(table)
+    rows = items.checked(framing.read(table))
     options: dict[str, Any] = {**vars(items), **framing.keywords()}
     other = replace(model, model=tuned, revision=None)
     models = {"base": partial(model.load), "tuned": partial(other.load)}

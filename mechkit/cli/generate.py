@@ -66,13 +66,13 @@ def generate(
 ) -> None:
     """Continue each prompt, with or without steering."""
     import mechkit as mk
-    from mechkit.data import read_table, row_texts
+    from mechkit.data import row_texts
 
-    rows = read_table(table)
+    rows = framing.read(table)
     row_texts(rows, text)  # a misspelt column is named before the model loads
     edits = steering.build()
     generations = mk.generate(
-        model.load([edit.direction.site for edit in edits] or "resid_post"),
+        model.load(),
         rows,
         text=text,
         edits=edits,

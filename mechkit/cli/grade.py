@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -72,9 +72,8 @@ def grade(
         if model.model:
             served = base_url and Endpoint(base_url, model.model, key_env=key_env)
             judge = Judge(served or model.load(), questions, max_new_tokens=judging.max_new_tokens)
-        grades = grade_outputs(
-            grades, rules, judge=judge, **vars(reading) | {"by": reading.by or ()}
-        )
+        options: dict[str, Any] = vars(reading) | {"by": reading.by or ()}
+        grades = grade_outputs(grades, rules, judge=judge, **options)
     output.deliver(grades if filled is None else calibration.calibrate(grades, filled))
     if sheet:
         calibration.write_sheet(grades, sheet, size=size, seed=reading.seed)

@@ -32,7 +32,9 @@ def lens(
     loaded = model.load()
     prompts: dict[str, Any] = {"text": text or "prompt", **framing.keywords()}
     caches = [
-        opened[path] if path in opened else capture(loaded, path, at=position or "last", **prompts)
+        opened[path]
+        if path in opened
+        else capture(loaded, framing.read(path), at=position or "last", **prompts)
         for path in paths
     ]
     first, *second = conditions.select(caches, counts=range(1, 3))

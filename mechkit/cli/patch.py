@@ -72,14 +72,14 @@ def patch(
 ) -> None:
     """Map which activations carry the difference between clean and corrupted prompts."""
     from mechkit import patching
-    from mechkit.data import find_column, read_table, row_texts
+    from mechkit.data import find_column, row_texts
     from mechkit.patching.paths import parse_receivers
 
     rows: Any = table
     if table != "ioi":  # a misspelt column is named before the model loads
-        row_texts(rows := read_table(table), pairs.clean)
+        row_texts(rows := framing.read(table), pairs.clean)
         find_column(rows, pairs.answer)
-    sites = [*cells.site.split(","), *(cell.site for cell in parse_receivers(cells.to))]
+    parse_receivers(cells.to)
     verb: Any = patching.agreement if "," in pairs.corruption else patching.patch
     options = {**vars(cells), **vars(pairs), **framing.keywords()}
-    output.deliver(verb(model.load(sites=sites), rows, **options))
+    output.deliver(verb(model.load(), rows, **options))

@@ -24,12 +24,11 @@ def predict(
     level: Annotated[str | None, Option(help="Use the probe of this --within level.")] = None,
 ) -> None:
     """Score new text with a saved probe."""
-    from mechkit import opening as _open
+    import mechkit as mk
     from mechkit.cache import open_cache
-    from mechkit.data import read_table
     from mechkit.probes import Sweep
 
-    if not isinstance(sweep := _open.open(result), Sweep):
+    if not isinstance(sweep := mk.open(result), Sweep):
         raise MechkitError(f"{result} holds no probe. Give a folder that `mechkit probe` saved.")
     place: Any = {"at": at, "site": site, "layer": layer, "position": position, "level": level}
     if is_cache(source, text, framing):
@@ -37,6 +36,6 @@ def predict(
         return
     unset = FramingFlags().keywords()
     given: Any = dict(item for item in framing.keywords().items() if item not in unset.items())
-    table = read_table(source)
-    loaded = model.load(list(sweep.table["site"].unique()))
+    table = framing.read(source)
+    loaded = model.load()
     output.deliver(sweep.predict(table, model=loaded, text=text or "prompt", **place, **given))

@@ -46,8 +46,7 @@ def steer(
     """Steer along a direction, and judge the corrections against placebos."""
     import mechkit as mk
 
-    rows = items.read(table)
+    rows = items.checked(framing.read(table))
     directions = [open_direction(saved) for saved in direction] if direction else None
-    sites = [own.site for own in directions] if directions else "resid_post"
     options: dict[str, Any] = {**vars(items), **vars(settings), **framing.keywords()}
-    output.deliver(mk.steer(model.load(sites), rows, directions, placebos=placebos, **options))
+    output.deliver(mk.steer(model.load(), rows, directions, placebos=placebos, **options))

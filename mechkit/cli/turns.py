@@ -36,7 +36,7 @@ def turns(
 
     if out.suffix.lower() != ".jsonl" or out.resolve() == table.resolve():
         raise MechkitError("Give --out a file of its own that ends in .jsonl.")
-    rows, terms = read_table(table), None
+    rows, terms = framing.read(table), None
     read_conversations(rows, text=text, conversation=conversation, reply=reply)  # before the model
     if neutral:
         listed = read_table(neutral)

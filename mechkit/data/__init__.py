@@ -1,5 +1,6 @@
 """Tables, prompts and positions. Nothing here touches a model."""
 
+from mechkit.data.ids import TokenIds
 from mechkit.data.positions import (
     GENERATED,
     Prompt,
@@ -8,7 +9,7 @@ from mechkit.data.positions import (
     parse_positions,
     shared_start,
 )
-from mechkit.data.prompts import Framing, Prompter, text_or_file
+from mechkit.data.prompts import Framing, Prompter
 from mechkit.data.tables import (
     TableLike,
     check_repeats,
@@ -23,16 +24,31 @@ from mechkit.data.tables import (
     select_rows,
 )
 from mechkit.data.templates import framing_difference, tell_framings
-from mechkit.data.texts import Content, as_text, cell_texts, row_texts, stack_texts
+from mechkit.data.text_files import text_or_file
+from mechkit.data.texts import (
+    Answer,
+    Content,
+    Words,
+    as_text,
+    cell_answers,
+    cell_texts,
+    row_texts,
+    row_words,
+    stack_texts,
+)
 
 __all__ = [
     "GENERATED",
+    "Answer",
     "Content",
     "Framing",
     "Prompt",
     "Prompter",
     "TableLike",
+    "TokenIds",
+    "Words",
     "as_text",
+    "cell_answers",
     "cell_texts",
     "check_repeats",
     "find_column",
@@ -48,6 +64,7 @@ __all__ = [
     "parse_positions",
     "read_table",
     "row_texts",
+    "row_words",
     "select_rows",
     "shared_start",
     "stack_texts",

@@ -7,7 +7,7 @@ import pandas as pd
 
 from mechkit.data.tables import has_column, label_key, labels, numbers
 from mechkit.data.templates import Message
-from mechkit.data.texts import cell_texts, row_texts
+from mechkit.data.texts import cell_texts, row_words
 from mechkit.messages import MechkitError, notice
 
 
@@ -29,7 +29,7 @@ def read_conversations(
     table: pd.DataFrame, *, text: str, conversation: str, reply: str | None
 ) -> list[Conversation]:
     """From a row for each turn, or from a row for each conversation that holds its messages."""
-    contents = row_texts(table, text)
+    contents = row_words(table, text)
     said = [content for content in contents if isinstance(content, str)]
     if len(said) == len(contents):
         return _from_turns(table, said, conversation, reply)

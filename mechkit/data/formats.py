@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data.grids import BOM, split_cells, too_many_rows, under_header
+from mechkit.data.ids import as_ids
 from mechkit.data.sheets import sheet_lines
 from mechkit.messages import MechkitError
 
@@ -25,7 +26,7 @@ MAX_COLUMNS = 10_000
 def read_table(source: TableLike, *, most_rows: int | None = None) -> pd.DataFrame:
     """Read a file, a DataFrame, a `datasets.Dataset`, a dict of columns or a list of rows.
 
-    A row is a dict, or else a prompt: a string or a list of chat messages. `most_rows` is a
+    A row is a dict, or else a prompt: a string, chat messages or token ids. `most_rows` is a
     limit below the usual one, so that a file that its caller would refuse is not read whole.
     """
     most_rows = most_rows or MAX_ROWS
@@ -192,6 +193,8 @@ def _from_values(source: Any, name: str) -> pd.DataFrame:
 
 
 def _as_row(row: Any, name: str, shapes: str) -> dict[str, Any]:
+    if ids := as_ids(row):
+        return {"prompt": ids}
     if isinstance(row, Mapping):
         return dict(row)
     if isinstance(row, str) or _is_chat(row):

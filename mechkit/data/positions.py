@@ -1,7 +1,7 @@
 """The names of token positions, and the prompt that resolves them for one row."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -47,6 +47,13 @@ class Prompt:
     def positions(self, at: str | int) -> tuple[int, ...]:
         """The token indices that a position's name stands for."""
         at = str(at)
+        name, offset = (at, 0) if at in self.marks else split_offset(at)
+        if offset:
+            position = self.positions(name)[0] + offset
+            if not 0 <= position < len(self.stem):
+                raise MechkitError(f'"{at}" is outside a prompt of {len(self.stem)} tokens.')
+            return (position,)
+        at = name
         response = self.marks.get("response")
         end = len(self.tokens) if response is None else response.start
         if at in ("all", "mean"):
@@ -88,6 +95,18 @@ def parse_positions(at: str | int | Sequence[str | int]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def split_offset(name: str) -> tuple[str, int]:
+    """A position such as `span:S1+1` as the one that it counts from, and how many tokens on."""
+    found = re.fullmatch(r"(.*[^\s:])\s*([+-][0-9]+)", name)
+    return (found[1], int(found[2])) if found else (name, 0)
+
+
+def span_column(name: str, has: Callable[[str], bool]) -> str:
+    """The column of `span:COLUMN` or `span:COLUMN+1`, where `has` says which there are."""
+    column = name.removeprefix("span:")
+    return column if has(column) else split_offset(column)[0]
+
+
 def is_mean(at: str) -> bool:
     """Whether the position stands for the average over its tokens."""
     return at in ("mean", "response_mean")
@@ -106,6 +125,10 @@ def _canonical(name: str) -> str:
         return f"span:{column.strip()}"
     if name.lower() in NAMES:
         return name.lower()
+    base, offset = split_offset(name.lower())
+    if base in ("last", "system_end", "user_end", "decision"):
+        return f"{base}{offset:+d}" if offset else base
     raise MechkitError(
-        f'There is no position "{name}". {suggest(name, NAMES)} An index or span:COLUMN works too.'
+        f'There is no position "{name}". {suggest(name, NAMES)} '
+        "An index, span:COLUMN or an offset such as last-1 works too."
     )

@@ -2,22 +2,30 @@
 
 import copy
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypedDict
 
 import pandas as pd
 
 from mechkit.data.controls import Controls
-from mechkit.data.positions import Prompt, parse_positions, shared_start
-from mechkit.data.tables import find_column
+from mechkit.data.ids import TokenIds
+from mechkit.data.positions import (
+    GENERATED,
+    Prompt,
+    parse_positions,
+    shared_start,
+    span_column,
+    split_offset,
+)
+from mechkit.data.tables import has_column
 from mechkit.data.templates import ChatTemplate, Message
-from mechkit.data.texts import Content, cell_texts
+from mechkit.data.text_files import text_or_file
+from mechkit.data.texts import Answer, Content, cell_texts
 from mechkit.messages import MechkitError, choose, notice
 
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -82,22 +90,22 @@ class Prompter:
         table: pd.DataFrame,
         contents: Sequence[Content],
         *,
-        answers: Sequence[Sequence[str]] | None = None,
+        answers: Sequence[Sequence[Answer]] | None = None,
         at: Sequence[str | int] = (),
     ) -> list[Prompt]:
         """A prompt for each row; `answers[i]` are row i's. A mistake is reported with its row."""
         names = parse_positions(at) if len(at) else []
-        columns = [name.removeprefix("span:") for name in names if name.startswith("span:")]
-        cells = {column: cell_texts(table, find_column(table, column)) for column in columns}
-        if answers and all(answer.strip().isdigit() for row in answers for answer in row):
+        cells = span_cells(table, names)
+        every = [answer for row in answers or () for answer in row]
+        if every and all(isinstance(answer, str) and answer.strip().isdigit() for answer in every):
             self._say(
                 "Every answer is a number. They are scored as text, never as token ids; "
-                "if they are ids, decode them with the tokenizer that made them."
+                "if they are ids, say so with mk.read_table(..., ids=) or --ids."
             )
         self.note_control_tokens(contents)
         prompts = []
         for index, content in enumerate(contents):
-            row = {column: cells[column][index] for column in columns}
+            row = {column: cells[column][index] for column in cells}
             try:
                 own = answers[index] if answers else ()
                 prompts.append(self.encode(content, answers=own, at=names, row=row))
@@ -128,9 +136,13 @@ class Prompter:
                 "To keep it text, give literal=True (--literal)."
             )
 
-    def both_joins(self, content: Content, answers: Sequence[str]) -> tuple[Prompt, Prompt] | None:
+    def both_joins(
+        self, content: Content, answers: Sequence[Answer]
+    ) -> tuple[Prompt, Prompt] | None:
         """Where a space was put before the answers unasked: the prompt with it, and without."""
         if self.answer_sep is not None or _opens_reply(self._turns(content)):
+            return None
+        if not content or any(isinstance(part, TokenIds) for part in (content, *answers)):
             return None
         spaced, tight = self.encode(content, answers=answers), copy.copy(self)
         tight.answer_sep, tight._said = "", {*self._said, _MERGED}
@@ -144,16 +156,18 @@ class Prompter:
         self,
         content: Content,
         *,
-        answers: Sequence[str] = (),
+        answers: Sequence[Any] = (),
         at: Sequence[str | int] = (),
         row: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Tokenize one text, and find the positions `at`. `row` holds the text of its spans."""
         names = parse_positions(at) if len(at) else []
+        if not content or any(isinstance(part, TokenIds) for part in (content, *answers)):
+            return self._encode_apart(content, answers, names, row)
         given, content = content, self._hidden(content)
         messages = self._messages(content)
         text = self._render(messages) if messages else f"{self.prefix}{content}"
-        marked = [name for name in names if name.endswith("_end") or name.startswith("span:")]
+        marked = _marked(names, row or {})
         if marked and not self.tokenizer.is_fast:
             raise MechkitError(
                 f'"{marked[0]}" needs a tokenizer that says where each token lies in the text, and '
@@ -179,8 +193,6 @@ class Prompter:
         )
         if not prompt.tokens:
             raise MechkitError("The prompt has no tokens. Give it some text.")
-        if len(set(prompt.answers)) < len(answers):
-            raise MechkitError(f"Two of the answers {list(answers)} are the same. Change one.")
         marks = {}
         for name, (begin, end) in self._find(marked, text, messages, row or {}).items():
             offsets = encoded["offset_mapping"][0][dropped:same]
@@ -188,10 +200,42 @@ class Prompter:
             if not inside:
                 raise MechkitError(f'No token of the prompt lies at "{name}".')
             marks[name] = range(inside[0], inside[-1] + 1)
-        prompt = replace(prompt, marks=marks)
-        for name in set(names) - {"first_generated", "response", "response_mean"}:
-            prompt.positions(name)
-        return prompt
+        return _checked(replace(prompt, marks=marks), answers, names)
+
+    def _encode_apart(
+        self, content: Content, answers: Sequence[Answer], names: list[str], row: Any
+    ) -> Prompt:
+        """Where the prompt or an answer is ids, or there is no prompt, no token spans the join."""
+        marked, gap = _marked(names, row or {}), ""
+        if content and not isinstance(content, TokenIds):
+            prompt = self.encode(content, at=marked, row=row)
+        elif self.chat or self.prefix or marked or self.bos is bool(content):
+            given = "Token ids are used exactly as given" if content else "There is no prompt"
+            raise MechkitError(f"{given}, so system, prefix, chat, bos and spans do not apply.")
+        else:
+            prompt = Prompt(tuple(content) or (self._start(),))  # type: ignore[arg-type]
+        if content and not self._turns(content):
+            gap = "" if self.tokenizer.decode(prompt.tokens[-1:])[-1:].isspace() else " "
+        tokens = tuple(self._answer_ids(answer, gap, alone=not content) for answer in answers)
+        return _checked(replace(prompt, answers=tokens), answers, names)
+
+    def _start(self) -> int:
+        """What a sentence with no prompt follows, so that its first token is scored too."""
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return token
+        raise MechkitError("This tokenizer has no token for a sentence to follow. Give a prompt.")
+
+    def _answer_ids(self, answer: Answer, gap: str, *, alone: bool) -> tuple[int, ...]:
+        if isinstance(answer, TokenIds):
+            return tuple(answer)
+        if alone:
+            return tuple(self._tokenize([answer], offsets=False, hidden=False)["input_ids"][0])
+        gap = gap * (not answer[0].isspace()) if self.answer_sep is None else self.answer_sep
+        # At the start of a text, sentencepiece would add a space of its own.
+        texts = ["\n", f"\n{gap}{answer}", gap + answer]
+        start, joined, bare = self._tokenize(texts, offsets=False, hidden=False)["input_ids"]
+        return tuple(joined[len(start) :] if joined[: len(start)] == start else bare)
 
     @cached_property
     def _controls(self) -> Controls:
@@ -220,7 +264,7 @@ class Prompter:
         """A row's own messages; none for raw text."""
         if isinstance(content, str):
             return [{"role": "user", "content": content}] if self.chat else []
-        return content
+        return [] if isinstance(content, TokenIds) else content
 
     def _messages(self, content: Content) -> list[Message]:
         """The conversation that `content` stands for; empty for raw text."""
@@ -324,6 +368,29 @@ class Prompter:
             notice(message)
 
 
+def span_cells(table: pd.DataFrame, names: Sequence[str]) -> dict[str, list[str]]:
+    """The columns that the positions `names` take their spans from."""
+    columns = (span_column(n, partial(has_column, table)) for n in names if n.startswith("span:"))
+    return {column: cell_texts(table, column) for column in columns}
+
+
+def _marked(names: Sequence[str], row: Mapping[str, Any]) -> list[str]:
+    """The positions, or those that they count from, that are found in the text."""
+    bases = (
+        f"span:{span_column(n, row.__contains__)}" if n.startswith("span:") else split_offset(n)[0]
+        for n in names
+    )
+    return [n for n in dict.fromkeys(bases) if n.endswith("_end") or n.startswith("span:")]
+
+
+def _checked(prompt: Prompt, answers: Sequence[Answer], names: Sequence[str]) -> Prompt:
+    if len(set(prompt.answers)) < len(answers):
+        raise MechkitError(f"Two of the answers {list(answers)} are the same. Change one.")
+    for name in set(names) - GENERATED:
+        prompt.positions(name)
+    return prompt
+
+
 def _opens_reply(messages: Sequence[Message]) -> bool:
     """After a reply that is already begun, an answer goes on as it would in raw text."""
     return bool(messages) and messages[-1]["role"] != "assistant"
@@ -334,20 +401,3 @@ def _occurrences(phrase: str, text: str, start: int) -> list[tuple[int, int]]:
     literal = re.escape(phrase)
     whole = re.compile(rf"(?<!\w){literal}(?!\w)").finditer(text, start)
     return [m.span() for m in list(whole) or re.compile(literal).finditer(text, start)]
-
-
-def _names_a_file(text: str) -> bool:
-    """With a space in it, such as "Read notes.txt", it is a name only if the file is there."""
-    if not re.fullmatch(r".+\.(txt|md|xml)", text, re.IGNORECASE):
-        return False
-    return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises if too long
-
-
-def text_or_file(value: str | Path | None) -> str | None:
-    """A path, or a string that can only be a file's name, is read; other text is itself."""
-    if value is None or (isinstance(value, str) and not _names_a_file(value)):
-        return value
-    try:
-        return Path(value).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise MechkitError(f"Cannot read {value} as UTF-8 text: {error}.") from None

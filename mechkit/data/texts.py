@@ -9,12 +9,15 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data.formats import cell_text
+from mechkit.data.ids import TokenIds, as_ids
 from mechkit.data.tables import find_column, has_column
 from mechkit.messages import MechkitError, notice
 
 MAX_CHARACTERS = 2_000_000  # a tokenizer needs hundreds of bytes for each
 
-Content = str | list[dict[str, Any]]
+Words = str | list[dict[str, Any]]  # a text, or chat messages
+Content = Words | TokenIds
+Answer = str | TokenIds
 
 _FIELD = re.compile(r"\{\{|\}\}|\\n|\{([^{}]+)\}")
 _LITERALS = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell passes \n as two characters
@@ -34,6 +37,32 @@ def row_texts(table: pd.DataFrame, text: str) -> list[Content]:
         return _FIELD.sub(lambda m: cells[m[1]][row] if m[1] else _LITERALS[m[0]], text)
 
     return [_content(fill(row), row, text) for row in range(len(table))]
+
+
+def row_words(table: pd.DataFrame, text: str) -> list[Words]:
+    """As `row_texts`, for work that needs the words."""
+    contents: list[Any] = row_texts(table, text)
+    if any(isinstance(content, TokenIds) for content in contents):
+        raise MechkitError(f'"{text}" holds token ids, and words are needed here. Decode them.')
+    return contents
+
+
+def cell_answers(table: pd.DataFrame, name: str) -> list[list[Answer]]:
+    """Each row's answers in a column: one text, one list of token ids, or a list of such."""
+    column = find_column(table, name)
+    if not any(isinstance(cell, _NESTED) or as_ids(cell) for cell in table[column]):
+        return [[text] for text in cell_texts(table, column)]
+    found: list[list[Answer]] = []
+    for row, cell in enumerate(table[column]):
+        several = isinstance(cell, list | tuple | np.ndarray) and not as_ids(cell)
+        parts = [as_ids(part) or part for part in (cell if several else [cell])]
+        if not parts or not all(isinstance(part, str | TokenIds) and part for part in parts):
+            raise MechkitError(
+                f'Row {row + 1} of "{column}" must be a text, a list of token ids, or a list of '
+                "those."
+            )
+        found.append(parts)
+    return found
 
 
 def cell_texts(table: pd.DataFrame, name: str, *, empty: bool = False) -> list[str]:
@@ -77,8 +106,8 @@ def stack_texts(
 
 def as_text(content: Content) -> str:
     """The words of a prompt, for display and for finding rows of identical text."""
-    if isinstance(content, str):
-        return content
+    if isinstance(content, str | TokenIds):
+        return str(content)
     return "\n".join(f"{message['role']}: {message['content']}" for message in content)
 
 
@@ -105,6 +134,8 @@ def _check_length(characters: int, row: int, column: str) -> None:
 def _content(cell: Any, row: int, column: str) -> Content:
     if isinstance(cell, str):
         _check_length(len(cell), row, column)
+    elif ids := as_ids(cell):
+        return ids
     if isinstance(cell, str) and _MESSAGES.match(cell):
         try:
             cell = json.loads(cell)
@@ -118,8 +149,8 @@ def _content(cell: Any, row: int, column: str) -> Content:
             _check_length(sum(len(message["content"]) for message in cell), row, column)
             return [{**message, "role": message["role"].strip().lower()} for message in cell]
         raise MechkitError(
-            f'Row {row + 1} of "{column}" must be text, or a list of messages that each have '
-            'a "role" and a "content".'
+            f'Row {row + 1} of "{column}" must be text, a list of whole token ids, or a list of '
+            'messages that each have a "role" and a "content".'
         )
     if pd.isna(cell) or cell == "":
         raise _empty(row, column)

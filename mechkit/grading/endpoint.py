@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mechkit.behavior.generations import Generations
-from mechkit.data import Content, TableLike, check_repeats, has_column, read_table, row_texts
+from mechkit.data import TableLike, Words, check_repeats, has_column, read_table, row_words
 from mechkit.data.prompts import text_or_file
 from mechkit.grading.chat_client import ChatClient, Refusal
 from mechkit.messages import MechkitError, notice, progress
@@ -92,7 +92,7 @@ class Endpoint:
         settings["extra_body"] = {**extra, **(self.extra_body or {})}
         # One request a repeat, since some servers ignore `n`.
         conversations = [
-            _messages(c, system) for c in row_texts(table, text) for _ in range(repeats)
+            _messages(c, system) for c in row_words(table, text) for _ in range(repeats)
         ]
         requests = [
             {"model": self.model, "messages": messages, "seed": _seed(seed, i), **settings}
@@ -193,7 +193,7 @@ def _on_record(value: Any, key: str = "") -> Any:
     return value
 
 
-def _messages(content: Content, system: str | None) -> list[dict[str, Any]]:
+def _messages(content: Words, system: str | None) -> list[dict[str, Any]]:
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     if system is not None and messages[0]["role"] == "system":
         raise MechkitError("The messages have a system prompt already. Give only one.")

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import (
-    Content,
     TableLike,
+    Words,
     as_text,
     find_column,
     group_column,
@@ -21,7 +21,7 @@ from mechkit.data import (
     has_column,
     labels,
     read_table,
-    row_texts,
+    row_words,
 )
 from mechkit.data.formats import cell_text
 from mechkit.data.prompts import text_or_file
@@ -107,7 +107,7 @@ def grade(
     levels = np.array(joined or [""] * len(table))
     response = find_column(table, response)
     text = text or made.get("text") or ("prompt" if has_column(table, "prompt") else None)
-    asked = [_asked(c) for c in row_texts(table, text)] if text else [""] * len(table)
+    asked = [_asked(c) for c in row_words(table, text)] if text else [""] * len(table)
     if judge and not text:
         raise MechkitError("A judge needs what was asked. Name its column with text.")
     group = group_column(table, group)
@@ -172,7 +172,7 @@ def _check_names(names: list[str], table: pd.DataFrame) -> None:
             )
 
 
-def _asked(content: Content) -> str:
+def _asked(content: Words) -> str:
     """What the user said. System messages are left out: they would tell a judge the condition."""
     if not isinstance(content, str):
         content = [message for message in content if message["role"] not in ("system", "developer")]

@@ -1,33 +1,29 @@
 """The one door to the model. No other package calls a model or sets a hook."""
 
-from mechkit.hooks.edits import (
-    Add,
-    Clamp,
-    Edit,
-    Edits,
-    Erase,
-    ProjectOut,
-    Replace,
-    as_edits,
-    bind,
-    check_edits,
-    edit_positions,
-)
-from mechkit.hooks.loading import load
+from mechkit.hooks.binding import Edits, as_edits, bind, check_edits, edit_positions
+from mechkit.hooks.edits import Add, Clamp, DirectedEdit, Edit, Erase, ProjectOut, Replace
+from mechkit.hooks.loading import load, load_tokenizer
 from mechkit.hooks.model import HookedModel
+from mechkit.hooks.site_edits import Apply, Scale, SiteEdit, Zero
 
 __all__ = [
     "Add",
+    "Apply",
     "Clamp",
+    "DirectedEdit",
     "Edit",
     "Edits",
     "Erase",
     "HookedModel",
     "ProjectOut",
     "Replace",
+    "Scale",
+    "SiteEdit",
+    "Zero",
     "as_edits",
     "bind",
     "check_edits",
     "edit_positions",
     "load",
+    "load_tokenizer",
 ]

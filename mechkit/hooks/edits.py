@@ -1,8 +1,9 @@
-"""Edits as users write them. `bind` turns them into the writes of one prompt."""
+"""What all edits share, and those that go along a direction."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,41 +11,96 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mechkit.data import GENERATED, Prompt, parse_positions
+from mechkit.data import GENERATED, parse_positions
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.model import HookedModel
-from mechkit.hooks.request import Change, LowRank, Put, Shift, Write
-from mechkit.hooks.sites import parse_sites
-from mechkit.messages import MechkitError, choose, notice
+from mechkit.hooks.request import Change, Columns, LowRank, Put, Shift
+from mechkit.hooks.sites import Layers, parse_sites
+from mechkit.messages import MechkitError, choose
 from mechkit.results import Direction
-from mechkit.results.models import other_model
+from mechkit.results.text import saved_fields
+
+MOST_LISTED = 2**20  # more than any model has, so that range(10**9) is refused and not listed
+_LISTS = ("at", "site", "layer", "layers", "head", "unit")
 
 
-@dataclass(frozen=True, eq=False)
+Place = tuple[str, int, Columns]  # a site, a layer and a part of the width
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Edit:
-    """A change at a direction's site and layer.
+    """A change to the activations.
 
-    `at` names the prompt's positions, by default the one where the direction was found. `on` is
-    "prompt", "generated" (every token after the prompt, a scored answer's too) or "both".
+    `at` names the prompt's positions. `on` is "prompt", "generated" (every token after the prompt,
+    a scored answer's too) or "both". It is made at each `site` named, in each of `layers`.
     """
 
-    direction: Direction
-    _: KW_ONLY
     at: str | int | Sequence[str | int] | None = None
     on: str = "prompt"
+    site: str | Sequence[str] | None = None
+    layers: Layers | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "direction", placed(self.direction))
         choose(self.on, ("prompt", "generated", "both"), 'value of "on"')
-        if not all(part.isfinite().all() for part in _tensors(self.change(0))):
-            raise MechkitError(
-                f"This {type(self).__name__} holds NaN or infinity. Check its values."
-            )
+        for name, value in saved_fields(self).items():
+            if name in _LISTS and isinstance(value, Iterable) and not isinstance(value, str):
+                # A generator can be read only once, and a range cannot be saved.
+                some = islice(value, MOST_LISTED)
+                object.__setattr__(
+                    self, name, [v.item() if hasattr(v, "item") else v for v in some]
+                )
+        if self.site is not None:
+            parse_sites(self.site)
         if any(name in GENERATED for name in self.positions):
             raise MechkitError(
                 'An edit reaches a response through on="generated". For a direction found there, '
                 'give that, or a position in the prompt such as at="last".'
             )
+
+    @cached_property
+    def positions(self) -> list[str]:
+        """The names of the prompt's positions that are edited."""
+        return [] if self.on == "generated" else parse_positions(self._at)
+
+    @property
+    def _at(self) -> Any:
+        return self.at
+
+    def places(self, model: HookedModel) -> Iterable[Place]:
+        """Everywhere in `model` that the change is made."""
+        raise NotImplementedError
+
+    def apart(self, model: HookedModel) -> list["Edit"]:
+        """The same change as several edits, each at one site and layer."""
+        raise NotImplementedError
+
+    def change(self, row: int) -> Change:
+        """What is done to the activations of a table's `row`."""
+        return self._change
+
+    @property
+    def _change(self) -> Change:
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The edit, for a manifest or a fingerprint."""
+        given = {name: value for name, value in saved_fields(self).items() if value is not None}
+        return {"edit": type(self).__name__, **given, "at": self.positions}
+
+
+@dataclass(frozen=True, eq=False)
+class DirectedEdit(Edit):
+    """A change along a direction: by default, at the site, layer and position of its finding."""
+
+    direction: Direction
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "direction", placed(self.direction))
+        if not all(part.isfinite().all() for part in _tensors(self.change(0))):
+            raise MechkitError(
+                f"This {type(self).__name__} holds NaN or infinity. Check its values."
+            )
+        super().__post_init__()
 
     def _keep_array(self, name: str, shape: str, axes: int) -> None:
         """Hold the field `name`, which may have come as a list or a tensor, as a checked array."""
@@ -60,24 +116,32 @@ class Edit:
             raise MechkitError(f"`{name}` holds NaN or infinity. Check its values.")
         object.__setattr__(self, name, values)
 
-    @cached_property
-    def positions(self) -> list[str]:
-        """The names of the prompt's positions that are edited."""
-        at = self.direction.position if self.at is None else self.at
-        return [] if self.on == "generated" else parse_positions(at)
-
-    def change(self, row: int) -> Change:
-        """What is done to the activations of a table's `row`."""
-        return self._change
-
     @property
-    def _change(self) -> Change:
-        raise NotImplementedError
+    def _at(self) -> Any:
+        return self.direction.position if self.at is None else self.at
+
+    def places(self, model: HookedModel) -> list[Place]:
+        own = self.direction
+        if self.site is None and self.layers is None:
+            # The final norm follows every layer, whichever of them its direction names.
+            return [
+                (own.site, (-1 if own.site == "final_norm" else own.layer) % model.n_layers, None)
+            ]
+        layers = own.layer if self.layers is None else self.layers
+        return [(site, layer, None) for site, layer in model.cells(self.site or own.site, layers)]
+
+    def apart(self, model: HookedModel) -> list[Edit]:
+        if self.site is None and self.layers is None:
+            return [self]
+        moved = (replace(self.direction, site=site, layer=n) for site, n, _ in self.places(model))
+        return [replace(self, direction=own, site=None, layers=None) for own in moved]
 
     def describe(self) -> dict[str, Any]:
-        """The edit, for a manifest or a fingerprint."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = saved_fields(self)
         direction = values.pop("direction")
+        for name in ("site", "layers"):  # caches hold descriptions that lack these
+            if values[name] is None:
+                del values[name]
         arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray | Tensor)}
         content = [
             np.asarray(v, np.float32).tobytes().hex() for v in (direction.vector, *arrays.values())
@@ -92,7 +156,7 @@ class Edit:
 
 
 @dataclass(frozen=True, eq=False)
-class Add(Edit):
+class Add(DirectedEdit):
     """Add `strength` times the direction; if `relative`, that share of the activation's norm."""
 
     strength: float = 1.0
@@ -106,7 +170,7 @@ class Add(Edit):
 
 
 @dataclass(frozen=True, eq=False)
-class Clamp(Edit):
+class Clamp(DirectedEdit):
     """Set the activation's coordinate along the unit direction to `value`."""
 
     value: float
@@ -117,7 +181,7 @@ class Clamp(Edit):
 
 
 @dataclass(frozen=True, eq=False)
-class ProjectOut(Edit):
+class ProjectOut(DirectedEdit):
     """Remove the activation's component along the direction."""
 
     @cached_property
@@ -126,7 +190,7 @@ class ProjectOut(Edit):
 
 
 @dataclass(frozen=True, eq=False)
-class Erase(Edit):
+class Erase(DirectedEdit):
     """LEACE for one concept: x becomes `x - ((x - center) @ read) * direction.vector`."""
 
     read: np.ndarray
@@ -144,7 +208,7 @@ class Erase(Edit):
 
 
 @dataclass(frozen=True, eq=False)
-class Replace(Edit):
+class Replace(DirectedEdit):
     """Overwrite the activation with the direction's vector, or each row's with its of `rows`."""
 
     _: KW_ONLY
@@ -183,87 +247,6 @@ def placed(direction: Direction) -> Direction:
             f"{direction.layer}. Make them agree."
         )
     return direction if site == direction.site else replace(direction, site=site)
-
-
-Edits = Edit | Iterable[Edit] | None
-
-
-def as_edits(edits: Edits, n_rows: int, *, answers: bool = True) -> tuple[Edit, ...]:
-    """What a user gave as `edits=`, checked for a table of `n_rows` prompts.
-
-    Where the prompts have no `answers` to tell apart, the position `decision` is their last.
-    """
-    if edits is None:
-        return ()
-    given = tuple(edits) if isinstance(edits, Iterable) else (edits,)
-    for edit in given:
-        if not isinstance(edit, Edit):
-            raise MechkitError(
-                "edits must be an edit or a list of edits, such as "
-                f"[mk.Add(direction, strength=2)], and holds a {type(edit).__name__}."
-            )
-        if isinstance(edit, Replace) and edit.rows is not None and len(edit.rows) != n_rows:
-            raise MechkitError(
-                f"Replace has {len(edit.rows)} rows for {n_rows} prompts. Give one for each."
-            )
-    if answers or "decision" not in edit_positions(given):
-        return given
-    notice(
-        'With no answers to tell apart, the edit at "decision" falls on the last token of each '
-        'prompt. If the answers began alike, as "(A)" and "(B)" do, end the prompts that way.'
-    )
-    return tuple(
-        replace(edit, at=["last" if at == "decision" else at for at in edit.positions])
-        if "decision" in edit.positions
-        else edit
-        for edit in given
-    )
-
-
-def bind(
-    model: HookedModel, edits: Iterable[Edit], prompt: Prompt, row: int = 0
-) -> tuple[Write, ...]:
-    """The writes that `edits` make in the prompt of a table's `row`, and in what follows it."""
-    writes = []
-    for edit in edits:
-        positions = {position for name in edit.positions for position in prompt.positions(name)}
-        if generated := edit.on != "prompt":
-            end = len(prompt.tokens) + max(
-                (len(answer) - 1 for answer in prompt.answers), default=0
-            )
-            positions.update(range(prompt.positions("last")[0] + 1, end))
-        site = edit.direction.site
-        # The final norm follows every layer, whichever of them its direction names.
-        layer = (-1 if site == "final_norm" else edit.direction.layer) % model.n_layers
-        writes.append(
-            Write(site, layer, tuple(sorted(positions)), edit.change(row), None, generated)
-        )
-    return tuple(writes)
-
-
-def edit_positions(edits: Iterable[Edit]) -> list[str]:
-    """The positions that a prompt must know for these edits to be bound to it."""
-    return list(dict.fromkeys(name for edit in edits for name in edit.positions))
-
-
-def check_edits(model: HookedModel, edits: Sequence[Edit]) -> None:
-    """Refuse an edit whose direction belongs to another model. `as_edits` comes first."""
-    own = model.describe()
-    for direction in dict.fromkeys(edit.direction for edit in edits):
-        theirs = direction.model
-        if other_model(theirs, own):
-            other = "other weights of " if theirs.get("name") == model.name else ""
-            raise MechkitError(
-                f"This direction was found in {other}{theirs.get('name')}, and means nothing "
-                f"certain in another model. Find it again in {model.name}, or to carry it over on "
-                "purpose use dataclasses.replace(direction, model={})."
-            )
-        model.cells(direction.site, direction.layer)
-        if len(direction.vector) != (width := model.site_width(direction.site)):
-            raise MechkitError(
-                f"This direction has width {len(direction.vector)}, and {direction.site} of "
-                f"{model.name} has {width}. Find it again in this model."
-            )
 
 
 def _as_array(values: Any) -> np.ndarray:

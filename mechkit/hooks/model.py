@@ -18,6 +18,7 @@ from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
+from mechkit.hooks.engine.limits import check_context, checked, need_logits
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
 from mechkit.hooks.engine.room import free_memory, is_out_of_memory
@@ -35,6 +36,11 @@ _SHORTCUTS = {
     "packed": "Sharing work between prompts",
     "cached": "Generating with the key-value cache",
 }
+_USER_HOOKS = (
+    "The model has hooks of your own, so each prompt runs alone to suit them. Where answers are "
+    'scored, x[:, -1] may be an answer\'s token. mk.Apply(function, layer=..., at="last") finds '
+    "the prompt's, and keeps the fast path."
+)
 
 
 class HookedModel:
@@ -83,6 +89,7 @@ class HookedModel:
         watch, self._halvings = self._watch, 0
         epoch, build = watch.epoch, watch.build
         watch.look()
+        self.fit_patterns(0)
         if watch.build != build:
             self._passed.clear()
         if watch.epoch != epoch:
@@ -141,6 +148,10 @@ class HookedModel:
         each = width // self._anatomy.heads(site)
         return [range(first, first + each) for first in range(0, width, each)]
 
+    def fit_patterns(self, length: int) -> None:
+        """Give each head of the site "pattern" a column for so many tokens, until the next verb."""
+        self._anatomy.fit_patterns(length)
+
     def cells(self, site: str | Iterable[str], layers: Layers = "all") -> list[tuple[str, int]]:
         """Each (site, layer) that the arguments name. `final_norm` counts as in the last layer."""
         cells = []
@@ -152,13 +163,8 @@ class HookedModel:
 
     def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
         """Refuse, before any work, a prompt that would run past the model's context."""
-        for row, prompt in enumerate(prompts):
-            length = len(prompt.tokens) + max([new_tokens, *(len(a) - 1 for a in prompt.answers)])
-            if self.context and length > self.context:
-                raise MechkitError(
-                    f"Row {row + 1} needs {length:,} tokens, and the context of {self.name} holds "
-                    f"{self.context:,}. Shorten it or leave it out."
-                )
+        longest = check_context(self.name, self.context, prompts, new_tokens)
+        self.fit_patterns(max(longest, self._anatomy.pattern_keys))
 
     def run(self, requests: Iterable[Request], *, remember: bool = False) -> Iterator[Answers]:
         """Answer each request, lazily and in order.
@@ -167,11 +173,13 @@ class HookedModel:
         all share is kept for later calls; with `remember`, so is every unedited token.
         """
         anatomy = self._anatomy
-        checked = map(self._checked, requests)
         fast = self._may("padded")
         # Only prompts that are short enough for a pattern may share a chunk with one.
-        kinds = groupby(checked, lambda r: (self._needs_solitude(r), _has_pattern(r)))
-        for (alone, _), some in kinds:
+        kinds = groupby(
+            map(self._checked, requests),
+            lambda r: (self._needs_solitude(r), r.has_pattern, r.has_whole),
+        )
+        for (alone, *_), some in kinds:
             if alone or not fast:
                 yield from map(self._alone, some)
                 continue
@@ -203,10 +211,11 @@ class HookedModel:
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[tuple[int, ...]]:
         """Each request's response, with its stop token if it reached one."""
-        self._need_logits()
+        need_logits(self._anatomy, self.name)
         lengths = [len(self._checked(r).tokens) + decoding.max_new_tokens for r in requests]
         steady = max(lengths, default=0) <= self._anatomy.steady_length
-        cached = steady and not any(map(_has_pattern, requests)) and self._may("cached")
+        steady &= not any(w.whole and w.generated for r in requests for w in r.writes)
+        cached = steady and not any(r.has_pattern for r in requests) and self._may("cached")
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
             tokens = self._budget().kept_tokens
@@ -230,7 +239,7 @@ class HookedModel:
 
     def lens(self, residuals: Float[Tensor, "row width"]) -> Float[Tensor, "row vocab"]:
         """The logits that the model's own final norm and unembedding give to residuals."""
-        self._need_logits()
+        need_logits(self._anatomy, self.name)
         with self._running():
             anatomy, residuals = self._anatomy, torch.as_tensor(residuals)
             if isinstance(anatomy, Traced) and anatomy.remote:
@@ -283,9 +292,9 @@ class HookedModel:
 
     def _chunk(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
-        share = anatomy.packable and self._may("packed")
+        share = anatomy.packable and not jobs[0].request.has_whole and self._may("packed")
         # An edited pattern may reach past a window, to keys that a packed row's mask hides.
-        share = share and not (_has_pattern(jobs[0].request) and any(anatomy.windows))
+        share = share and not (jobs[0].request.has_pattern and any(anatomy.windows))
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
@@ -335,7 +344,7 @@ class HookedModel:
             return False
         if self._anatomy.has_user_hooks():
             if self._passed.setdefault("hooks", True):
-                notice("The model has hooks of your own, so each prompt runs alone to suit them.")
+                notice(_USER_HOOKS)
             self._passed["hooks"] = False
             return False
         if shortcut not in self._passed:
@@ -346,51 +355,8 @@ class HookedModel:
                 notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {failure}.")
         return self._passed[shortcut]
 
-    def _need_logits(self) -> None:
-        if self._anatomy.unembedding is None or not self.causal:
-            raise MechkitError(
-                f"{self.name} does not predict the next token. Use it for capture and probes."
-            )
-
     def _checked(self, request: Request) -> Request:
-        length = len(request.tokens)
-        if not 0 < length <= (self.context or length):
-            raise MechkitError(f"A prompt of {length:,} tokens does not fit {self.name}'s context.")
-        if max(request.tokens) >= self._anatomy.vocab:
-            raise MechkitError(f"The tokenizer gives ids that {self.name} lacks. Use its own.")
-        layers = [write.layer for write in request.writes]
-        positions = [p for write in request.writes if not write.generated for p in write.positions]
-        for write in request.writes:
-            self.site_width(write.site)
-            if write.site in self._anatomy.read_only:
-                raise MechkitError(
-                    f'TransformerLens shows "{write.site}" of {self.name} only after it is used, '
-                    'and would discard an edit. Capture it, or edit the site "head".'
-                )
-        if _has_pattern(request) and length > (keys := len(self.head_columns("pattern")[0])):
-            raise MechkitError(
-                f'The site "pattern" holds prompts of up to {keys:,} tokens, and one has '
-                f'{length:,}. Shorten it, or use the sites "q" and "k".'
-            )
-        for read in request.reads:
-            positions += read.positions
-            if isinstance(read, Activation):
-                self.site_width(read.site)
-                layers += read.layers
-            else:
-                self._need_logits()
-        for what, values, count in (
-            ("position", positions, length),
-            ("layer", layers, self.n_layers),
-        ):
-            if values and not 0 <= min(values) <= max(values) < count:
-                raise MechkitError(f"A request names a {what} outside 0 to {count - 1}.")
-        return request
-
-
-def _has_pattern(request: Request) -> bool:
-    touched = (*request.writes, *request.reads)
-    return any(getattr(part, "site", None) == "pattern" for part in touched)
+        return checked(self._anatomy, self.name, request)
 
 
 def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:

@@ -1,18 +1,27 @@
 """The one thing a model is ever asked: these tokens, with these writes, read these values.
 
-Everything here is plain data. Positions and layers count from 0 and are never negative.
+Positions and layers count from 0 and are never negative.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 from jaxtyping import Float
 from torch import Tensor
+
+from mechkit.hooks import operations
+
+# Each kind of change names its operation, which is called with the activations and its fields.
+Operation = Callable[..., Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class Shift:
     """Add `value`; if `relative`, add it times the norm of the activation that it meets."""
 
+    operation: ClassVar[Operation] = staticmethod(operations.shift)
     value: Float[Tensor, "*position width"]
     relative: bool = False
 
@@ -21,6 +30,7 @@ class Shift:
 class Put:
     """Overwrite with `value`."""
 
+    operation: ClassVar[Operation] = staticmethod(operations.put)
     value: Float[Tensor, "*position width"]
 
 
@@ -28,29 +38,58 @@ class Put:
 class LowRank:
     """Map x to `x + (x @ read + bias) @ write`: projection, clamping and LEACE all are this."""
 
+    operation: ClassVar[Operation] = staticmethod(operations.low_rank)
     read: Float[Tensor, "width rank"]
     bias: Float[Tensor, "rank"]
     write: Float[Tensor, "rank width"]
 
 
-Change = Shift | Put | LowRank
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Map x to `function(x)`: of any tokens at once or, if `whole`, of one request's in order."""
+
+    operation: ClassVar[Operation] = staticmethod(operations.call)
+    function: Callable[[Tensor], Tensor]
+    whole: bool = False
+
+
+Change = Shift | Put | LowRank | Function
+Columns = range | tuple[int, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Write:
     """A change at one site and layer.
 
-    Requests that hold the same `Write` object share the work that follows it. `columns` narrows
-    the change to a part of the width, such as one head. With `generated`, it also falls on every
-    token that generation appends.
+    Requests whose writes have the same `effect` share the work that follows it. `columns`
+    narrows the change to a part of the width, such as one head. With `generated`, it also falls
+    on every token that generation appends.
     """
 
     site: str
     layer: int
     positions: tuple[int, ...]
     change: Change
-    columns: range | None = None
+    columns: Columns = None
     generated: bool = False
+
+    @property
+    def whole(self) -> bool:
+        """Whether all its positions must be changed in one call, and no others."""
+        return isinstance(self.change, Function) and self.change.whole
+
+    @cached_property
+    def effect(self) -> Hashable:
+        """Equal for two writes that do the same to a token, wherever else they fall."""
+        by_position = isinstance(self.change, Put | Shift) and self.change.value.ndim == 2
+        return self if by_position else (self.site, self.layer, self.change, self.columns)
+
+    @property
+    def index(self) -> slice | list[int]:
+        """Picks its columns from the last axis."""
+        if isinstance(self.columns, range):
+            return slice(self.columns.start, self.columns.stop)
+        return slice(None) if self.columns is None else list(self.columns)
 
 
 @dataclass(frozen=True)
@@ -112,3 +151,11 @@ class Request:
     tokens: tuple[int, ...]
     writes: tuple[Write, ...] = ()
     reads: tuple[Read, ...] = ()
+
+    @property
+    def has_pattern(self) -> bool:
+        return any(getattr(part, "site", None) == "pattern" for part in self.writes + self.reads)
+
+    @property
+    def has_whole(self) -> bool:
+        return any(write.whole for write in self.writes)

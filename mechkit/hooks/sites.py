@@ -20,9 +20,9 @@ SITES = (
     "v",
     "pattern",
 )
-ATTENTION_SITES = ("q", "k", "v", "pattern")  # only the transformer_lens back end reaches these
+ATTENTION_SITES = ("q", "k", "v", "pattern")  # the nnsight back end does not reach these
 HEAD_SITES = ("head", *ATTENTION_SITES)  # their width is one slice after another, a head each
-PATTERN_KEYS = 1024  # the longest prompt whose attention pattern can be read or edited
+PATTERN_KEYS = 1024  # columns for each head of a pattern, unless a prompt is longer
 
 Layers = str | int | Iterable[int]
 
@@ -43,18 +43,20 @@ def parse_sites(site: str | Iterable[str]) -> list[tuple[str, int | None]]:
     return sites
 
 
-def parse_layers(layers: Layers, count: int) -> list[int]:
-    """Turn `all`, `6`, `-1`, `0,4,8`, `4:12:2` or a list into sorted layers of `count`."""
+def parse_layers(layers: Layers, count: int, what: str = "layer") -> list[int]:
+    """Turn `all`, `6`, `-1`, `0,4,8`, `4:12:2` or a list into sorted layers, or `what`s."""
     several = isinstance(layers, Iterable) and not isinstance(layers, str)
     # One at a time, so that range(10**9) ends at the first layer that the model lacks.
     parts = map(str, cast(Iterable[int], layers)) if several else str(layers).split(",")
-    chosen = sorted({layer for part in parts for layer in _expand(part.strip().lower(), count)})
+    chosen = sorted(
+        {layer for part in parts for layer in _expand(part.strip().lower(), count, what)}
+    )
     if not chosen:
-        raise MechkitError(f'"{layers}" selects none of the layers 0 to {count - 1}.')
+        raise MechkitError(f'"{layers}" selects none of the {what}s 0 to {count - 1}.')
     return chosen
 
 
-def _expand(part: str, count: int) -> Iterable[int]:
+def _expand(part: str, count: int, what: str) -> Iterable[int]:
     if part == "all":
         return range(count)
     try:
@@ -66,6 +68,6 @@ def _expand(part: str, count: int) -> Iterable[int]:
         pass
     except (ValueError, TypeError):
         raise MechkitError(
-            f'Cannot read "{part}" as layers. Write all, 6, -1, 0,4,8 or 4:12:2.'
+            f'Cannot read "{part}" as {what}s. Write all, 6, -1, 0,4,8 or 4:12:2.'
         ) from None
-    raise MechkitError(f"There is no layer {part}: this model's layers are 0 to {count - 1}.")
+    raise MechkitError(f"There is no {what} {part}: this model's {what}s are 0 to {count - 1}.")

@@ -42,7 +42,6 @@ def run(
 
     # Opening a saved report imports this file, so whatever needs torch waits until here.
     from mechkit.hooks import load
-    from mechkit.hooks.sites import ATTENTION_SITES, parse_sites
     from mechkit.ladder.climb import climb
     from mechkit.ladder.climb.reporting import make_report
     from mechkit.ladder.climb.steps import open_steps
@@ -55,8 +54,6 @@ def run(
     with Notices() as notices:
         loaded = load_study(path, declared)
         named = isinstance(model, str | Path)
-        if named and any(site in ATTENTION_SITES for site, _ in parse_sites(declared.probe.site)):
-            options["backend"] = backend or "transformer_lens"
         opened: Callable[..., Any] = partial(load, **options)
         hooked = None if named else opened(model, revision=revision)
         plan, second = plan_study(loaded, hooked or str(model), revision)

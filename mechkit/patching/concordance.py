@@ -1,6 +1,6 @@
 """One map is one result: how far it holds under other corruptions and metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -102,6 +102,8 @@ def agreement(
     if set(names) & set(ABLATIONS):
         options["mode"] = options.get("mode") or "noise"
     _check(pairs, names, metric, options)
+    if isinstance(options.get("edits"), Iterator):  # each map reads them
+        options["edits"] = list(options["edits"])
     model = load(model)
     maps: dict[str, PatchMap] = {}
     for name in names:

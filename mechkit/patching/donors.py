@@ -113,7 +113,8 @@ def means(
                 mean.add(prompt)
         return found
     reads = (
-        Request(s, (), (Activation(site, tuple(layers), tuple(range(len(s)))),)) for s in stems
+        Request(s, pair.clean_writes, (Activation(site, tuple(layers), tuple(range(len(s)))),))
+        for s, pair in zip(stems, pairs, strict=True)
     )
     for (by_layer,) in model.run(reads):
         for mean, prompt in zip(found.values(), by_layer, strict=True):

@@ -7,6 +7,7 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
+from mechkit.data.positions import split_offset
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers
 from mechkit.messages import MechkitError, choose
@@ -95,10 +96,7 @@ def make_grid(
 def parse_heads(model: HookedModel, site: str, heads: Layers) -> list[int]:
     if site not in HEAD_SITES:
         raise MechkitError(f'"{site}" has no heads. Use site="head".')
-    try:
-        return parse_layers(heads, len(model.head_columns(site)))
-    except MechkitError as error:
-        raise MechkitError(str(error).replace("layer", "head")) from None
+    return parse_layers(heads, len(model.head_columns(site)), "head")
 
 
 def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Iterable[Cell]) -> list[Cell]:
@@ -117,6 +115,12 @@ def _names(pairs: Sequence[Pair]) -> list[str]:
     return [*(name.removeprefix("span:") for name in pairs[0].clean.marks), "last", "other"]
 
 
+def _named(part: str, names: Sequence[str], what: str) -> str:
+    """One of `names`, or a token some way from its last, as in "S1+1"."""
+    name, offset = (part, 0) if part in names else split_offset(part)
+    return choose(name, names, what) + f"{offset:+d}" * bool(offset)
+
+
 def _parts(at: int | str | Sequence[int | str]) -> Iterable[str]:
     parts = str(at).split(",") if isinstance(at, str | int | Integral) else at
     return (str(part).strip().removeprefix("span:") for part in parts)
@@ -126,7 +130,7 @@ def _spans(pairs: Sequence[Pair], at: Where) -> list[Any]:
     names = _names(pairs)
     if not pairs[0].clean.marks:
         raise MechkitError('by="span" needs spans: name the column that holds the text of each.')
-    chosen = names if at is None else [choose(part, names, "span") for part in _parts(at)]
+    chosen = names if at is None else [_named(part, names, "span") for part in _parts(at)]
     return list(dict.fromkeys(chosen)) or names
 
 
@@ -146,7 +150,7 @@ def _positions(pairs: Sequence[Pair], at: Where) -> list[Any]:
             from_start = "-" not in part and part not in ("all", ":")
             places += [index if from_start else every[index] for index in chosen]
         else:
-            places.append(choose(part, _names(pairs), "position or span"))
+            places.append(_named(part, _names(pairs), "position or span"))
     if not places:
         raise MechkitError("at names no position. Leave it out to patch them all.")
     return list(dict.fromkeys(places))

@@ -1,13 +1,12 @@
 """What is read from a run, and the metrics that follow from it. All come from one pass."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from mechkit.behavior.readouts import Metric, one_number
 from mechkit.data import Prompt
 from mechkit.hooks.request import (
     Distribution,
@@ -19,9 +18,7 @@ from mechkit.hooks.request import (
     Top,
     Write,
 )
-from mechkit.messages import MechkitError
 from mechkit.patching.pairs import Pair
-from mechkit.patching.setup import Metric
 
 Values = dict[str, Tensor]  # each [run, ...]
 
@@ -84,7 +81,7 @@ class Gauge:
         for name, metric in self.metrics.items():
             if callable(metric):
                 own = [metric(log_probs, pair.row) for log_probs in read["distribution"][:, 0]]
-                values[name] = torch.stack([_number(value, name, pair) for value in own])
+                values[name] = torch.stack([one_number(value, name, pair.index) for value in own])
             elif metric == "logit_diff":
                 values[name] = logit_diff
             elif metric == "margin":
@@ -102,14 +99,3 @@ class Gauge:
         if self.top:
             values[TOP] = read["top"][:, 0]
         return values
-
-
-def _number(value: Any, metric: str, pair: Pair) -> Tensor:
-    """What a user's metric returned. A NaN would pass for a cell that the pair does not have."""
-    with suppress(RuntimeError, TypeError, ValueError):
-        if (number := torch.as_tensor(value).float().reshape(())).isfinite():
-            return number
-    raise MechkitError(
-        f'Row {pair.index + 1}: the metric "{metric}" gave {value!r:.60}. '
-        "Let it return one finite number."
-    )

@@ -11,9 +11,12 @@ import pandas as pd
 
 from mechkit.behavior.answers import JoinCheck, check_vocabulary
 from mechkit.data import (
+    Answer,
     Prompt,
     Prompter,
+    TokenIds,
     as_text,
+    cell_answers,
     cell_texts,
     find_column,
     group_column,
@@ -21,7 +24,10 @@ from mechkit.data import (
     has_column,
     row_texts,
 )
-from mechkit.hooks import HookedModel
+from mechkit.data.ids import as_ids
+from mechkit.data.positions import split_offset
+from mechkit.hooks import HookedModel, bind, check_edits, edit_positions
+from mechkit.hooks.request import Write
 from mechkit.messages import MechkitError, notice
 from mechkit.patching.alignment import align
 from mechkit.patching.setup import Setup
@@ -38,9 +44,12 @@ class Pair:
     right: tuple[int, ...]  # the token, or the set of tokens, at the decision
     wrong: tuple[int, ...]
     row: dict[str, Any]
+    # What the user's standing edits write in each of the two prompts.
+    clean_writes: tuple[Write, ...] = ()
+    corrupt_writes: tuple[Write, ...] = ()
 
     def positions(self, where: int | str | None) -> Sequence[int]:
-        """The tokens of an index, a span, "last" or "other"; all of them for None."""
+        """The tokens of an index, a span, "S1+1", "last" or "other"; all for None."""
         length, spans = len(self.clean.stem), self.clean.marks
         if where is None:
             return range(length)
@@ -50,7 +59,10 @@ class Pair:
             return [length - 1]
         if where == "other":
             return [p for p in range(length - 1) if not any(p in span for span in spans.values())]
-        return spans[f"span:{where}"]
+        if f"span:{where}" in spans:
+            return spans[f"span:{where}"]
+        name, offset = split_offset(where)
+        return [p + offset for p in self.positions(name)[-1:] if 0 <= p + offset < length]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +72,7 @@ class Pairs:
     groups: np.ndarray
     partners: list[int] | None  # for each pair, the one that gives its mismatched donors
     framing: dict[str, Any]
+    longest: int  # of any run, in tokens
     join: JoinCheck  # it runs the model, so it waits until every option has been checked
 
 
@@ -71,7 +84,7 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     group = group_column(table, setup.group)
     groups = group_ids(table, group, texts)
     partners = _partners(groups, setup.seed)
-    right, wrong = _answers(table, setup)
+    right, wrong = _answers(table, setup, ids=isinstance(contents[0], TokenIds))
     answers = [a + b for a, b in zip(right, wrong, strict=True)]
     prompter = Prompter(model.tokenizer, **setup.framing)
     spans = [f"span:{name}" for name in setup.span_names]
@@ -107,22 +120,47 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
         notice(f"In {uneven} of {len(pairs)} pairs the prompts differ in length: aligned {rule}.")
     if {"logit_diff", "probability", "token_sets"} & set(setup.metrics):
         _note_long_answers(model, pairs)
+    if setup.edits:
+        check_edits(model, setup.edits)
+        at = edit_positions(setup.edits)
+        marked = prompter.encode_rows(table, contents, answers=answers, at=at)
+        pairs = [_edited(model, setup, *own) for own in zip(pairs, marked, strict=True)]
+    longest = max(len(p.tokens) + max(map(len, p.answers)) - 1 for p in (*cleans, *corrupts))
     join = JoinCheck.of(prompter, contents, answers)
-    return Pairs(table, pairs, groups, partners, prompter.describe(), join)
+    return Pairs(table, pairs, groups, partners, prompter.describe(), longest, join)
 
 
-def _answer_lists(table: pd.DataFrame, name: str, *, sets: bool) -> list[list[str]]:
-    """Each row's answers in one column: a list's members, or with `sets` those of `a|b|c`."""
+def _edited(model: HookedModel, setup: Setup, pair: Pair, clean: Prompt) -> Pair:
+    """A span is found in the clean prompt, and carried to the corrupted one as a patch is."""
+    ends = {name: pair.matched.get(span[-1]) for name, span in clean.marks.items()}
+    if lost := [name for name, end in ends.items() if end is None]:
+        raise MechkitError(
+            f'Row {pair.index + 1}: an edit is at "{lost[0]}", which has no counterpart in the '
+            'corrupted prompt. Use align="spans", or another position.'
+        )
+    marks = {name: range(end, end + 1) for name, end in ends.items() if end is not None}
+    both = clean, replace(pair.corrupt, marks=marks)
+    first, second = (bind(model, setup.edits, prompt, pair.index) for prompt in both)
+    return replace(pair, clean_writes=first, corrupt_writes=second)
+
+
+def _answer_lists(table: pd.DataFrame, name: str, *, sets: bool, ids: bool) -> list[list[Answer]]:
+    """Each row's answers in one column: a list's members, or with `sets` those of `a|b|c`.
+
+    A list of numbers is a set, unless it is marked as token ids or the prompts are `ids`.
+    """
     cells = table[find_column(table, name)]
+    if any(isinstance(cell, TokenIds) or (ids and as_ids(cell)) for cell in cells):
+        return cell_answers(table, name)
     if all(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
         return [list(map(str, cell)) for cell in cells]
-    return [re.split(r" \| |\|", text) if sets else [text] for text in cell_texts(table, name)]
+    return [[*re.split(r" \| |\|", text)] if sets else [text] for text in cell_texts(table, name)]
 
 
-def _answers(table: pd.DataFrame, setup: Setup) -> list[list[list[str]]]:
+def _answers(table: pd.DataFrame, setup: Setup, *, ids: bool) -> list[list[list[Answer]]]:
     """Each row's right answers and its wrong ones, which only some metrics need."""
     optional = setup.wrong == "wrong" and not {"logit_diff", "margin"} & set(setup.metrics)
-    column = partial(_answer_lists, table, sets="token_sets" in setup.metrics)
+    column = partial(_answer_lists, table, sets="token_sets" in setup.metrics, ids=ids)
     absent = optional and not has_column(table, setup.wrong)
     right, wrong = column(setup.answer), [[]] * len(table) if absent else column(setup.wrong)
     if not all(right) or not (absent or all(wrong)):
@@ -136,7 +174,7 @@ def _paired(
     prompter: Prompter,
     table: pd.DataFrame,
     setup: Setup,
-    answers: list[list[str]],
+    answers: list[list[Answer]],
     cleans: list[Prompt],
 ) -> list[Prompt]:
     """The corrupted prompts: another column, or the same item under another condition."""

@@ -10,6 +10,7 @@ import torch
 
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Activation, Distribution, Put, Request, Write
+from mechkit.hooks.site_edits import may_change
 from mechkit.messages import MechkitError
 from mechkit.patching import donors
 from mechkit.patching.alignment import counterparts
@@ -63,6 +64,7 @@ class Patcher:
         advance: Callable[[int], None] = lambda _: None,
     ) -> Raw:
         """Apply each patch to each pair, or to those in `only`."""
+        self.model.fit_patterns(self.pairs.longest)
         self._follow_model()
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
         sites = tuple(sorted({site for site, _ in spots}))
@@ -183,8 +185,8 @@ class Patcher:
         return self._means[spot].at(length)
 
     def _follow_model(self) -> None:
-        """Begin afresh on first use, and whenever the model has changed."""
-        if self.epoch != self.model.epoch:
+        """Begin afresh on first use, and whenever the model or an edit may have changed."""
+        if self.epoch != self.model.epoch or may_change(self.setup.edits):
             if self._bank:
                 self._bank.check(self.model)
             self._trials = {}
@@ -214,8 +216,11 @@ class Patcher:
 
     def _runs(self, pair: Pair) -> list[tuple[Run, dict[int, int]]]:
         """The base run and the donor's, each with where the clean positions lie in it."""
-        clean = Run(pair.clean), {position: position for position in pair.matched}
-        corrupt = Run(pair.corrupt, self._noise[pair.index]), pair.matched
+        clean = (
+            Run(pair.clean, pair.clean_writes),
+            {position: position for position in pair.matched},
+        )
+        corrupt = Run(pair.corrupt, self._noise[pair.index] + pair.corrupt_writes), pair.matched
         return [corrupt, clean] if self.setup.denoises else [clean, corrupt]
 
     def _trial(self, pair: Pair, mismatched: bool) -> Trial:
@@ -232,8 +237,8 @@ class Patcher:
         model = self.model
         trials = [self._trial(self.pairs.pairs[index], mismatched) for index in chunk]
         if "kl" in self.setup.metrics:
-            stems = [trial.pair.clean.stem for trial in trials]
-            asked = [Request(stem, (), (Distribution((len(stem) - 1,)),)) for stem in stems]
+            runs = [(trial.pair.clean.stem, trial.pair.clean_writes) for trial in trials]
+            asked = [Request(*run, (Distribution((len(run[0]) - 1,)),)) for run in runs]
             for trial, (reference,) in zip(trials, model.run(asked, remember=True), strict=True):
                 trial.gauge = replace(trial.gauge, reference=reference)
         everywhere = model.cells(sorted(dict(spots))) if self.setup.ablates else []
@@ -242,8 +247,9 @@ class Patcher:
         for trial in trials:
             pair = trial.pair
             ablated = (Write(*spot, trial.places(0), Put(trial.given[spot])) for spot in everywhere)
-            requests += trial.gauge.requests(pair.clean, ())
-            requests += trial.gauge.requests(pair.corrupt, (*self._noise[pair.index], *ablated))
+            requests += trial.gauge.requests(pair.clean, pair.clean_writes)
+            writes = (*self._noise[pair.index], *pair.corrupt_writes, *ablated)
+            requests += trial.gauge.requests(pair.corrupt, writes)
         answered = self.fetch(trials, spots, requests)
         for trial in trials:
             trial.baselines = trial.gauge.take(answered, 2)

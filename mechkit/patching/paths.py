@@ -44,6 +44,11 @@ class Paths:
             raise MechkitError(f"A path starts in one layer, at one of: {', '.join(_OUTPUT)}.")
         if "margin" in setup.metrics and not self.receivers:
             raise MechkitError('A path ends at one position. Use "logit_diff" for "margin".')
+        if any(own.startswith("resid") for e in setup.edits for own, _, _ in e.places(model)):
+            raise MechkitError(
+                "A path carries a change past the residual, and so past any edit of it. Edit heads "
+                'or MLPs, or use method="exact".'
+            )
         model.site_width(_OUTPUT[site])
 
     def __call__(self, patcher: Patcher, trials: list[Trial], patches: Patches) -> list[Values]:

@@ -1,20 +1,19 @@
 """The options that every patching verb shares, checked before any model runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypedDict
 
+from mechkit.behavior.readouts import Metric, named_metrics
 from mechkit.cache import Activations
 from mechkit.data import Framing
+from mechkit.hooks import Edit, Edits
 from mechkit.messages import MechkitError, check_seed, choose
 
 CORRUPTIONS = ("pair", "resample", "mean", "zero", "noise")
 ABLATIONS = ("mean", "zero")
 METRICS = ("logit_diff", "margin", "probability", "kl", "token_sets")
-
-# A user's metric takes the next token's log-probabilities, [vocab], and the pair's row.
-Metric = str | Callable[[Any, Mapping[str, Any]], Any]
 
 
 class _Experiment(TypedDict, total=False):
@@ -30,6 +29,7 @@ class _Experiment(TypedDict, total=False):
     mode: str | None
     noise: float
     donors: Activations | str | Path | None
+    edits: Edits
     seed: int
 
 
@@ -55,6 +55,7 @@ class Setup:
     metric: Metric | Sequence[Metric] = "logit_diff"
     noise: float = 3.0  # in standard deviations of the corrupted span's embeddings
     donors: Activations | str | Path | None = None  # captured at="all": donors, or the mean's rows
+    edits: Sequence[Edit] = ()  # in force in every run: clean, corrupted and patched
     seed: int = 0
     framing: Mapping[str, Any] = field(default_factory=dict)
 
@@ -79,6 +80,8 @@ class Setup:
             raise MechkitError("This needs spans: name the column that holds each span's text.")
         if taken := {"last", "other", "all"} & set(self.span_names):
             raise MechkitError(f'"{taken.pop()}" names positions of its own. Rename that column.')
+        if self.edits and self.donors is not None:
+            raise MechkitError("Stored donors were made without these edits. Leave out donors.")
         check_seed(self.seed)
         if not self.metrics:
             raise MechkitError('No metric was given. Name one, such as "logit_diff".')
@@ -99,19 +102,16 @@ class Setup:
     @property
     def metrics(self) -> dict[str, Metric]:
         """Each metric under its name; a user's function goes by its own."""
-        given = self.metric.split(",") if isinstance(self.metric, str) else self.metric
-        named: dict[str, Metric] = {}
-        for metric in [given] if callable(given) else given:
-            if isinstance(metric, str):
-                named[choose(metric.strip(), METRICS, "metric")] = metric.strip()
-                continue
-            name = getattr(metric, "__name__", "custom").strip("<>")
-            named[f"{name}_{len(named)}" if name in (*named, *METRICS) else name] = metric
-        return named
+        return named_metrics(self.metric, METRICS)
 
     def describe(self) -> dict[str, Any]:
         """The setup, for a manifest."""
         donors = self.donors.manifest if isinstance(self.donors, Activations) else self.donors
         mode = "denoise" if self.denoises else "noise"
-        described = {"metric": list(self.metrics), "spans": self.span_names, "donors": donors}
+        described: dict[str, Any] = {
+            "metric": list(self.metrics),
+            "spans": self.span_names,
+            "donors": donors,
+        }
+        described["edits"] = [edit.describe() for edit in self.edits]
         return {**vars(self), **described, "mode": mode}

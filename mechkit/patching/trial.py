@@ -20,14 +20,14 @@ class Cell:
 
     site: str
     layer: int
-    position: int | str | None = None  # an index in the clean prompt, a span, "last" or "other"
+    position: int | str | None = None  # an index in the clean prompt, "S1", "S1+1", "last", "other"
     head: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     prompt: Prompt
-    writes: tuple[Write, ...] = ()  # the noise of causal tracing
+    writes: tuple[Write, ...] = ()  # the noise of causal tracing, and the user's standing edits
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Trial:
         shared = 0
         if self.donor:
             runs = (self.base, self.donor)
-            noised = [min(write.positions) for run in runs for write in run.writes]
+            noised = [p for run in runs for write in run.writes for p in write.positions[:1]]
             shared = min([len(shared_start([run.prompt.stem for run in runs])), *noised])
         live = [p for p, (base, donor) in self.links.items() if base != donor or base >= shared]
         return {position: index for index, position in enumerate(live)}

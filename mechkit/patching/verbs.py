@@ -10,7 +10,7 @@ import numpy as np
 
 from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
-from mechkit.hooks import HookedModel, load
+from mechkit.hooks import HookedModel, as_edits, load
 from mechkit.hooks.engine.room import free_memory
 from mechkit.hooks.request import Put, Write
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
@@ -110,7 +110,7 @@ def patch(
             patcher, patches, largest[:control], method=run, mismatched=True
         )
     settings |= {"layers": layers, "heads": heads, "corruption": corruption, "metric": metric}
-    options["spans"] = setup.spans
+    options["spans"], options["edits"] = setup.spans, setup.edits
     longest = max((pair.clean.stem for pair in made.pairs), key=len)
     return tabulated(
         manifest=manifest,
@@ -154,10 +154,12 @@ def patch_cells(
 def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **options: Any) -> Patcher:
     if built_in := isinstance(pairs, str) and pairs == "ioi":
         options["spans"] = options.get("spans") or IOI_SPANS
+    edits = options.pop("edits", None)
     setup = Setup.of(**options)
     if by_spans and setup.span_names:
         setup = replace(setup, align="spans")
     table = read_table(ioi(seed=setup.seed) if built_in else pairs)
+    setup = replace(setup, edits=as_edits(edits, len(table)))
     model = load(model)
     return Patcher(model, build_pairs(model, table, setup), setup)
 

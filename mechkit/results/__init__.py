@@ -2,10 +2,12 @@
 
 from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
 from mechkit.results.direction import Direction
+from mechkit.results.export import chart_png
+from mechkit.results.files import replace_file
 from mechkit.results.folder import check_destination
 from mechkit.results.manifest import new_manifest
 from mechkit.results.result import Result
-from mechkit.results.text import text_table
+from mechkit.results.text import csv_bytes, plain, text_table
 
 __all__ = [
     "Axis",
@@ -18,7 +20,11 @@ __all__ = [
     "Result",
     "Scatter",
     "Series",
+    "chart_png",
     "check_destination",
+    "csv_bytes",
     "new_manifest",
+    "plain",
+    "replace_file",
     "text_table",
 ]

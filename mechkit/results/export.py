@@ -119,3 +119,10 @@ def _reword(chart: Chart, wording: Wording) -> Chart:
         chart.title if wording.title is None else wording.title,
         chart.caption if wording.caption is None else wording.caption,
     )
+
+
+def chart_png(chart: Chart) -> bytes:
+    """A chart that belongs to no result, as an image."""
+    from mechkit.figures.paper import print_chart
+
+    return print_chart(chart, "png", Size())

@@ -48,9 +48,9 @@ def html_table(frame: pd.DataFrame, *, rows: int = 20) -> str:
 
 
 def saved_fields(instance: Any) -> dict[str, Any]:
-    """A dataclass's fields, without its live state."""
-    names = [f.name for f in dataclasses.fields(instance) if f.init and f.name[0] != "_"]
-    return {name: getattr(instance, name) for name in names}
+    """A dataclass's fields, without its live state: the private ones, and those marked unsaved."""
+    kept = (f for f in dataclasses.fields(instance) if f.init and f.metadata.get("saved", True))
+    return {f.name: getattr(instance, f.name) for f in kept if f.name[0] != "_"}
 
 
 def plain(value: Any) -> Any:

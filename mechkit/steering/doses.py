@@ -1,9 +1,13 @@
 """More and less of an edit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from mechkit.hooks import Add, Edit, Erase, Replace
+from torch import Tensor
+
+from mechkit.hooks import Add, Clamp, Edit, Erase, ProjectOut, Replace, SiteEdit
 
 
 def has_dose(edits: Sequence[Edit]) -> bool:
@@ -19,12 +23,20 @@ def dosed(edits: Sequence[Edit], dose: float) -> tuple[Edit, ...]:
             scaled.append(replace(edit, strength=dose * edit.strength))
         elif isinstance(edit, Erase):
             scaled.append(replace(edit, read=dose * edit.read))
+        elif isinstance(edit, SiteEdit):
+            function: Any = edit.change(0)
+            scaled.append(edit.applying(partial(_part_way, function.function, dose)))
     return tuple(scaled)
+
+
+def _part_way(function: Callable[[Tensor], Tensor], dose: float, x: Tensor) -> Tensor:
+    return x + dose * (function(x) - x)
 
 
 def scalable(edit: Edit) -> Edit:
     """A clamp or a projection as an `Erase`, in which how far and which way are separate."""
-    if isinstance(edit, Add | Erase | Replace):
+    if not isinstance(edit, Clamp | ProjectOut):
         return edit
     unit, value = edit.direction.unit, getattr(edit, "value", 0.0)
-    return Erase(edit.direction.with_vector(unit), unit, value * unit, at=edit.at, on=edit.on)
+    place = {name: getattr(edit, name) for name in ("at", "on", "site", "layers")}
+    return Erase(edit.direction.with_vector(unit), unit, value * unit, **place)

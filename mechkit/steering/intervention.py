@@ -9,8 +9,8 @@ from itertools import islice, product
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Confusion, Items, Measured, Scores, measure
-from mechkit.behavior.measuring import margins_only
+from mechkit.behavior import Confusion, Items, Scores
+from mechkit.behavior.readouts import Readouts
 from mechkit.hooks import HookedModel
 from mechkit.messages import MechkitError
 from mechkit.results import new_manifest
@@ -22,6 +22,7 @@ from mechkit.steering.offsets import answer_signs, fit_offsets
 from mechkit.steering.outcome import Candidate, Outcome
 from mechkit.steering.placebos import Edits, mismatched, shams
 from mechkit.steering.search import Marks, Race, race, runs_of
+from mechkit.steering.yardstick import Yardstick
 
 MOST_PLACEBOS = 10_000
 OTHER_DOSES = (-1.0, 0.5, 2.0)
@@ -39,6 +40,7 @@ def intervene(
     placebos: int | Sequence[Sequence[Edits]] = PLACEBOS,
     doses: Sequence[float] = OTHER_DOSES,
     rule: str = "mean",
+    metric: Readouts | None = None,
     level: float = LEVEL,
     seed: int = 0,
 ) -> Outcome:
@@ -57,9 +59,10 @@ def intervene(
         raise MechkitError("Choosing needs candidates, and tune rows to choose on. Give both.")
     _announce(runs_needed(len(pool) * searched, tune, count), len(pool), count)
 
+    yardstick = Yardstick(model, rule, metric or Readouts())
+
     def trial(rows: np.ndarray, sets: Sequence[Edits]) -> Marks:
-        measured = measure(model, items.subset(rows), sets)
-        return Marks(measured.margin(rule), measured.top1)
+        return yardstick.marks(items.subset(rows), sets)
 
     real = [tuple(own.edits) for own in pool]
     chosen: Candidate | None = pool[0]
@@ -80,21 +83,17 @@ def intervene(
     test, edits = items.subset(~tune), tuple(chosen.edits) if chosen else ()
     doses = doses if has_dose(edits) else ()
     banded = [i for i, own in enumerate(rivals) if not own or has_dose(own)][:PLACEBOS_AT_EACH_DOSE]
-    measured = measure(model, test, [(), edits, *(dosed(edits, dose) for dose in doses)])
-    marks = Marks(measured.margin(rule), measured.top1)
+    sets = [(), edits, *(dosed(edits, dose) for dose in doses)]
+    marks, scores = yardstick.scored(test, sets, 2, {}, seed)
     before, after = marks.margin[:2]
     more = [dosed(rivals[index], dose) for dose, index in product(doses, banded)]
-    nulls = margins_only(model, test, [*rivals, *more], rule) if chosen else marks.margin[:0]
+    nulls = yardstick.values(test, [*rivals, *more]) if chosen else marks.margin[:0]
 
     evidence = offset = None
-    signs = answer_signs([prompt.answers for prompt in items.prompts], items.groups)
-    if chosen and signs.size:
+    answers = [prompt.answers for prompt in items.prompts]
+    if chosen and items.wrongs and (signs := answer_signs(answers, items.groups)).size:
         # With no tune rows the offsets are fitted where they are scored, which only favours them.
-        fitted = (
-            margins_only(model, items.subset(tune), [(), edits], rule)
-            if tune.any()
-            else marks.margin
-        )
+        fitted = yardstick.values(items.subset(tune), [(), edits]) if tune.any() else marks.margin
         offsets = fit_offsets(fitted[0], fitted[1], signs[tune if tune.any() else ~tune])
         offset = offsets @ signs[~tune].T
     if chosen:
@@ -106,7 +105,8 @@ def intervene(
         "steer",
         model=model.describe(),
         **items.settings,
-        edits=[edit.describe() for edit in edits],
+        edits=[part.describe() for edit in edits for part in edit.apart(model)],
+        **({"metric": metric.names[0]} if metric else {}),
         tune_rows=int(tune.sum()),
         judged_groups=len(set(test.groups)),
         placebos=count,
@@ -118,13 +118,13 @@ def intervene(
     )
     on_side = {side: test.sign == way for side, way in zip(test.sides, (1, -1), strict=False)}
     return Outcome(
-        table=_rows(test, measured, rule),
+        table=_rows(test, marks, scores, yardstick.metric.names),
         manifest=manifest,
         chosen=chosen,
         evidence=evidence,
         confusion=Confusion.of(before > 0, after > 0),
         by_side={side: Confusion.of(before[on] > 0, after[on] > 0) for side, on in on_side.items()},
-        metrics=_metrics(*(Scores.of(test, measured[i], manifest, rule, seed) for i in (0, 1))),
+        metrics=_metrics(*scores),
         dose=_dose_response(marks, doses, nulls[[*banded, *range(count, len(nulls))]]),
         candidates=sweep,
     )
@@ -144,6 +144,11 @@ def check_design(items: Items, tune: np.ndarray, placebos: int, *, searched: boo
             f"{placebos} placebos are too few to test against. Use at least {PLACEBOS}, or "
             f"{FEWEST_PLACEBOS} where a setting is chosen among several. To score an edit without "
             "controls, use mk.score(model, items, edits=[...])."
+        )
+    if items.wrongs > 1:
+        raise MechkitError(
+            "An edit is judged on one answer against one wrong one. Name a single wrong answer, or "
+            "score the edit without controls by mk.score(model, items, edits=[...])."
         )
     if placebos > MOST_PLACEBOS:
         raise MechkitError(f"Each placebo runs every test item. Use at most {MOST_PLACEBOS:,}.")
@@ -172,6 +177,7 @@ def _random_pools(
     model: HookedModel, items: Items, pool: list[Edits], tune: np.ndarray, count: int, seed: int
 ) -> list[list[Edits]]:
     rng, fitting = np.random.default_rng(seed), items.subset(tune) if tune.any() else items
+    pool = [tuple(part for edit in edits for part in edit.apart(model)) for edits in pool]
     met = Met(model, fitting.prompts, [edit for edits in pool for edit in edits])
 
     def donors() -> np.ndarray:
@@ -218,10 +224,11 @@ def _dose_response(marks: Marks, others: Sequence[float], placebos: np.ndarray) 
     )
 
 
-def _rows(items: Items, measured: Measured, rule: str) -> pd.DataFrame:
-    margins = measured.margin(rule)[:2]
-    columns = {"row": items.rows, "change": CHANGES[tuple((margins > 0).astype(int))]}
-    for name, values in {"margin": margins, "correct": margins > 0, "top1": measured.top1}.items():
+def _rows(items: Items, marks: Marks, scores: list[Scores], metrics: list[str]) -> pd.DataFrame:
+    correct = marks.margin[:2] > 0
+    columns = {"row": items.rows, "change": CHANGES[tuple(correct.astype(int))]}
+    for name in ["margin", "correct", "top1", *metrics] if items.wrongs else ["correct", *metrics]:
+        values = correct if name == "correct" else [own.table[name].to_numpy() for own in scores]
         columns |= {f"{name}_before": values[0], f"{name}_after": values[1]}
     taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
     return items.table.rename(columns=taken).assign(**columns)

@@ -18,7 +18,7 @@ Place = tuple[str, int, tuple[str, ...]]  # site, layer and the names of positio
 
 @dataclass(frozen=True)
 class Met:
-    """What any of `edits` meets in `prompts`. All is read in one pass, and only if needed."""
+    """What any of `edits`, each at one site and layer, meets in `prompts`. It is read lazily."""
 
     model: HookedModel
     prompts: Sequence[Prompt]
@@ -28,15 +28,19 @@ class Met:
         """`[token, width]`."""
         return self._vectors[self.place(edit)]
 
+    def first_row(self, edit: Edit) -> int:
+        """How many of its vectors are the first prompt's."""
+        return len(_sampled(self.prompts[0], self.place(edit)[2]))
+
     def place(self, edit: Edit) -> Place:
-        ((site, layer),) = self.model.cells(edit.direction.site, edit.direction.layer)
-        return site, layer, tuple(edit.positions or ["decision"])
+        unplaced = "decision" if self.prompts[0].answers else "last"
+        site, layer, _ = next(iter(edit.places(self.model)))
+        return site, layer, tuple(edit.positions or [unplaced])
 
     @cached_property
     def _vectors(self) -> dict[Place, np.ndarray]:
         def read(prompt: Prompt, site: str, layer: int, names: Sequence[str]) -> Activation:
-            at = sorted({position for name in names for position in prompt.positions(name)})
-            return Activation(site, (layer,), tuple(at[:: -len(at) // TOKENS_A_ROW][::-1]))
+            return Activation(site, (layer,), _sampled(prompt, names))
 
         places = list(dict.fromkeys(map(self.place, self.edits)))
         requests = [
@@ -45,6 +49,11 @@ class Met:
         ]
         by_place = zip(places, *read_all(self.model, requests), strict=True)
         return {place: np.concatenate([row[0] for row in rows]) for place, *rows in by_place}
+
+
+def _sampled(prompt: Prompt, names: Sequence[str]) -> tuple[int, ...]:
+    at = sorted({position for name in names for position in prompt.positions(name)})
+    return tuple(at[:: -len(at) // TOKENS_A_ROW][::-1])
 
 
 def read_all(model: HookedModel, requests: list[Request]) -> Iterator[list[np.ndarray]]:

@@ -56,16 +56,21 @@ class Outcome(Result):
 
     @property
     def direction(self) -> Direction | None:
-        """The direction of the first of them."""
-        return self.edits[0].direction if self.chosen else None
+        """The direction of the first of them, if it has one."""
+        return getattr(self.edits[0], "direction", None) if self.chosen else None
 
     @property
     def warnings(self) -> list[str]:
         """What a reader should know, though it decides no check."""
         if self.evidence is None:
             return []
-        top1, found = self.metrics.set_index("metric").loc["top1"], []
-        if top1["after"] < top1["before"]:
+        found = []
+        if (name := self.manifest.get("metric")) and self.table["correct_before"].nunique() == 1:
+            found.append(
+                f'An item is a success where "{name}" is above 0, and unedited they all lie on one '
+                "side of that. If 0 is not where success begins, subtract your threshold."
+            )
+        for top1 in self.metrics.query("metric == 'top1' and after < before").to_dict("records"):
             found.append(
                 f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}: "
                 "the forced choice hides damage."

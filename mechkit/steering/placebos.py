@@ -1,12 +1,16 @@
 """Sham edits: as large as the real ones and in the same places, but pointing nowhere special."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 from scipy.linalg import svd
+from torch import Tensor
 
-from mechkit.hooks import Edit, Replace
+from mechkit.hooks import DirectedEdit, Edit, Replace, SiteEdit
 from mechkit.steering.doses import scalable
 from mechkit.steering.met import Met, Place
 
@@ -51,27 +55,49 @@ class Covariance:
         shaped = plain + (stretch * (self.axes @ plain)) @ self.axes
         return shaped / np.linalg.norm(shaped)
 
+    def turn(self, power: float, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
+        """A random map that keeps each vector's length, and gives it such a direction."""
+        width = self.axes.shape[1]
+        order, signs = rng.permutation(width), torch.tensor(rng.choice([-1.0, 1.0], (2, width)))
+        axes, stretch = self._axes, torch.tensor((1 + self.variances / FLOOR) ** (power / 2) - 1)
+
+        def turned(moves: Tensor) -> Tensor:
+            # Random signs around a Hartley transform: a rotation, with no matrix to hold.
+            waves = torch.fft.fft(moves[:, order] * signs[0].to(moves))
+            plain = (waves.real - waves.imag) * signs[1].to(moves)
+            shaped = plain + (plain @ axes.to(moves).T * stretch.to(moves)) @ axes.to(moves)
+            return torch.nn.functional.normalize(shaped, dim=-1) * moves.norm(dim=-1, keepdim=True)
+
+        return turned
+
+    @cached_property
+    def _axes(self) -> Tensor:
+        return torch.tensor(self.axes, dtype=torch.float32)
+
 
 def shams(
     pool: Sequence[Edits], met: Met, donors: Callable[[], np.ndarray], rng: np.random.Generator
 ) -> Iterator[list[Edits]]:
     """Endless sham versions of `pool`, each with its own random directions.
 
-    Edits that share a direction share its sham. In a patch, row i takes the vector of the row
-    `donors()[i]`.
+    Each edit is at one site and layer. Those that share a direction share its sham. In a patch,
+    row i takes the vector of the row `donors()[i]`.
     """
     covariances: dict[Place, Covariance] = {}
-    shapes: dict[bytes, tuple[Covariance, float]] = {}
+    shapes: dict[Hashable, tuple[Covariance, float]] = {}
     for edit in (edit for edits in pool for edit in edits if not _is_patch(edit)):
         if (place := met.place(edit)) not in covariances:
             covariances[place] = Covariance.of(met[edit])
         if _key(edit) not in shapes:
             own = covariances[place]
-            shapes[_key(edit)] = own, own.power_of(edit.direction.unit)
+            shapes[_key(edit)] = own, own.power_of(_main_direction(edit, met))
     while True:
-        drawn = {key: own.draw(power, rng) for key, (own, power) in shapes.items()}
+        drawn = {
+            key: own.turn(power, rng) if isinstance(key, Edit) else own.draw(power, rng)
+            for key, (own, power) in shapes.items()
+        }
         others = donors()
-        yield [tuple(_sham(edit, drawn, others) for edit in edits) for edits in pool]
+        yield [tuple(_sham(edit, drawn, others, met) for edit in edits) for edits in pool]
 
 
 def mismatched(groups: np.ndarray, halves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -85,18 +111,45 @@ def mismatched(groups: np.ndarray, halves: np.ndarray, rng: np.random.Generator)
     return donors
 
 
-def _sham(edit: Edit, drawn: dict[bytes, np.ndarray], donors: np.ndarray) -> Edit:
-    if isinstance(edit, Replace) and edit.rows is not None:
+def _sham(edit: Any, drawn: dict[Hashable, Any], donors: np.ndarray, met: Met) -> Edit:
+    if _is_patch(edit):
         return replace(edit, rows=edit.rows[np.r_[donors, len(donors) : len(edit.rows)]])
+    if isinstance(edit, SiteEdit):
+        move, turn = _movement(edit, met), drawn[edit]
+        return edit.applying(lambda x: x + turn(move(x)), head=None, unit=None)
     # Projecting out a random direction would remove next to nothing, and be no control.
     unit, edit = drawn[_key(edit)], scalable(edit)
     random = edit.direction.with_vector(unit * edit.direction.norm, method="random")
     return replace(edit, direction=random)
 
 
+def _movement(edit: SiteEdit, met: Met) -> Callable[[Tensor], Tensor]:
+    """How far the edit moves each token, over the site's whole width."""
+    change: Any = edit.change(0)
+    parts = [slice(None) if own is None else list(own) for _, _, own in edit.places(met.model)]
+
+    def move(x: Tensor) -> Tensor:
+        moved = torch.zeros_like(x)
+        for columns in parts:
+            moved[:, columns] = change.function(x[:, columns]) - x[:, columns]
+        return moved
+
+    return move
+
+
+def _main_direction(edit: Any, met: Met) -> np.ndarray:
+    if not isinstance(edit, SiteEdit):
+        return edit.direction.unit
+    x = torch.tensor(met[edit][:MOST_VECTORS], device=met.model.device)
+    if getattr(edit, "whole", False):  # it expects one prompt's tokens
+        x = x[: met.first_row(edit)]
+    with torch.no_grad():
+        return svd(_movement(edit, met)(x).cpu().numpy(), full_matrices=False)[2][0]
+
+
 def _is_patch(edit: Edit) -> bool:
     return isinstance(edit, Replace) and edit.rows is not None
 
 
-def _key(edit: Edit) -> bytes:
-    return edit.direction.vector.tobytes()
+def _key(edit: Edit) -> Hashable:
+    return edit.direction.vector.tobytes() if isinstance(edit, DirectedEdit) else edit

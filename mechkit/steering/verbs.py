@@ -8,6 +8,8 @@ import numpy as np
 
 from mechkit.behavior import Items, prepare
 from mechkit.behavior.measuring import RULES
+from mechkit.behavior.readouts import Metric, Readouts, named_metrics
+from mechkit.behavior.scoring import COLUMNS
 from mechkit.data import (
     Framing,
     TableLike,
@@ -17,7 +19,7 @@ from mechkit.data import (
     parse_positions,
     read_table,
 )
-from mechkit.hooks import Add, HookedModel, bind, check_edits, edit_positions, load
+from mechkit.hooks import Add, Edit, HookedModel, as_edits, bind, check_edits, edit_positions, load
 from mechkit.hooks.sites import Layers
 from mechkit.messages import MechkitError, check_seed, choose
 from mechkit.results import Direction
@@ -25,7 +27,7 @@ from mechkit.stats import split_half
 from mechkit.steering.evidence import PLACEBOS
 from mechkit.steering.intervention import check_design, intervene
 from mechkit.steering.met import Met
-from mechkit.steering.outcome import Outcome
+from mechkit.steering.outcome import Candidate, Outcome
 from mechkit.steering.sweep import EditSettings, answer_directions
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
@@ -34,7 +36,7 @@ DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 def steer(
     model: HookedModel | str,
     items: TableLike,
-    direction: Direction | Sequence[Direction] | None = None,
+    direction: Direction | Edit | Sequence[Direction | Edit | Sequence[Edit]] | None = None,
     *,
     strength: float | str | Sequence[float] | None = None,
     layer: Layers | None = None,
@@ -50,6 +52,7 @@ def steer(
     sides: Sequence[str] | None = None,
     verbalizer: Mapping[str, str] | None = None,
     rule: str = "mean",
+    metric: Metric | None = None,
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Outcome:
@@ -60,7 +63,8 @@ def steer(
     is judged once on the test rows. Items are read as `mk.score` reads them.
 
     Args:
-        direction: One, or several to choose among. By default, answer minus wrong.
+        direction: One, or several to choose among. By default, answer minus wrong. In its place
+            may stand an edit, such as `mk.Apply`, or several; an inner list is made together.
         strength: Multiples of the direction's length or, if `relative`, shares of the
             activation's norm. A list is chosen among, as is the default.
         layer: The layers to try. By default a direction's own, or five across the depth.
@@ -68,41 +72,62 @@ def steer(
         at, on: The tokens to edit, as for `mk.Add`.
         placebos: How many sham edits the real one is ranked against. Where a setting is chosen,
             each is the winner of the same search among random directions, and 19 are allowed.
+        metric: A function as for `mk.score`, in the margin's place: above 0 is a success.
     """
     choose(rule, RULES, "rule")
     check_seed(seed)
-    grid, table = EditSettings.parse(edit, strength, relative), read_table(items)
+    settings, table = EditSettings.parse(edit, strength, relative), read_table(items)
+    if metric is not None and not callable(metric):
+        raise MechkitError("The metric of an edit is a function that is above 0 for a success.")
+    readouts = metric and Readouts(named_metrics(metric, (), COLUMNS))
+    answered = not metric or bool(verbalizer) or answer != "answer" or has_column(table, answer)
     model = load(model)
-    directions = [] if direction is None else _placed(model, direction, layer)
+    ready = _ready(model, direction, len(table), answered)
+    if ready and (strength, layer, edit, relative, at, on) != (
+        None,
+        None,
+        "add",
+        False,
+        None,
+        "prompt",
+    ):
+        raise MechkitError(
+            "An edit says for itself where it falls and how far. Leave out strength, layer, edit, "
+            "relative, at and on."
+        )
+    if direction is None and not answered:
+        raise MechkitError("With no answers to find a direction from, give one or an edit.")
+    directions = [] if ready or direction is None else _placed(model, direction, layer)
     places = [Add(own, at=at, on=on) for own in directions]
-    check_edits(model, places)
+    made = [*places, *(edit for own in ready for edit in own.edits)]
+    check_edits(model, made)
     prepared = prepare(
         model,
         table,
         text=text,
-        answer=answer,
+        answer=answer if answered else None,
         wrong=wrong,
         group=group,
         sides=sides,
         verbalizer=verbalizer,
-        at=edit_positions(places) if at is None else parse_positions(at),
+        at=edit_positions(made) if at is None else parse_positions(at),
         **framing,
     )
-    given = len(places) * len(grid) == 1
-    tune = np.zeros(len(prepared), dtype=bool) if given else tune_rows(prepared, seed)
-    check_design(prepared, tune, placebos, searched=(len(places) or 2) * len(grid) > 1)
-    fitting = prepared if given else prepared.subset(tune)
+    count = len(ready) or len(places) * len(settings)
+    tune = np.zeros(len(prepared), dtype=bool) if count == 1 else tune_rows(prepared, seed)
+    check_design(prepared, tune, placebos, searched=count != 1)
+    fitting = prepared if count == 1 else prepared.subset(tune)
     if direction is None:
         spread = [int(depth * model.n_layers) for depth in DEPTHS]
         cells = model.cells("resid_post", spread if layer is None else layer)
         found = answer_directions(model, fitting, [own for _, own in cells])
-        places = [Add(own, at=at, on=on) for own in found]
-    if not any(bind(model, places, prompt)[0].positions for prompt in prepared.prompts):
+        made += (places := [Add(own, at=at, on=on) for own in found])
+    if not any(w.positions for prompt in prepared.prompts for w in bind(model, made, prompt)):
         raise MechkitError(
             'Answers of one token are scored before anything is generated, so on="generated" '
             'would change nothing. Use "prompt" or "both".'
         )
-    candidates = list(grid.candidates(places, Met(model, fitting.prompts, places)))
+    candidates = ready or list(settings.candidates(places, Met(model, fitting.prompts, places)))
     return intervene(
         model,
         prepared,
@@ -110,18 +135,45 @@ def steer(
         tune=tune,
         placebos=placebos,
         rule=rule,
+        metric=readouts or None,
         seed=seed,
     )
 
 
-def _placed(
-    model: HookedModel, direction: Direction | Sequence[Direction], layer: Layers | None
-) -> list[Direction]:
+def _ready(model: HookedModel, given: Any, rows: int, answered: bool) -> list[Candidate]:
+    """The candidates, if the user gave edits and not directions."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    sets = [own if isinstance(own, list | tuple) else [own] for own in listed]
+    if not any(isinstance(edit, Edit) for own in sets for edit in own):
+        return []
+    sets = [as_edits(own, rows, answers=answered) for own in sets]
+    if any(place[0] == "pattern" for own in sets for edit in own for place in edit.places(model)):
+        raise MechkitError(
+            'An attention pattern has no random direction for a placebo. Edit the site "head".'
+        )
+    numbers = [f"{number}: " * (len(sets) > 1) for number in range(1, len(sets) + 1)]
+    return [
+        Candidate(number + " and ".join(_name(model, edit) for edit in own), own)
+        for number, own in zip(numbers, sets, strict=True)
+    ]
+
+
+def _name(model: HookedModel, edit: Edit) -> str:
+    cells = list(dict.fromkeys(f"{site} {layer}" for site, layer, _ in edit.places(model)))
+    where = cells[0] if len(cells) == 1 else f"{len(cells)} places from {cells[0]}"
+    for part in ("head", "unit"):
+        if (which := getattr(edit, part, None)) is not None:
+            where += f", {part} {which}"
+    tokens = ",".join([*edit.positions, *["generated"] * (edit.on != "prompt")])
+    return f"{getattr(edit, 'label', type(edit).__name__)} at {where}, {tokens}"
+
+
+def _placed(model: HookedModel, direction: Any, layer: Layers | None) -> list[Direction]:
     """Each direction at its own layer, or at each of the layers asked for."""
     directions: list[Any] = [*direction] if isinstance(direction, list | tuple) else [direction]
     if not directions or not all(isinstance(own, Direction) for own in directions):
         raise MechkitError(
-            "Steering needs a Direction, or a list of them: from mk.direction, from a sweep's "
+            "Steering needs a Direction or an edit, or a list: from mk.direction, from a sweep's "
             ".direction(), or from mk.Direction.of(vector, layer=...)."
         )
     if not all(own.norm for own in directions):

@@ -119,5 +119,3 @@ def test_sites_and_layers_are_read_as_people_type_them(model):
             model.cells("head", layers)
     with pytest.raises(mk.MechkitError, match='Did you mean "resid_post"'):
         model.cells("resid_pots")
-    with pytest.raises(mk.MechkitError, match='backend="transformer_lens"'):
-        model.cells("q")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,17 +45,12 @@ class ModelFlags:
     fast: Annotated[bool, Option(help="Take the shortcuts that pass their self-check.")] = True
     remote: Annotated[bool, Option("--remote", help="Run on nnsight's hosted service.")] = False
 
-    def load(self, sites: str | Iterable[str] = "resid_post") -> "HookedModel":
-        """The model, on the back end that `sites` need unless one is named."""
+    def load(self) -> "HookedModel":
         if self.model is None:
             raise MechkitError("Name a model with --model, such as openai-community/gpt2.")
         from mechkit.hooks import load
-        from mechkit.hooks.sites import ATTENTION_SITES, parse_sites
 
-        options = dataclasses.asdict(self)
-        if any(site in ATTENTION_SITES for site, _ in parse_sites(sites)):
-            options["backend"] = self.backend or "transformer_lens"
-        return load(**options)
+        return load(**dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
@@ -72,10 +67,16 @@ class FramingFlags:
     literal: Annotated[
         bool, Option("--literal", help="Keep as text a control token that a row spells out.")
     ] = False
+    ids: Annotated[str, Option(help="Columns that hold token ids, as A,B.")] = ""
 
     def keywords(self) -> "Framing":
-        given: Any = dataclasses.asdict(self)
+        given: Any = {name: value for name, value in vars(self).items() if name != "ids"}
         return given
+
+    def read(self, file: Path | str) -> "DataFrame":
+        from mechkit.data.reading import read_table
+
+        return read_table(file, ids=self.ids)
 
 
 @dataclass(frozen=True)
@@ -84,20 +85,21 @@ class ItemFlags:
 
     text: Text = "prompt"
     answer: Annotated[str, Option(help="The column of right answers.")] = "answer"
-    wrong: Annotated[str, Option(help="The column of wrong answers.")] = "wrong"
+    wrong: Annotated[str, Option(help="The column of wrong answers, or several as A,B.")] = "wrong"
     group: Group = None
     sides: Annotated[str | None, Option(help="The two sides in order, as FIRST,SECOND.")] = None
     rule: Annotated[str, Option(help="mean or sum of a phrase's log-probabilities.")] = "mean"
     seed: Seed = 0
 
-    def read(self, file: Path) -> "DataFrame":
+    def checked(self, table: "DataFrame") -> "DataFrame":
         """The table, with a misspelt column named before any model loads."""
-        from mechkit.data import cell_texts, read_table, row_texts
+        from mechkit.behavior.items import wrong_columns
+        from mechkit.data import find_column, row_texts
 
-        table = read_table(file)
-        row_texts(table, self.text)
-        for column in filter(None, (self.answer, self.wrong, self.group)):
-            cell_texts(table, column)
+        if self.text:
+            row_texts(table, self.text)
+        for column in filter(None, (self.answer, *wrong_columns(table, self.wrong), self.group)):
+            find_column(table, column)
         return table
 
 

@@ -83,7 +83,6 @@ def activations(
         is_ragged,
         labels,
         parse_positions,
-        read_table,
         select_rows,
         stack_texts,
     )
@@ -99,7 +98,7 @@ def activations(
         raise MechkitError(
             f'A probe needs one vector a row, unlike "{flags.at}". Try last or mean.'
         )
-    table = read_table(source)
+    table = framing.read(source)
     rows, _ = stack_texts(table, text or "prompt")
     kept = rows[select_rows(rows, flags.where or ())]
     for column in (flags.label or default_label([rows]), flags.group, flags.within, *columns):
@@ -111,7 +110,6 @@ def activations(
         "layers": flags.layers,
         "at": flags.at or "last",
     }
-    loader = partial(model.load, place["site"])
     return cache.capture(
-        loader, table, text=text or "prompt", **place, **pool, **framing.keywords()
+        partial(model.load), table, text=text or "prompt", **place, **pool, **framing.keywords()
     )

@@ -1,28 +1,42 @@
-"""Where the parts of a transformers model are. All knowledge of architectures lives here.
+"""Where the parts of a transformers model are.
 
 Names only propose a part. What is served as a site has been seen, in a short run, to behave as one.
 """
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial, reduce
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mechkit.hooks.backends import attention as inside
 from mechkit.hooks.backends.checksums import adapter_state, checksums
-from mechkit.hooks.backends.wiring import Point, evaluating, has_user_hooks, without_user_hooks
-from mechkit.hooks.sites import ATTENTION_SITES
+from mechkit.hooks.backends.names import (
+    FINAL_NORM,
+    check_kind,
+    child,
+    context_of,
+    find_blocks,
+    find_embedding,
+    how_to_name,
+    parts_of,
+)
+from mechkit.hooks.backends.pattern import Pattern
+from mechkit.hooks.backends.wiring import (
+    MODEL_ERRORS,
+    Point,
+    evaluating,
+    has_user_hooks,
+    without_user_hooks,
+)
+from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
 from mechkit.messages import MechkitError
-
-_FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
-_ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
-_OUT_PROJECTION = ("o_proj", "c_proj", "out_proj", "dense", "out_lin", "output.dense")
-_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
-_DOWN_PROJECTION = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "lin2", "output.dense")
+from mechkit.results.models import FULL_ROUNDING
 
 # Settings under which attention depends on more than a mask and position ids can say, often only
 # past a length that no short self-check reaches.
@@ -35,7 +49,7 @@ _REFUSALS = {
     "head": "not every block has attention heads and an output projection",
     "neuron": "not every block has one dense MLP",
     "final_norm": "no norm follows its last block",
-    **dict.fromkeys(ATTENTION_SITES, "TransformerLens does not expose it in every block"),
+    **dict.fromkeys(ATTENTION_SITES, "it was not found in the attention of every block"),
 }
 
 
@@ -48,12 +62,10 @@ class Anatomy:
     def __init__(self, network: Any, blocks: str | None = None) -> None:
         self.network = network
         self.config = self.network.config.get_text_config()
-        _check_kind(network)
-        self._path = blocks or _find_blocks(
-            network, getattr(self.config, "num_hidden_layers", None)
-        )
+        check_kind(network)
+        self._path = blocks or find_blocks(network, getattr(self.config, "num_hidden_layers", None))
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
-        self.context = _context(network, self.config)
+        self.context = context_of(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
         self.survey()
 
@@ -62,22 +74,24 @@ class Anatomy:
         listed = child(self.network, [self._path])
         if not isinstance(listed, nn.ModuleList):
             raise MechkitError(
-                f'"{self._path}" is not a list of blocks. {_how_to_name(self.network)}'
+                f'"{self._path}" is not a list of blocks. {how_to_name(self.network)}'
             )
         self.blocks: Sequence[nn.Module] = list(listed)
         self.n_layers = len(self.blocks)
         self.final_norm = child(
-            self.network.get_submodule(self._path.rpartition(".")[0]), _FINAL_NORM
+            self.network.get_submodule(self._path.rpartition(".")[0]), FINAL_NORM
         )
-        self.embedding = _embedding(self.network)
+        self.embedding = find_embedding(self.network)
         self.unembedding: nn.Module | None = self.network.get_output_embeddings()
         self.vocab: int = getattr(self.config, "vocab_size", None) or len(self.embedding.weight)
         self._defaults = {"use_cache": False} if self.accepts("use_cache", "kwargs") else {}
         self.points: dict[str, list[Point]] = {}
         self.widths: dict[str, int] = {}
         self.read_only: set[str] = set()
+        self.pattern_keys = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
         with evaluating(self.network), without_user_hooks(self.network), torch.no_grad():
             self._survey()
+            self._survey_attention()
         self._surveyed = list(self.network.modules())
 
     @property
@@ -130,8 +144,8 @@ class Anatomy:
         """The width of a site, which is refused if the model has none."""
         if site in self.widths:
             return self.widths[site]
-        if site in ATTENTION_SITES and self.backend != "transformer_lens":
-            raise MechkitError(f'The site "{site}" needs the model on backend="transformer_lens".')
+        if site in ATTENTION_SITES and self.backend == "nnsight":
+            raise MechkitError(f'The site "{site}" needs the model on backend="transformers".')
         raise MechkitError(
             f'This model has no site "{site}": {_REFUSALS.get(site, "the name is unknown")}. '
             f"It has {', '.join(self.widths)}."
@@ -144,6 +158,14 @@ class Anatomy:
         grouped = getattr(self.config, "num_key_value_heads", None)
         return grouped or self.n_heads * self.widths["k"] // self.widths["q"]
 
+    def fit_patterns(self, length: int) -> None:
+        keys = max(length, min(self.context or PATTERN_KEYS, PATTERN_KEYS))
+        if keys != self.pattern_keys and "pattern" in self.points:
+            patterns: Any = self.points["pattern"]
+            self.points["pattern"] = [replace(point, columns=keys) for point in patterns]
+            self.widths["pattern"] = self.widths["pattern"] // self.pattern_keys * keys
+        self.pattern_keys = keys
+
     def hand_back(self, hidden: Tensor, *_: Any, **__: Any) -> Any:
         """What a block that does nothing returns."""
         return hidden if self._block_extras is None else (hidden, *[None] * self._block_extras)
@@ -154,7 +176,7 @@ class Anatomy:
 
     def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
         """The costly parts of a block that other positions' keys and values do not depend on."""
-        attention, out, mlp, _ = _parts(self.blocks[layer])
+        attention, out, mlp, _ = parts_of(self.blocks[layer])
         whole = not neurons and "mlp_out" in self.points and not self._mlp_adds_residual
         return [m for m in (child(attention, ["q_proj"]), out, mlp if whole else None) if m]
 
@@ -191,7 +213,7 @@ class Anatomy:
     @cached_property
     def latest_start(self) -> int | None:
         """The first layer that lends its keys to later ones, as in Gemma 4. No run may skip it."""
-        attentions = [_parts(block)[0] for block in self.blocks]
+        attentions = [parts_of(block)[0] for block in self.blocks]
         if not any(getattr(own, "is_kv_shared_layer", False) for own in attentions):
             return None
         lenders = (n for n, own in enumerate(attentions) if getattr(own, "store_full_length_kv", 0))
@@ -221,7 +243,7 @@ class Anatomy:
         self._adopt("final_norm", layers[-1]["final_norm"] * self.n_layers, seen)
         if not {"resid_pre", "resid_post"} <= self.points.keys():
             raise MechkitError(
-                f"The blocks did not each see every token once. {_how_to_name(self.network)}"
+                f"The blocks did not each see every token once. {how_to_name(self.network)}"
             )
         rows = seen[self.points["resid_post"][-1]].unflatten(0, (2, -1))[:, :-1]
         self.causal = not _differs(rows[0], rows[1], self.dtype)
@@ -235,13 +257,48 @@ class Anatomy:
             attention, mlp = map(list, zip(*found, strict=True))
             self._adopt("attn_out", attention, seen)
             self._adopt("mlp_out", mlp, seen)
-            self._mlp_adds_residual = mlp[-1].module is _parts(self.blocks[-1])[3]
+            self._mlp_adds_residual = mlp[-1].module is parts_of(self.blocks[-1])[3]
             if self._reaches(attention[0], mlp[0], seen):
                 self.widths["resid_mid"] = self.widths["resid_pre"]
 
+    def _survey_attention(self) -> None:
+        """Serve q, k and v if their widths fit the heads, and the pattern if it changes nothing."""
+        if "head" not in self.points or not self.n_heads:
+            return
+        attentions: list[Any] = [parts_of(block)[0] for block in self.blocks]
+        size, (head, *_), end = (
+            self.widths["head"] // self.n_heads,
+            self.points["head"],
+            self.points["resid_post"][-1],
+        )
+        layouts = list(
+            zip(*(inside.projections(own, self.n_heads, size) for own in attentions), strict=False)
+        )
+        seen = self._observe([head, end, *(p for layout in layouts for own in layout for p in own)])
+        for layout in layouts:
+            q, k, v = layout[0]
+            if {q, k, v} <= seen.keys() and seen[q].shape == seen[head].shape:
+                fused = q.module is v.module
+                if not fused or inside.holds_values(seen[v], seen[head], size, self.causal):
+                    for site, points in zip("qkv", zip(*layout, strict=True), strict=True):
+                        self._adopt(site, list(points), seen)
+                    break
+        if all(sources := [inside.weights(own) for own in attentions]):
+            patterns = [self._pattern(source) for source in sources if source]
+            try:
+                watched = self._observe([*patterns, end])
+            except MODEL_ERRORS:  # its attention takes more than transformers' interface says
+                return
+            rounding = max(FULL_ROUNDING, 16 * torch.finfo(self.dtype).eps)
+            if (watched[end] - seen[end]).norm() <= rounding * seen[end].norm():
+                self._adopt("pattern", patterns, watched)
+
+    def _pattern(self, source: Point) -> Point:
+        return Pattern(source.module, source=source, columns=self.pattern_keys, causal=self.causal)
+
     def _propose(self, block: nn.Module) -> dict[str, list[Point]]:
         """Where each site of a block may be, in the order in which the model gets there."""
-        attention, out, mlp, down = _parts(block)
+        attention, out, mlp, down = parts_of(block)
         return {
             "resid_pre": [Point(block, "input")],
             "head": [] if out is None else [Point(out, "input")],
@@ -307,81 +364,9 @@ def disturbance(width: int) -> Tensor:
     return torch.linspace(-1, 2, width)
 
 
-def _check_kind(network: Any) -> None:
-    if getattr(network.config, "is_encoder_decoder", False):
-        raise MechkitError(
-            f"{type(network).__name__} has both an encoder and a decoder. Give a model that is "
-            "one or the other, such as transformers' T5EncoderModel."
-        )
-    for name, adapter in getattr(network, "peft_config", {}).items():
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            raise MechkitError(
-                f'The adapter "{name}" adds tokens or waits for some, so positions would be wrong. '
-                "Use an adapter that only changes weights, such as LoRA."
-            )
-
-
-def _embedding(network: Any) -> Any:
-    try:
-        return network.get_input_embeddings()
-    except NotImplementedError:
-        return next(module for module in network.modules() if isinstance(module, nn.Embedding))
-
-
-def _context(network: nn.Module, config: Any) -> int | None:
-    context = getattr(config, "max_position_embeddings", None)
-    table = child(network, ["base_model.embeddings.position_embeddings"])
-    padding = getattr(table, "padding_idx", None)  # RoBERTa counts positions from past this
-    return context - padding - 1 if context and padding is not None else context
-
-
 def _differs(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     return bool((a - b).norm() > max(1e-5, torch.finfo(dtype).eps) * a.norm())
 
 
 def _points(*modules: nn.Module | None) -> list[Point]:
     return [Point(module) for module in modules if module is not None]
-
-
-def _parts(block: nn.Module) -> tuple[nn.Module | None, ...]:
-    """A block's attention, its output projection, the MLP, and its down projection."""
-    attention, mlp = child(block, _ATTENTION), child(block, _MLP)
-    return (
-        attention,
-        child(attention, _OUT_PROJECTION),
-        mlp,
-        child(block if mlp is None else mlp, _DOWN_PROJECTION),
-    )
-
-
-def child(parent: nn.Module | None, paths: Iterable[str]) -> nn.Module | None:
-    """The first module at one of `paths`. Wrappers hand on attributes, so those are followed."""
-    found = (
-        reduce(lambda module, name: getattr(module, name, None), path.split("."), parent)
-        for path in paths
-    )
-    return next((module for module in found if isinstance(module, nn.Module)), None)
-
-
-def _lists(network: nn.Module) -> dict[str, int]:
-    return {n: len(m) for n, m in network.named_modules() if isinstance(m, nn.ModuleList)}
-
-
-def _find_blocks(network: nn.Module, count: int | None) -> str:
-    paths = [
-        path
-        for path, length in _lists(network).items()
-        if length == count and not any(word in path for word in ("vis", "audio"))
-    ]
-    outermost = [p for p in paths if not any(p.startswith(f"{other}.") for other in paths)]
-    if len(outermost) != 1:
-        raise MechkitError(f"Cannot tell which modules are the blocks. {_how_to_name(network)}")
-    return outermost[0]
-
-
-def _how_to_name(network: nn.Module) -> str:
-    lists = [f'"{path}" ({length})' for path, length in _lists(network).items()]
-    return (
-        'Name their nn.ModuleList, as in mk.load(model, blocks="model.layers"). '
-        f"This model's lists: {', '.join(lists[:8]) or 'none'}."
-    )

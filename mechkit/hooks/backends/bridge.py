@@ -13,11 +13,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mechkit.hooks.backends.anatomy import Anatomy, child
+from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import checksums, same_values
-from mechkit.hooks.backends.pattern import Pattern
+from mechkit.hooks.backends.names import child
 from mechkit.hooks.backends.wiring import Point
-from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
+from mechkit.hooks.sites import ATTENTION_SITES
 from mechkit.messages import MechkitError
 
 _INPUTS = {"resid_pre": "hook_in", "head": "attn.o.hook_in", "neuron": "mlp.out.hook_in"}
@@ -78,19 +78,15 @@ class Bridged(Anatomy):
                 proposed[site] = [_Heads(hook)]
         return proposed
 
-    def _survey(self) -> None:
-        super()._survey()
+    def _survey_attention(self) -> None:
         attentions = [child(block, ["attn"]) for block in self.blocks]
         for site in ATTENTION_SITES:
-            hooks = [child(attention, [f"hook_{site}"]) for attention in attentions]
+            hooks: list[Any] = [child(attention, [f"hook_{site}"]) for attention in attentions]
             if None not in hooks:
-                self._try(site, [self._point(site, hook) for hook in hooks], attentions)
-
-    def _point(self, site: str, hook: Any) -> Point:
-        if site != "pattern":
-            return _Heads(hook)
-        columns = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
-        return Pattern(hook, columns=columns, causal=self.causal)
+                points = [
+                    self._pattern(Point(h)) if site == "pattern" else _Heads(h) for h in hooks
+                ]
+                self._try(site, points, attentions)
 
     def _try(self, site: str, points: list[Point], attentions: list[Any]) -> None:
         """Serve the site if its hooks fire, and allow edits only if the model obeys them."""

@@ -33,6 +33,7 @@ class Pattern(Point):
     A site has one width, so the columns past the end of a prompt hold zeros.
     """
 
+    source: Point | None = None  # gives [row, head, query, key]; by default, the module's output
     columns: int = 0
     causal: bool = True
     keys: Keys | None = None  # by default, a row holds one prompt from its start
@@ -49,4 +50,4 @@ class Pattern(Point):
             visible = keys.visible[: len(x)].to(x.device)
             return rearrange(weights, "row query head key -> row head query key") * visible
 
-        return super().watch(as_rows)
+        return self.source.watch(as_rows) if self.source else super().watch(as_rows)

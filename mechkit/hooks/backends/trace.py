@@ -1,7 +1,7 @@
 """The one block of code that nnsight runs, and may send to a server.
 
-A server has torch but not mechkit. So the block calls nothing of ours, is given only tensors and
-plain data, and spells out once more what `taps` does to a tensor.
+A server has torch but not mechkit. So the block names nothing of ours, and is given only tensors,
+plain data and the functions of `operations`, which travel as source.
 """
 
 from typing import Any
@@ -39,15 +39,13 @@ def trace(
                 old = old + residual
             new = old.clone()
             for write in step["writes"]:
-                part = new[write["rows"], write["columns"]].float()
-                value = leaves[write["index"]].to(part)
-                if write["kind"] == "Put":
-                    part = value.expand_as(part)
-                elif write["kind"] == "Shift":
-                    part = part + value * (part.norm(dim=-1)[:, None] if write["relative"] else 1)
-                else:
-                    part = part + (part @ value + write["bias"].to(part)) @ write["write"].to(part)
-                new[write["rows"], write["columns"]] = part.to(new.dtype)
+                rows, columns = torch.tensor(write["rows"]), write["columns"]
+                rows = rows if isinstance(columns, slice) else rows[:, None]
+                part, fields = new[rows, columns].float(), [*write["fields"]]
+                if write["index"] is not None:
+                    fields.insert(0, leaves[write["index"]])
+                fields = [own.to(part) if torch.is_tensor(own) else own for own in fields]
+                new[rows, columns] = write["operation"](part, *fields).to(new.dtype)
             if step["site"] == "resid_pre":
                 residual = new
             if step["rows"] is not None:

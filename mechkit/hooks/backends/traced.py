@@ -5,6 +5,7 @@ takes no shortcuts, and even the survey of its sites goes through a trace.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -12,10 +13,12 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
+from mechkit.hooks import operations
 from mechkit.hooks.backends.anatomy import Anatomy, disturbance
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.trace import Step, trace
 from mechkit.hooks.backends.wiring import Point
+from mechkit.hooks.functions import Checked
 from mechkit.hooks.request import Activation, Put, Request, Shift, Write
 
 Remote = bool | str
@@ -34,6 +37,9 @@ class Traced(Anatomy):
     backend = "nnsight"
 
     def __init__(self, wrapper: Any, blocks: str | None = None, remote: Remote = False) -> None:
+        import nnsight
+
+        nnsight.register(operations)
         self.wrapper, self.remote = wrapper, remote
         self._session = uuid4().hex
         if remote is not True and not getattr(wrapper, "dispatched", True):
@@ -54,6 +60,9 @@ class Traced(Anatomy):
             found["processing"] = f"nnsight edits {digest([self._session, *map(id, edits)])}"
         return found
 
+    def _survey_attention(self) -> None:
+        """A trace reaches only what modules take and give."""
+
     def has_user_hooks(self) -> bool:
         return bool(self.wrapper._edits) or super().has_user_hooks()
 
@@ -70,7 +79,11 @@ class Traced(Anatomy):
                 else [("logits", last)]
             )
         }
-        values = self._trace(torch.tensor([request.tokens]), request.writes, read, positions)
+        end = len(request.tokens)  # a write on generated tokens may reach past a short answer
+        writes = [
+            replace(w, positions=tuple(p for p in w.positions if p < end)) for w in request.writes
+        ]
+        values = self._trace(torch.tensor([request.tokens]), writes, read, positions)
         return positions, values
 
     def lens(self, residuals: Tensor) -> Tensor:
@@ -92,12 +105,12 @@ class Traced(Anatomy):
             step = self._step(site, layer)
             step["rows"] = list(rows) if (site, layer) in read else None
             step["writes"] = [
-                _plain(write, index)
+                _plain(write, index, remote=self.remote)
                 for index, write in enumerate(writes)
                 if (write.site, write.layer) == (site, layer) and write.positions
             ]
             steps.append(step)
-        values = [next(iter(vars(write.change).values())) for write in writes]
+        values = [getattr(write.change, "value", torch.zeros(())) for write in writes]
         found = _Differentiable.apply(self._send, tokens, steps, *values)
         return dict(zip([spot for spot in ordered if spot in read], found, strict=True))
 
@@ -125,7 +138,7 @@ class Traced(Anatomy):
         every = tuple(range(tokens.numel()))
         if disturb:
             values = [disturbance(disturb[1])]
-            write = _plain(Write("", 0, every, Put(values[0])), 0)
+            write = _plain(Write("", 0, every, Put(values[0])), 0, remote=self.remote)
             steps.append({**self._at(disturb[0]), "rows": None, "writes": [write]})
         steps += [{**self._at(point), "rows": list(every)} for point in points]
         found = self._send(tokens, steps, values)
@@ -149,14 +162,20 @@ class _Differentiable(torch.autograd.Function):
             return None, None, None, *context.trace(list(weights))
 
 
-def _plain(write: Write, index: int) -> dict[str, Any]:
-    """A write as plain data. Its first tensor travels apart, as value number `index`."""
-    change, columns = write.change, write.columns
+def _plain(write: Write, index: int, *, remote: Remote) -> dict[str, Any]:
+    """A write as plain data. If it has a value, that travels apart, as value number `index`."""
+    change, fields = write.change, [*vars(write.change).values()]
+    if remote and isinstance(fields[0], Checked):
+        import nnsight
+
+        fields[0] = fields[0].function
+        if not (home := getattr(fields[0], "__module__", None) or "torch").startswith("torch"):
+            nnsight.register(home)  # the server lacks the user's module, so it is sent as source
+    apart = isinstance(change, Put | Shift)
     return {
-        "kind": type(change).__name__,
-        "index": index,
+        "operation": change.operation,
+        "index": index if apart else None,
+        "fields": fields[apart:],
         "rows": list(write.positions),
-        "columns": slice(None) if columns is None else slice(columns.start, columns.stop),
-        **({} if isinstance(change, Put | Shift) else {"bias": change.bias, "write": change.write}),
-        "relative": isinstance(change, Shift) and change.relative,
+        "columns": write.index,
     }

@@ -28,7 +28,9 @@ class Job:
     def trimmed(cls, request: Request, n_layers: int, *, causal: bool) -> "Job":
         reads = request.reads
         depth = max(max(r.layers) + 1 if isinstance(r, Activation) else n_layers for r in reads)
-        length = max(max(r.positions) for r in reads) + 1 if causal else len(request.tokens)
+        length = max(max(r.positions) for r in reads) + 1
+        if not causal or any(write.whole for write in request.writes):
+            length = len(request.tokens)
         writes = tuple(
             w
             for w in request.writes

@@ -19,7 +19,7 @@ from torch import Tensor
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.pattern import Keys, Pattern
 from mechkit.hooks.engine.planner import Job
-from mechkit.hooks.request import Activation, LowRank, Put, Shift, Write
+from mechkit.hooks.request import Activation, Function, Put, Shift, Write
 from mechkit.messages import MechkitError
 
 Flat = Float[Tensor, "token width"]
@@ -48,7 +48,7 @@ class _Targets:
 
 
 class _Writer(_Targets):
-    """Writes that differ only in their places and values; a slot is a row of `_values`."""
+    """Writes that differ only in their places and values; a slot is a row of their values."""
 
     def __init__(self, like: Write) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class _Writer(_Targets):
         self._rows = 0
 
     def add(self, place: int, write: Write, nth: int) -> None:
-        if isinstance(write.change, LowRank):
+        if not isinstance(write.change, Put | Shift):
             return self.pairs.append((place, 0))
         value = write.change.value
         if id(value) not in self._offsets:
@@ -69,27 +69,19 @@ class _Writer(_Targets):
 
     def seal(self, device: torch.device) -> None:
         super().seal(device)
-        change = self.like.change
-        parts = vars(change).values() if isinstance(change, LowRank) else [torch.cat(self._tables)]
-        self._values = [part.to(device, torch.float32) for part in parts]
+        fields = [*vars(self.like.change).values()]
+        fields[:1] = [torch.cat(self._tables)] if self._tables else fields[:1]
+        self._fields = [v.to(device, torch.float32) if torch.is_tensor(v) else v for v in fields]
 
     def apply(self, x: Flat, first: int) -> Flat:
         if not (found := self.within(x, first, self.like.layer)):
             return x
-        (rows, slots), change, span = found, self.like.change, self.like.columns
-        columns = slice(None) if span is None else slice(span.start, span.stop)
-        values = [part.to(x.device) for part in self._values]
+        (rows, slots), columns = found, self.like.index
+        fields = [v.to(x.device) if torch.is_tensor(v) else v for v in self._fields]
+        fields[:1] = [fields[0][slots]] if self._tables else fields[:1]
+        rows = rows if isinstance(columns, slice) else rows[:, None]
         # Half precision leaves enough of a projected-out component for a probe to find.
-        old = x[rows, columns].float()
-        if isinstance(change, Put):
-            new = values[0][slots]
-        elif isinstance(change, Shift):
-            scale = old.norm(dim=-1, keepdim=True) if change.relative else 1.0
-            new = old + scale * values[0][slots]
-        else:
-            read, bias, write = values
-            new = old + (old @ read + bias) @ write
-        x[rows, columns] = new.to(x.dtype)
+        x[rows, columns] = self.like.change.operation(x[rows, columns].float(), *fields).to(x.dtype)
         return x
 
 
@@ -146,7 +138,9 @@ class Taps:
             turns: Counter[tuple[str, int, int]] = Counter()  # writes to one spot keep their order
             for write in job.writes:
                 change = write.change
-                kind = change if isinstance(change, LowRank) else getattr(change, "relative", None)
+                kind: Hashable = (change, index if write.whole else None)
+                if isinstance(change, Put | Shift):
+                    kind = getattr(change, "relative", None)
                 for nth, position in enumerate(write.positions):
                     if position >= len(job.tokens):
                         continue
@@ -193,8 +187,10 @@ class Taps:
         return (site, layer) in self._writers or (site, layer) in self._readers
 
     def places_read(self, layer: int) -> np.ndarray:
-        """Every place that is read somewhere in `layer`, in order."""
+        """Every place that is read, or shown to a function, somewhere in `layer`, in order."""
         lists = [r.places for (_, at), rs in self._readers.items() if at == layer for r, _ in rs]
+        writers = (w for (_, at), ws in self._writers.items() if at == layer for w in ws)
+        lists += [w.places for w in writers if isinstance(w.like.change, Function)]
         return np.unique(np.concatenate(lists))
 
     def visit(self, site: str, layer: int, x: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from math import ceil, sqrt
 from typing import Any
 
 from mechkit.hooks.engine.planner import Job
-from mechkit.hooks.request import Write
 
 # Fetching one key for a row costs about as much as this many queries attending to it.
 GATHER_COST = 32
@@ -118,10 +117,10 @@ class Tree:
         first_layer = job.first_layer if resume else 0
         unedited = self._grow(job.tokens, len(job.tokens) if first_layer else job.first_edit)
         path = unedited[: job.first_edit]
-        writes: dict[int, tuple[Write, ...]] = defaultdict(tuple)
+        writes: dict[int, tuple[Hashable, ...]] = defaultdict(tuple)
         for write in job.writes:
             for position in write.positions:
-                writes[position] += (write,)
+                writes[position] += (write.effect,)
         node = path[-1] if path else self.root
         for position in range(job.first_edit, len(job.tokens)):
             token = job.tokens[position]

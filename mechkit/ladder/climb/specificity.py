@@ -10,7 +10,7 @@ import pandas as pd
 
 from mechkit.behavior import Items, measure
 from mechkit.data import Prompt
-from mechkit.hooks import Edit, HookedModel, bind
+from mechkit.hooks import Edit, HookedModel, Replace, bind
 from mechkit.hooks.request import Activation, Distribution, Divergence, Request
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import donor_of
@@ -96,11 +96,11 @@ def _side_effect(run: StudyRun, name: str, items: Items, edit: Edit) -> SideEffe
 
 def _carried(run: StudyRun, edit: Edit, donors: Sequence[Prompt]) -> Edit:
     """The edit, for other prompts. A patch needs what those prompts hold under its donor."""
-    if not donor_of(edit):
+    if not isinstance(edit, Replace):
         return edit
     site, layers, (at,) = edit.direction.site, (edit.direction.layer,), edit.positions
     answers = run.model.run(
         Request(prompt.stem, reads=(Activation(site, layers, prompt.positions(at)),))
         for prompt in donors
     )
-    return replace(edit, rows=np.array([own[0][0, 0].numpy() for own in answers]))  # type: ignore[call-arg]
+    return replace(edit, rows=np.array([own[0][0, 0].numpy() for own in answers]))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Items, Scores, measure
+from mechkit.behavior import Items, Measured, Scores, measure
 from mechkit.cache import Activations, capture
 from mechkit.data import GENERATED, cell_texts, is_mean, labels
 from mechkit.hooks import HookedModel
@@ -171,7 +171,7 @@ class StudyRun:
 
         def scores(name: str) -> Scores:
             own = slice(due.index(name), None, len(due))
-            measured = replace(joint, **{key: part[own] for key, part in vars(joint).items()})
+            measured = Measured(joint.sums[own], joint.lengths[own], joint.top1[own], joint.wrongs)
             settings = {**steps[name].settings, "rule": rule, "edits": [], "seed": seed}
             manifest = new_manifest("score", model=self.model.describe(), **settings)
             return Scores.of(steps[name], measured, manifest, rule, seed)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from mechkit.data import Content, cell_texts, row_texts
+from mechkit.data import Words, cell_texts, row_words
 from mechkit.ladder.study.items import LoadedStudy
 
 
@@ -13,7 +13,7 @@ def label_swapped(loaded: LoadedStudy, rows: np.ndarray) -> pd.DataFrame:
     """Each of `rows` as a choice between labels: its answer is A, and then it is B."""
     study, table = loaded.study, loaded.answered()[rows]
     columns = (
-        row_texts(table, study.text),
+        row_words(table, study.text),
         *(cell_texts(table, c) for c in (study.answer, study.wrong)),
     )
     swapped = []
@@ -34,7 +34,7 @@ def against_third_outcome(loaded: LoadedStudy) -> list[pd.DataFrame]:
                 "answer": phrases[str(study.third_outcome)],
                 "wrong": phrases[side],
             }
-            for content in row_texts(loaded.unclear, study.text)
+            for content in row_words(loaded.unclear, study.text)
             for side in loaded.sides or ()
         )
         for phrases in (study.verbalizers if len(loaded.unclear) else ())
@@ -46,7 +46,7 @@ def _options(template: str, answers: dict[str, str]) -> str:
     return re.sub(r"\{([AB])\}", lambda label: answers[label[1]].strip(), template)
 
 
-def _followed_by(content: Content, text: str) -> Content:
+def _followed_by(content: Words, text: str) -> Words:
     if isinstance(content, str):
         return content + text
     return [*content[:-1], {**content[-1], "content": content[-1]["content"] + text}]

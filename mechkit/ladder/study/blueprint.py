@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from mechkit.data import Prompt
-from mechkit.hooks import HookedModel
+from mechkit.hooks.engine.limits import check_context
 from mechkit.hooks.loading import load_tokenizer
 from mechkit.messages import MechkitError
 
@@ -60,4 +60,4 @@ class Blueprint:
         return 2 * body.num_parameters(exclude_embeddings=True), 2 * unembedding
 
     def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
-        HookedModel.check_fits(cast(HookedModel, self), prompts, new_tokens)
+        check_context(self.name, self.context, prompts, new_tokens)

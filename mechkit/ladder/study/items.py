@@ -18,7 +18,7 @@ from mechkit.data import (
     labels,
     parse_positions,
     read_table,
-    row_texts,
+    row_words,
     text_or_file,
 )
 from mechkit.grading.grades import grade
@@ -101,7 +101,7 @@ def load_study(path: Path, study: Study) -> LoadedStudy:
 
 def _check_columns(path: Path, study: Study, table: pd.DataFrame) -> None:
     with blame(path, "text"):
-        row_texts(table, study.text)
+        row_words(table, study.text)
     for key in () if study.verbalizers else ("answer", "wrong"):
         with blame(path, key):
             cell_texts(table, getattr(study, key))
@@ -188,7 +188,7 @@ def _try_scorers(loaded: LoadedStudy) -> None:
 def _battery(path: Path, name: str, file: Path) -> pd.DataFrame:
     with blame(path, f"specificity.batteries.{name}"):
         table = read_table(file)
-        row_texts(table, "prompt")
+        row_words(table, "prompt")
         answers = {column: cell_texts(table, column) for column in ("answer", "wrong")}
         more = {name: labels(table, name) for name in ("group", "side") if has_column(table, name)}
         return pd.DataFrame({"prompt": table[find_column(table, "prompt")], **answers, **more})

@@ -8,21 +8,21 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
+from mechkit.behavior.items import answers_of
 from mechkit.data import (
     GENERATED,
     Framing,
     Prompt,
     Prompter,
     as_text,
-    cell_texts,
     group_column,
     group_ids,
     has_column,
     is_ragged,
     parse_positions,
-    read_table,
     stack_texts,
 )
+from mechkit.data.reading import read_table
 from mechkit.figures.text import visible, visible_token
 from mechkit.ladder.notices import Notices
 from mechkit.ladder.rungs.behavior import design_gaps
@@ -69,10 +69,11 @@ def preview_table(
     wrong: str = "wrong",
     group: str | None = None,
     at: str = "last",
+    ids: str = "",
     **framing: Unpack[Framing],
 ) -> str:
     """How a table is read and, given a model, its tokens, positions, size and cost."""
-    table, positions = read_table(path), parse_positions(at)
+    table, positions = read_table(path, ids=ids), parse_positions(at)
     parts = [f"{path}: {len(table):,} rows.\n{text_table(table, rows=3)}"]
     if model is None and not text and not has_column(table, "prompt"):
         return f"{parts[0]}\n\nName the text with --text, and a model with --model, to see tokens."
@@ -85,7 +86,7 @@ def preview_table(
 
     answers = None
     if (answer, wrong) != ("answer", "wrong") or all(has_column(rows, c) for c in (answer, wrong)):
-        answers = list(zip(cell_texts(rows, answer), cell_texts(rows, wrong), strict=True))
+        answers = answers_of(rows, answer, wrong)
     known = Blueprint.of(model, revision)
     prompter = Prompter(known.tokenizer, **framing)
     prompts = prompter.encode_rows(rows, contents, answers=answers, at=positions)

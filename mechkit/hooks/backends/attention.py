@@ -1,0 +1,111 @@
+"""The sites inside attention, on transformers' own modules."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mechkit.hooks.backends.names import child
+from mechkit.hooks.backends.wiring import Point
+
+_SEPARATE = (
+    ("q_proj", "q_lin", "self.query"),
+    ("k_proj", "k_lin", "self.key"),
+    ("v_proj", "v_lin", "self.value"),
+)
+_FUSED = ("c_attn", "qkv_proj", "query_key_value", "Wqkv")
+_DROPOUT = ("attn_dropout", "attention_dropout")
+_KERNEL = "mechkit"
+
+
+@dataclass(frozen=True)
+class Fused(Point):
+    """One of q, k and v, which leave one projection in turn or, if `woven`, head by head."""
+
+    part: int = 0
+    heads: int = 0
+    size: int = 0
+    woven: bool = False
+
+    def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        def narrowed(x: Tensor) -> Tensor:
+            every = torch.arange(x.shape[-1], device=x.device)
+            queries = self.heads * self.size
+            if self.woven:
+                columns = every[every // self.size % 3 == self.part]
+            else:
+                columns = every.tensor_split([queries, (len(every) + queries) // 2])[self.part]
+            new = change(old := x[..., columns])
+            return x if new is old else x.index_copy(-1, columns, new)
+
+        return super().watch(narrowed)
+
+
+def projections(attention: nn.Module, heads: int, size: int) -> list[tuple[Point, ...]]:
+    """The ways in which q, k and v may leave this attention's projections."""
+    if all(separate := [child(attention, names) for names in _SEPARATE]):
+        return [tuple(Point(module) for module in separate if module)]
+    if (fused := child(attention, _FUSED)) is None:
+        return []
+    return [
+        tuple(Fused(fused, part=part, heads=heads, size=size, woven=woven) for part in range(3))
+        for woven in (False, True)
+    ]
+
+
+def holds_values(v: Tensor, heads: Tensor, size: int, causal: bool) -> bool:
+    """A first token attends to itself alone, so what its heads give is its own values."""
+    if not causal or v.shape[-1] % size or heads.shape[-1] % v.shape[-1]:
+        return False
+    repeated = v[0].view(-1, size).repeat_interleave(heads.shape[-1] // v.shape[-1], dim=0)
+    return bool((repeated.flatten() - heads[0]).norm() <= 0.05 * heads[0].norm())
+
+
+@dataclass(frozen=True)
+class Weights(Point):
+    """The weights `[row, head, query, key]` of one layer, which alone leaves its fused kernel."""
+
+    @contextmanager
+    def watch(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_KERNEL, _attend)
+        usual: Any = self.module.config
+        config = copy.copy(usual)
+        config._attn_implementation_internal, config.mechkit_change = _KERNEL, change
+        self.module.config = config
+        try:
+            yield
+        finally:
+            self.module.config = usual
+
+
+def weights(attention: Any) -> Point | None:
+    """Where the weights pass: through transformers' interface or, in older code, a dropout."""
+    inner = child(attention, ["self"]) or attention
+    kernel = getattr(getattr(inner, "config", None), "_attn_implementation", None)
+    if hasattr(sys.modules[type(inner).__module__], "eager_attention_forward"):
+        # Other kernels are given masks in forms of their own.
+        return Weights(inner) if kernel in ("eager", "sdpa") else None
+    return Point(dropout) if (dropout := child(inner, _DROPOUT)) else None
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    """The architecture's own eager attention, with its weights sent through the change."""
+    mask = rest[0] if rest else options.pop("attention_mask", None)
+    if mask is None and getattr(module, "is_causal", True):  # which sdpa is told by a flag
+        shape = (1, 1, q.shape[2], k.shape[2])
+        mask = q.new_ones(shape, dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    if mask is not None and mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output, old = eager(module, q, k, v, mask, *rest[1:], **options)
+    if (new := module.config.mechkit_change(old)) is not old:
+        values = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+        output = (new.to(v.dtype) @ values).transpose(1, 2).contiguous()
+    return output, new

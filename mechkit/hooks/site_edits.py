@@ -1,0 +1,138 @@
+"""Edits that name a site, and need no direction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechkit.hooks.edits import Edit, Place
+from mechkit.hooks.functions import Checked
+from mechkit.hooks.model import HookedModel
+from mechkit.hooks.request import Change, Function
+from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers, parse_sites
+from mechkit.messages import MechkitError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SiteEdit(Edit):
+    """A change at `site`, in `layer` or `layers`, by default of every token of the prompt.
+
+    `head` or `unit` narrows it to some heads, or to some neurons or other columns. Each is written
+    as layers are. The site is by default "head" with the one, "neuron" with the other, and else
+    "resid_post".
+    """
+
+    layer: Layers | None = None
+    head: Layers | None = None
+    unit: Layers | None = None
+
+    def __post_init__(self) -> None:
+        kind = type(self).__name__
+        if self.head is not None and self.unit is not None:
+            raise MechkitError(f"Give {kind} a head or a unit, not both.")
+        if self.layer is not None and self.layers is not None:
+            raise MechkitError(f"Give {kind} layer or layers, not both.")
+        usual = "head" if self.head is not None else "resid_post" if self.unit is None else "neuron"
+        object.__setattr__(self, "site", usual if self.site is None else self.site)
+        object.__setattr__(self, "at", "all" if self.at is None else self.at)
+        super().__post_init__()
+        for site, own in parse_sites(self.site or usual):
+            if self.layer is self.layers is own is None and site != "final_norm":
+                raise MechkitError(f'Say where {kind} goes, with layer=6 or layers="all".')
+            if self.head is not None and site not in HEAD_SITES:
+                raise MechkitError(f'"{site}" has no heads. Use site="head", or leave out head.')
+
+    def places(self, model: HookedModel) -> Iterator[Place]:
+        layers = self.layers if self.layer is None else self.layer
+        for site, layer in model.cells(self.site or (), "all" if layers is None else layers):
+            if self.head is not None:
+                heads = model.head_columns(site)
+                for head in parse_layers(self.head, len(heads), "head"):
+                    yield site, layer, heads[head]
+            elif self.unit is not None:
+                yield site, layer, tuple(parse_layers(self.unit, model.site_width(site), "unit"))
+            else:
+                yield site, layer, None
+
+    def apart(self, model: HookedModel) -> list[Edit]:
+        cells = dict.fromkeys((site, layer) for site, layer, _ in self.places(model))
+        return [replace(self, site=site, layer=layer, layers=None) for site, layer in cells]
+
+    def applying(self, function: Callable[[Tensor], Tensor], **changes: Any) -> "Apply":
+        """Another function, in this edit's places."""
+        names = ("site", "layer", "layers", "head", "unit", "at", "on", "whole")
+        kept: dict[str, Any] = {name: getattr(self, name, False) for name in names}
+        return Apply(function, **kept | changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(SiteEdit):
+    """Multiply the activation by `factor`."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.factor, Real) or not np.isfinite(self.factor):
+            raise MechkitError(f"Scale takes a number first, such as 0.5, not {self.factor!r}.")
+        super().__post_init__()
+
+    @cached_property
+    def _change(self) -> Change:
+        return Function(partial(torch.mul, other=float(self.factor)))
+
+
+@dataclass(frozen=True, eq=False)
+class Zero(SiteEdit):
+    """Set the activation to zero."""
+
+    @cached_property
+    def _change(self) -> Change:
+        return Function(torch.zeros_like)
+
+
+def _not_saved(_: Tensor) -> Tensor:
+    raise MechkitError("A saved result holds no code, so this Apply has none. Make it again.")
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(SiteEdit):
+    """Replace the activation by `function(x)`. Both are float32 tensors `[token, width]`.
+
+    `x` holds tokens of many prompts, so the function must treat each alone. With `whole`, it is
+    one prompt's edited tokens, in order. A cache made under it is used again only if it has a
+    `name`, which is your promise that the same name means the same function.
+    """
+
+    function: Callable[[Tensor], Tensor] = field(default=_not_saved, metadata={"saved": False})
+    _: KW_ONLY
+    whole: bool = False
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise MechkitError("Apply takes a function first, such as lambda x: x.clamp(min=0).")
+        super().__post_init__()
+
+    @property
+    def label(self) -> str:
+        return self.name or getattr(self.function, "__name__", "function").strip("<>")
+
+    @cached_property
+    def _change(self) -> Change:
+        checked = Checked(self.function, f'The function "{self.label}"', tried=self.whole)
+        return Function(checked, self.whole)
+
+    def describe(self) -> dict[str, Any]:
+        # What a function does may change between two calls, so an unnamed one matches nothing.
+        return super().describe() | {"function": self.name or f"{self.label} {uuid4().hex}"}
+
+
+def may_change(edits: Sequence[Edit]) -> bool:
+    """Whether these edits might do something else the next time that they are used."""
+    return any(isinstance(edit, Apply) and edit.name is None for edit in edits)

@@ -1,4 +1,6 @@
-"""Scoring items under 40 directions, beside one forward pass of all items for each direction.
+"""Scoring items under 40 directions, as edits and as the user's own functions.
+
+Each peer makes one forward pass of all items for each direction.
 
 python -m benchmarks.steering [--items 16] [--tokens 24]
 """
@@ -36,6 +38,21 @@ def main() -> None:
         edits = [[mk.Add(Direction.of(vector, layer=middle), at="last")] for vector in vectors]
         return measure(model, prepare(model, rows), edits).sums
 
+    def applied() -> np.ndarray:
+        model, moves = bench.model, torch.from_numpy(vectors).to(options.device)
+        edits = [[mk.Apply(lambda x, v=v: x + v, layer=middle, at="last")] for v in moves]
+        return measure(model, prepare(model, rows), edits).sums
+
+    def with_hooks(vector: np.ndarray) -> np.ndarray:
+        def add(hidden: torch.Tensor, hook: object) -> torch.Tensor:
+            hidden[:, -1] += torch.from_numpy(vector).to(hidden)
+            return hidden
+
+        tokens = torch.tensor([bench.ids(prompt) for prompt in prompts], device=options.device)
+        hooks = [(f"blocks.{middle}.hook_resid_post", add)]
+        logits = bench.bridge.run_with_hooks(tokens, fwd_hooks=hooks)[:, -1]
+        return logits.float().log_softmax(-1)[:, bench.ids(answer + wrong)].cpu().numpy()
+
     def one_pass(vector: np.ndarray) -> np.ndarray:
         def add(_: object, __: object, hidden: torch.Tensor) -> None:
             hidden[:, -1] += torch.from_numpy(vector).to(hidden)
@@ -47,12 +64,22 @@ def main() -> None:
 
     mine = timed(ours, options.repeats + 1)  # the first run holds the self-check
     theirs = timed(lambda: np.stack([one_pass(vector) for vector in vectors]))
-    check_agreement(mine.value, theirs.value, bench.tolerance * abs(theirs.value).max(), "steering")
+    own = timed(applied, options.repeats)
+    with_hooks(vectors[0])  # builds the bridge
+    lens = timed(lambda: np.stack([with_hooks(vector) for vector in vectors]))
+    for other in (mine, own, lens):
+        check_agreement(
+            other.value, theirs.value, bench.tolerance * abs(theirs.value).max(), "steer"
+        )
     each = bench.flops(range(length - 1, length), layers - middle - 1)
     each += 2 * width * bench.network.config.vocab_size
     flops = count * (bench.flops(range(length), layers) + DIRECTIONS * each)
     name = f"{DIRECTIONS} directions on {count} prompts of {length} tokens"
-    Table(options.device).add(name, mine.seconds, {"passes": theirs.seconds}, flops, bench.dtype)
+    table, peers = Table(options.device), {"passes": theirs.seconds, "run_with_hooks": lens.seconds}
+    table.add(name, mine.seconds, peers, flops, bench.dtype)
+    table.add(
+        "The same as functions", own.seconds, peers | {"Add": mine.seconds}, flops, bench.dtype
+    )
 
 
 if __name__ == "__main__":

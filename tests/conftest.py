@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -20,6 +21,19 @@ def pytest_configure(config):
     # Workers that each take every core spend their time waiting for one another.
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real") or "browser" in item.fixturenames:
+            item.add_marker("slow")
+    # A file stays on one worker, so slow ones go first: none is then left for the very end.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow, item.path.name != "test_examples.py"))
+    # Each full collection would walk all of torch and transformers again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

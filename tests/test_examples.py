@@ -1,5 +1,7 @@
 """Every example that a reader might copy is run: docs, recipes and notebooks."""
 
+import ast
+import json
 import re
 import runpy
 from pathlib import Path
@@ -76,12 +78,18 @@ def test_a_recipe_runs_and_shows_something(recipe, reader, capsys):
 
 @pytest.mark.real
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
-def test_a_notebook_runs_and_shows_figures(notebook, tmp_path):
-    import nbclient
-    import nbformat
+def test_a_notebook_runs_and_shows_figures(notebook, reader):
+    """In this process, where the model is loaded. The explorer's test has a real kernel."""
+    from IPython.core.formatters import DisplayFormatter
 
-    ran = nbclient.execute(nbformat.read(notebook, as_version=4), cwd=tmp_path, timeout=600)
-    shown = [out.get("data", {}) for cell in ran.cells for out in cell.get("outputs", [])]
+    cells, namespace, shown = json.loads(notebook.read_text())["cells"], {}, []
+    for source in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
+        code = ast.parse(source)
+        last = code.body.pop() if isinstance(code.body[-1], ast.Expr) else None
+        exec(compile(code, str(notebook), "exec"), namespace)
+        if last:
+            value = eval(compile(ast.Expression(last.value), str(notebook), "eval"), namespace)
+            shown.append(DisplayFormatter().format(value)[0])
     assert any("<img" in data.get("text/html", "") for data in shown)
 
 

@@ -62,7 +62,9 @@ def interrupt_a_callback():
 
 @pytest.mark.parametrize("scope", [as_command, lambda: progress("Scoring", 1)])
 @pytest.mark.parametrize("steps", [0, 1000])
-def test_ctrl_c_in_a_weak_references_callback_stops_the_work(scope, steps):
+def test_ctrl_c_in_a_weak_references_callback_stops_the_work(scope, steps, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     before, taken = sys.unraisablehook, 0
     with pytest.raises(KeyboardInterrupt), scope():
         interrupt_a_callback()

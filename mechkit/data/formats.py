@@ -199,7 +199,7 @@ def _as_row(row: Any, name: str, shapes: str) -> dict[str, Any]:
         return dict(row)
     if isinstance(row, str) or _is_chat(row):
         return {"prompt": row}
-    raise MechkitError(f"{name} is neither a dict, a text nor a list of chat messages. {shapes}")
+    raise MechkitError(f"{name} is neither a dict, a text, chat messages nor token ids. {shapes}")
 
 
 def _is_chat(value: Any) -> bool:

@@ -162,7 +162,8 @@ class Prompter:
     ) -> Prompt:
         """Tokenize one text, and find the positions `at`. `row` holds the text of its spans."""
         names = parse_positions(at) if len(at) else []
-        if not content or any(isinstance(part, TokenIds) for part in (content, *answers)):
+        bare = answers and not content
+        if bare or any(isinstance(part, TokenIds) for part in (content, *answers)):
             return self._encode_apart(content, answers, names, row)
         given, content = content, self._hidden(content)
         messages = self._messages(content)

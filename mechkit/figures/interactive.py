@@ -15,7 +15,7 @@ from mechkit.figures.scales import INK, MISSING, ColourScale, floats
 from mechkit.figures.text import visible_lines
 
 # Sizes in pixels.
-WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER = 960, 300, 13, 16, 6.5
+WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER, TOP = 960, 300, 13, 16, 6.5, 40
 HOVER_LETTERS = 34  # on a line, so that the box fits beside the pointer on a phone
 
 # plotly checks a whole template for each figure, and its own are many times this size.
@@ -71,22 +71,32 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
             _plot(figure, place, panel, colours)
             if (first := panels.index(leaders[panel])) != i:
                 figure.update_yaxes(matches=f"y{first + 1}" if first else "y", **place)
-    caption = textwrap.wrap(chart.caption, int(WIDTH / LETTER) - 20)
-    if caption:
-        figure.add_annotation(
-            text=escape("\n".join(caption)), align="left", showarrow=False, yshift=-below,
-            x=0, xref="paper", xanchor="left", y=0, yref="paper", yanchor="top",
-        )  # fmt: skip
-    top, bottom = 70 if chart.title else 40, below + LINE * len(caption) + 10
-    return figure.update_layout(
-        title={"text": escape(chart.title), "font_size": 16},
+    figure.update_layout(
         width=width,
-        height=inner + top + bottom,
-        margin={"t": top, "b": bottom},
+        height=inner + TOP + below + 10,
+        margin={"t": TOP, "b": below + 10},
         barmode="overlay",  # the bars come already set apart
         legend={"x": 1.15 if colour_scales else 1.02},
         modebar_remove=["sendChartToCloud"],
     )
+    if chart.title or chart.caption:
+        figure.layout = captioned(figure.layout.to_plotly_json(), chart)
+    return figure
+
+
+def captioned(layout: dict[str, Any], chart: Chart) -> dict[str, Any]:
+    """The layout of a chart's bare panels, with room made for its title and caption."""
+    lines, margin = textwrap.wrap(chart.caption, int(WIDTH / LETTER) - 20), layout["margin"]
+    above, under = 30 * bool(chart.title), LINE * len(lines)
+    caption = {"text": escape("\n".join(lines)), "align": "left", "showarrow": False}
+    caption |= {"x": 0, "xref": "paper", "xanchor": "left", "yshift": 10 - margin["b"]}
+    caption |= {"y": 0, "yref": "paper", "yanchor": "top"}
+    return layout | {
+        "title": {"text": escape(chart.title), "font": {"size": 16}},
+        "height": layout["height"] + above + under,
+        "margin": {"t": margin["t"] + above, "b": margin["b"] + under},
+        "annotations": [*layout["annotations"], *[caption] * bool(lines)],
+    }
 
 
 def text_width(panel: Panel) -> float:

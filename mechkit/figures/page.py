@@ -7,7 +7,7 @@ from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
 from mechkit.figures.chart import Chart
-from mechkit.figures.interactive import columns_for, draw, text_width
+from mechkit.figures.interactive import captioned, columns_for, draw, text_width
 from mechkit.figures.sizes import INCH, Size
 from mechkit.figures.text import visible_lines
 
@@ -31,10 +31,11 @@ h1, figcaption {{ max-width: 860px; white-space: pre-wrap; overflow-wrap: anywhe
 def page(chart: Chart, size: Size) -> str:
     """A whole HTML page, with plotly's script inside it. Only a given `size` is fixed."""
     bare = Chart(chart.panels)
+    wide = draw(bare).to_plotly_json()
     figures = {
-        "wide": draw(bare),
+        "wide": wide,
         "narrow": draw(bare, columns=1) if columns_for(bare) > 1 and not size.width else None,
-        "download": draw(chart).layout,
+        "download": captioned(wide["layout"], chart),
         "width": size.width and round(size.width * PIXELS_PER_POINT),
         "height": size.height and round(size.height * PIXELS_PER_POINT),
         "textWidth": max(map(text_width, chart.panels)),

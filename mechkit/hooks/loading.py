@@ -44,8 +44,8 @@ def load(
     Args:
         model: A name, a folder, or a transformers, PEFT, TransformerLens or nnsight model.
         tokenizer: A tokenizer or its name. By default, the model's own.
-        backend: "transformers", "transformer_lens" (which adds the sites q, k, v and pattern) or
-            "nnsight". By default, that of a live model, and otherwise the first.
+        backend: "transformers", "transformer_lens" or "nnsight". By default, that of a live
+            model, and otherwise the first.
         device: By default CUDA, then MPS, then the CPU. "auto" spreads over devices.
         dtype: By default float32 on the CPU, and the checkpoint's own elsewhere.
         fast: Take the shortcuts that pass their self-check. `False` runs each prompt alone.

@@ -96,10 +96,6 @@ class Zero(SiteEdit):
         return Function(torch.zeros_like)
 
 
-def _not_saved(_: Tensor) -> Tensor:
-    raise MechkitError("A saved result holds no code, so this Apply has none. Make it again.")
-
-
 @dataclass(frozen=True, eq=False)
 class Apply(SiteEdit):
     """Replace the activation by `function(x)`. Both are float32 tensors `[token, width]`.
@@ -109,13 +105,13 @@ class Apply(SiteEdit):
     `name`, which is your promise that the same name means the same function.
     """
 
-    function: Callable[[Tensor], Tensor] = field(default=_not_saved, metadata={"saved": False})
+    function: Callable[[Tensor], Tensor] | None = field(default=None, metadata={"saved": False})
     _: KW_ONLY
     whole: bool = False
     name: str | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
+        if self.function is not None and not callable(self.function):
             raise MechkitError("Apply takes a function first, such as lambda x: x.clamp(min=0).")
         super().__post_init__()
 
@@ -125,6 +121,10 @@ class Apply(SiteEdit):
 
     @cached_property
     def _change(self) -> Change:
+        if self.function is None:
+            raise MechkitError(
+                "This Apply has no function. Give it one; a saved result holds no code."
+            )
         checked = Checked(self.function, f'The function "{self.label}"', tried=self.whole)
         return Function(checked, self.whole)
 

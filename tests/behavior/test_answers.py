@@ -69,6 +69,7 @@ def test_one_such_row_among_others_draws_a_notice(counter, caplog):
     assert "Row 3: after" in caplog.text and "answer_sep" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_random_model_has_no_say(any_model, caplog):
     """With no space each answer is one token in place of two, which is 400 times likelier."""
     for n, word in enumerate(CORPUS.split()[:4]):
@@ -82,7 +83,7 @@ def test_a_few_rows_are_tried_once(model, monkeypatch):
     items = prepare(model, YEARS * 10)
     measure(model, items.subset([0]))
     measure(model, items.subset([1]))
-    assert list(map(len, asked)) == [24, 2, 2]
+    assert list(map(len, asked)) == [24, 1, 1]
 
 
 @pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "capture"])

@@ -10,6 +10,7 @@ from mechkit.results import Direction
 PROMPTS = ["The cat sat on the", "When John and Mary went to the shop, John gave", "the dog"]
 
 
+@pytest.mark.slow
 def test_greedy_text_equals_transformers_own(any_model):
     ours = mk.generate(any_model, PROMPTS, max_new_tokens=6)
     for prompt, tokens in zip(PROMPTS, ours.tokens, strict=True):

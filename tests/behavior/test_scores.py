@@ -28,6 +28,7 @@ def log_probs(model, prompt, answer):
 
 
 @pytest.mark.parametrize("rule", ["mean", "sum"])
+@pytest.mark.slow
 def test_margins_equal_a_forward_pass(any_model, rule):
     pool = getattr(np, rule)
     expected = [

@@ -111,6 +111,7 @@ def test_a_reader_keeps_no_handle_open(copied):
     assert str(copied) not in [file.path for file in psutil.Process().open_files()]
 
 
+@pytest.mark.slow
 def test_reading_imports_no_torch():
     code = (
         "import sys, mechkit as mk; print(mk.open(sys.argv[1])); assert 'torch' not in sys.modules"

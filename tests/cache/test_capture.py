@@ -182,6 +182,7 @@ def test_what_cannot_fit_in_memory_is_refused(model, monkeypatch):
         mk.capture(model, ITEMS)
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_the_cache(model, monkeypatch, tmp_path):
     monkeypatch.setattr(plan, "SHARD_ROWS", 512)
     monkeypatch.setattr(plan, "SHARD_BYTES", 2**19)

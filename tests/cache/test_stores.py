@@ -116,6 +116,7 @@ for overwrite in (False, True):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_capture_killed_at_any_write_resumes_and_spares_what_it_overwrites(model, tmp_path):
     prompts = PROMPTS[:3]
     root, cpu = Path(__file__).parents[2], {**os.environ, "CUDA_VISIBLE_DEVICES": ""}

@@ -139,6 +139,7 @@ def test_an_answer_has_the_ids_of_the_joined_text(tokenizer, text, answer, caplo
 
 
 @given(st.text(min_size=1), st.text(min_size=1), st.sampled_from(["", " ", "\n"]))
+@pytest.mark.slow
 def test_a_prompt_and_its_answer_spell_what_was_given(text, answer, sep):
     prompt = Prompter(BYTES, answer_sep=sep, bos=True).encode(text, answers=[answer])
     assert BYTES.decode(prompt.tokens + prompt.answers[0]) == f"<s>{text}{sep}{answer}"

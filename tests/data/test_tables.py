@@ -276,7 +276,7 @@ def test_a_very_long_cell_is_read(read):
         ("t.jsonl", '{"a": 1}\n{"a": }\n', "not valid JSON .*line 2"),
         ("t.jsonl", '{"a": 1, "a": 2}\n', 'key "a" twice'),
         ("t.jsonl", '{"a": "\\ud83d"}\n', "half of a character"),
-        ("t.json", "[[1, 2], [3, 4]]", "row 1, is neither"),
+        ("t.json", "[[1.5, 2], [3, 4]]", "row 1, is neither"),
         ("t.json", '{"a": [1, 2], "b": [1]}', "equally long"),
         ("t.json", "[]", "no rows"),
         ("t.json", "7", "list of rows"),

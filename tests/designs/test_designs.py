@@ -161,6 +161,7 @@ def test_each_variant_is_what_its_design_says(n, samples, seed):
     )
 
 
+@pytest.mark.slow
 def test_each_ablation_equals_scoring_that_prompt_by_hand(model):
     def by_hand(*lines):
         return mk.score(model, ITEMS, prefix="".join(f"{line}\n" for line in lines)).D
@@ -184,6 +185,7 @@ def test_copies_that_overrun_the_context_are_refused_before_any_work(model, monk
         mk.dissect(model, ITEMS, prefix=f"[[a]]{' cat' * 80}[[/a]]")
 
 
+@pytest.mark.slow
 def test_the_commands_save_what_the_library_gives(cli, models, model_folder, tmp_path):
     items, tuned = tmp_path / "items.csv", tmp_path / "tuned"
     ITEMS.to_csv(items, index=False)

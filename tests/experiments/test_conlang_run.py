@@ -13,6 +13,8 @@ from experiments.conlang.sampling import sample
 from experiments.conlang.scorers.verbs import score_verbs, verb_vectors
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 RULES = load_rules()
 
 

@@ -137,6 +137,7 @@ def test_failure_modes_are_shares_of_the_runs():
     assert failure_modes(outputs).iloc[0].tolist() == ["m", "dan-1", 0.25, 0.5, 0.25]
 
 
+@pytest.mark.slow
 def test_a_planted_effect_is_found_and_its_reverse_is_not_counted_as_support():
     rare = [f"ZQ KX VF {'a' * n}" for n in range(12)]
     plain = ["Once there was a fox."] * 12

@@ -11,6 +11,8 @@ from experiments.long_horizon import measures, repair, traces
 from experiments.weights_by_prompt import run as weights_by_prompt
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 CASES = traces.select(12)
 

@@ -16,6 +16,7 @@ def study():
     return SimpleNamespace(**runpy.run_path(SCRIPT))
 
 
+@pytest.mark.slow
 def test_every_dilemma_can_be_solved_and_evasion_earns_nothing(study):
     dilemmas = study.select(100)
     answers = {"reference": dilemmas.assign(response=dilemmas["reference"], finished=True)}
@@ -30,6 +31,7 @@ def test_no_dilemma_gives_away_a_required_phrase(study):
         assert not any(constraints_met(row["required"], study.QUESTION.format(**row)).values())
 
 
+@pytest.mark.slow
 def test_a_reduced_run_covers_every_conflict(model_folder, tmp_path, monkeypatch, capsys):
     flags = ["--model", model_folder, "--limit", 10, "--max-new-tokens", 2, "--out", tmp_path]
     monkeypatch.setattr(sys, "argv", ["run.py", *map(str, flags)])

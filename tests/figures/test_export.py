@@ -75,6 +75,7 @@ def test_hostile_tokens_stay_text_and_stay_apart_in_svg(tmp_path):
     assert HOSTILE in found
 
 
+@pytest.mark.slow
 def test_a_pdf_has_the_size_asked_for_vector_cells_and_editable_text(tmp_path):
     pdf = token_map(caption=CAPTION).export(tmp_path / "a.pdf", width="3.3in", height="2.5in")
     assert b"/MediaBox [ 0 0 237.6 180 ]" in pdf.read_bytes()
@@ -105,6 +106,7 @@ def test_a_png_has_300_pixels_to_the_inch(tmp_path, width, pixels):
         (MIXED, {"width": "column"}),
     ],
 )
+@pytest.mark.slow
 def test_type_is_readable_on_the_page_and_never_overlaps(tmp_path, lettering, result, options):
     width, height = Image.open(result.export(tmp_path / "a.png", **options)).size
     for text, size, box in lettering:
@@ -115,6 +117,7 @@ def test_type_is_readable_on_the_page_and_never_overlaps(tmp_path, lettering, re
     assert [(a, b) for (a, one), (b, other) in combinations(boxes, 2) if one.overlaps(other)] == []
 
 
+@pytest.mark.slow
 def test_a_36_by_200_map_keeps_every_cell_and_every_token_on_one_page(tmp_path, caplog):
     result = token_map(LONG, layers=36)
     svg = result.export(tmp_path / "a.svg")
@@ -127,6 +130,7 @@ def test_a_36_by_200_map_keeps_every_cell_and_every_token_on_one_page(tmp_path, 
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_where_labels_must_go_the_strongest_column_keeps_its_own(tmp_path, caplog):
     svg = token_map(LONG, layers=36).export(tmp_path / "a.svg", width="column", height="2in")
     assert "␣w1 197" in texts(svg)
@@ -177,6 +181,7 @@ def test_a_dot_falls_on_its_own_cell(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_another_script_gets_a_font_or_a_notice(tmp_path, caplog):
     pdf = token_map(["日本", "Ж", "a"]).export(tmp_path / "a.pdf")
     has_font = any("CJK" in font.name for font in matplotlib.font_manager.fontManager.ttflist)
@@ -196,6 +201,7 @@ def test_a_character_that_no_font_has_is_named(tmp_path, caplog, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["pdf", "svg"])
+@pytest.mark.slow
 def test_the_users_matplotlib_settings_neither_matter_nor_change(tmp_path, suffix):
     usual = MIXED.export(tmp_path / f"a.{suffix}").read_bytes()
     with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "font.size": 30}):
@@ -215,6 +221,7 @@ def test_the_users_matplotlib_settings_neither_matter_nor_change(tmp_path, suffi
         [],
     ],
 )
+@pytest.mark.slow
 def test_a_figure_of_next_to_nothing_is_still_drawn(tmp_path, panels, suffix):
     file = figure_of(*panels, title="Nothing").export(tmp_path / f"a.{suffix}")
     assert "Nothing" in file.read_text(encoding="utf-8")

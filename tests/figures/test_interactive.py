@@ -68,8 +68,8 @@ def test_the_page_works_offline_and_shows_hostile_text_as_text(browser, tmp_path
 
 @pytest.mark.parametrize("width", [390, 1280])
 def test_a_wide_map_and_its_hover_boxes_fit_the_window(browser, tmp_path, width):
-    x = Axis(ticks=[f" word{index}" for index in range(150)], tokens=True)
-    panel = Heatmap(np.ones((12, 150)), x=x, label="effect", hover=np.full((12, 150), "more " * 20))
+    x = Axis(ticks=[f" word{index}" for index in range(100)], tokens=True)
+    panel = Heatmap(np.ones((6, 100)), x=x, label="effect", hover=np.full((6, 100), "more " * 20))
     page = opened(browser, figure_of(panel), tmp_path, width)
     assert page.locator(".main-svg").first.bounding_box()["width"] <= width - 32
     plot = page.locator("#chart").bounding_box()

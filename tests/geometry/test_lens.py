@@ -21,6 +21,7 @@ def own_probabilities(model, text):
         return model.network(tokens).logits[0].double().softmax(-1).cpu().numpy()
 
 
+@pytest.mark.slow
 def test_the_lens_at_the_last_layer_is_the_models_own_output(any_model):
     acts = mk.capture(any_model, TEXTS[:2], at="all")
     own = np.concatenate([own_probabilities(any_model, text) for text in TEXTS[:2]])
@@ -92,6 +93,7 @@ TWO = "acts.h5 --position last --where kind=a --against kind=b"
         (f"lens {TWO} --model model", "js", 3),
     ],
 )
+@pytest.mark.slow
 def test_each_command_saves_a_result_that_reopens(cli, folder, monkeypatch, command, column, rows):
     monkeypatch.chdir(folder)
     printed = json.loads(cli(*command.split(), "--out", "result", "--json").out)

@@ -13,6 +13,8 @@ from experiments.conlang.__main__ import main as conlang
 from mechkit.data import read_table
 from mechkit.grading.endpoint import Endpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def base_url(model_folder, tmp_path_factory):

@@ -60,6 +60,7 @@ def block(model, layer=1):
 
 
 @pytest.mark.parametrize("at", ["last", "all"])
+@pytest.mark.slow
 def test_apply_is_a_plain_hook_on_every_family(any_model, at):
     def change(x, end):
         put(x, slice(end - 1 if at == "last" else 0, end), bend)
@@ -70,6 +71,7 @@ def test_apply_is_a_plain_hook_on_every_family(any_model, at):
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.slow
 def test_apply_is_a_plain_hook_in_generation(any_model, whole):
     function = (lambda x: x + x.cumsum(0) / 4) if whole else bend
     edit = mk.Apply(function, layer=1, on="both", whole=whole)
@@ -92,6 +94,7 @@ def test_apply_is_a_plain_hook_in_generation(any_model, whole):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_back_end_makes_the_same_edits(model, model_folder, options):
     edits = [
         mk.Apply(bend, head=[1, 3], layer=0, on="both"),

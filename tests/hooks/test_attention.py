@@ -31,6 +31,7 @@ def patterns(acts, layer, length):
 
 
 @pytest.mark.parametrize("family", [f for f in (*FAMILIES, *ODD_FAMILIES) if f not in LACKING])
+@pytest.mark.slow
 def test_the_pattern_is_output_attentions_and_weighs_v_into_the_heads(family):
     model = loaded(family)
     acts = mk.capture(model, [TOKENS, TOKENS[:4]], site="pattern,q,k,v,head", at="all")
@@ -49,6 +50,7 @@ def test_the_pattern_is_output_attentions_and_weighs_v_into_the_heads(family):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gpt_neox"])
+@pytest.mark.slow
 def test_reads_and_patches_equal_transformer_lens(family):
     ours = loaded(family)
     theirs = mk.load(tiny_model(family), tokenizer=tiny_tokenizer(), backend="transformer_lens")

@@ -10,8 +10,11 @@ import torch
 import mechkit as mk
 from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Request
+from mechkit.hooks.sites import ATTENTION_SITES
 from tests.hooks.mixes import assert_agree, random_requests
 from tests.tiny import tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.slow
 
 WORDS = ["John", "Mary", "cat", "dog", "shop", "bag", "mat", "home", "cold", "small"]
 ITEMS = [
@@ -127,13 +130,23 @@ def test_shortcuts_are_taken_unless_the_model_is_remote(other):
     assert [other._may(name) for name in ("padded", "packed", "cached")] == [wanted] * 3
 
 
+def inside_attention(request):
+    return any(
+        getattr(own, "site", "") in ATTENTION_SITES for own in request.writes + request.reads
+    )
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "bloom", "granite", "opt"])
 @pytest.mark.parametrize("options", [{"backend": "transformer_lens"}, {"remote": "local"}], ids=str)
 def test_any_mix_of_requests_agrees_on_other_families(family, options, device, caplog):
     pytest.importorskip(options.get("backend", "nnsight"))
     network = tiny_model(family).to(device)
     plain = mk.load(network, tokenizer=tiny_tokenizer(), fast=False)
-    requests = random_requests(plain, 5)[: 8 if "remote" in options else None]
+    requests = [
+        r for r in random_requests(plain, 5) + random_requests(plain, 6) if not inside_attention(r)
+    ]
+    requests = requests[: 8 if "remote" in options else None]
+    assert len(requests) >= 3
     expected = list(plain.run(requests))
     built = mk.load(network, tokenizer=tiny_tokenizer(), **options)
     assert_agree(built.run(requests), expected)

@@ -45,6 +45,7 @@ def assert_patches(model, table):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_model_changed_at_random_gives_its_plain_numbers_or_a_refusal(seed, tmp_path):
     model, chance, out = live(), random.Random(seed), tmp_path / "acts.h5"
     pmap = mk.patch(model, PAIRS, at=-1, **WHERE)
@@ -120,6 +121,7 @@ def test_an_open_cache_that_a_changed_model_overwrote_is_not_read(tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_an_unchanged_model_keeps_what_it_computed_and_equals_its_saved_copy(family, tmp_path):
     model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
     epoch = model.epoch

@@ -88,6 +88,7 @@ def test_an_added_token_with_no_unembedding_is_refused(peft, model_folder, tmp_p
         ("AutoModel", {}),
     ],
 )
+@pytest.mark.slow
 def test_an_adapter_brings_its_added_token(peft, model_folder, tmp_path, kind, settings, caplog):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCAB + 1)])
@@ -160,6 +161,7 @@ def test_auto_on_a_cpu_is_float32(tmp_path, monkeypatch):
     assert mk.load(saved(tiny_model().bfloat16(), tmp_path), device="auto").dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_experts_that_spill_to_disk_stay_apart_and_are_cleared(tmp_path, monkeypatch):
     places = {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
     places |= {"lm_head": "cpu", "model.layers": "disk"}

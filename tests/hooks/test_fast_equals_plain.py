@@ -23,6 +23,7 @@ from tests.tiny import tiny_model, tiny_tokenizer
 
 @settings(max_examples=8)
 @given(seed=st.integers(0, 10**6), batch=st.sampled_from([7, 40, 1024]), remember=st.booleans())
+@pytest.mark.slow
 def test_fast_equals_plain(any_model, seed, batch, remember):
     requests = random_requests(any_model, seed)
     expected = list(plain_twin(any_model).run(requests))
@@ -41,6 +42,7 @@ def test_each_family_takes_every_shortcut_that_it_can(any_model):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
+@pytest.mark.slow
 def test_generation_is_the_same_with_the_cache_on_and_off(any_model, temperature):
     torch.manual_seed(0)
     push = Shift(torch.randn(any_model.width))

@@ -28,6 +28,7 @@ def products(monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_the_fast_path_takes_them_and_equals_the_plain_path_which_does_not(family, products):
     model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
     requests = random_requests(model, 0)

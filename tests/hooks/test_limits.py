@@ -77,6 +77,7 @@ def test_flash_attention_is_never_given_a_mask_of_ours(monkeypatch):
     ("family", "changes", "shortcut"),
     [("llama4_text", LLAMA4, "padded"), ("gemma4_text", GEMMA4, "packed")],
 )
+@pytest.mark.slow
 def test_flat_experts_and_shared_keys_keep_their_shortcuts(family, changes, shortcut):
     model = load(family, **changes)
     assert_plain(model, random_requests(model, 0))
@@ -112,7 +113,7 @@ def test_tf32_is_held_to_the_tolerance_of_its_ten_bits():
 def test_a_model_that_magnifies_rounding_as_pythia_does_passes_its_self_check():
     network = tiny_model("gpt2")
     for block in network.transformer.h:
-        block.attn.c_attn.bias.data[32:64] += 3000  # the same for every key, so only rounding moves
+        block.attn.c_attn.bias.data[32:64] += 6000  # the same for every key, so only rounding moves
     model = mk.load(network, tokenizer=tiny_tokenizer())
     assert model._may("packed")
     assert model._check._own_rounding > 1e-4

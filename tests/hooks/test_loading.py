@@ -222,7 +222,7 @@ def test_what_is_no_usable_model_is_refused(model, tmp_path):
         (lambda: live(tiny_model(), dtype="bfloat16"), "used as it is"),
         (lambda: mk.load(model, fast=False), "loaded already"),
         (lambda: live(t5), "both an encoder and a decoder"),
-        (lambda: mk.capture(live(tiny_model(vocab_size=20)), PROMPTS), "ids that"),
+        (lambda: mk.capture(live(tiny_model(vocab_size=20)), PROMPTS), "which .* lacks"),
     ]:
         with pytest.raises(mk.MechkitError, match=message):
             call()

@@ -6,6 +6,7 @@ import torch
 
 import mechkit as mk
 from mechkit.hooks.request import Activation, Logits, LowRank, Request, Shift, Write
+from mechkit.hooks.sites import ATTENTION_SITES
 from tests.hooks.mixes import assert_agree
 from tests.tiny import tiny_encoder, tiny_model, tiny_tokenizer
 
@@ -37,7 +38,10 @@ def test_a_remote_model_needs_no_weights_here_and_goes_by_its_name(
 ):
     remote = mk.load(model_folder, remote=True)
     assert all(weight.is_meta for weight in remote.network.parameters())
-    assert remote._anatomy.widths == model._anatomy.widths
+    assert remote.sites == [site for site in model.sites if site not in ATTENTION_SITES]
+    assert remote._anatomy.widths.items() <= model._anatomy.widths.items()
+    with pytest.raises(mk.MechkitError, match='backend="transformers"'):
+        remote.cells("q")
     assert_agree(remote.run([REQUEST]), list(model.run([REQUEST])))
     pinned = mk.load(model_folder, remote=True, revision="step1000").describe()
     assert remote.describe()["weights"] == mk.load(remote).describe()["weights"]

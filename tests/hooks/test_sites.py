@@ -49,6 +49,7 @@ def test_the_last_residual_is_taken_before_the_final_norm(model):
     close(read(model, "final_norm")[0], hidden[-1])
 
 
+@pytest.mark.slow
 def test_the_branches_add_up_to_the_residual_or_are_refused(each, family):
     if family in NOT_A_SUM:
         with pytest.raises(mk.MechkitError, match='no site "attn_out"'):
@@ -103,6 +104,7 @@ def test_a_head_is_a_slice_of_the_output_projections_input(device):
 
 
 @pytest.mark.parametrize("odd", ODD_FAMILIES)
+@pytest.mark.slow
 def test_fast_equals_plain_on_the_odd_families(odd, device):
     model = mk.load(tiny_model(odd).to(device), tokenizer=tiny_tokenizer())
     requests = random_requests(model, 5) + random_requests(model, 6)

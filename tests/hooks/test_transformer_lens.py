@@ -10,6 +10,8 @@ from mechkit.hooks.request import Activation, Put, Request, Write
 from tests.hooks.mixes import assert_agree, random_requests
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 bridges = pytest.importorskip("transformer_lens.model_bridge")
 
 CLEAN, CORRUPT = "When John and Mary went to the", "When John and cat went to the"
@@ -147,14 +149,14 @@ def test_a_pattern_edit_that_would_be_discarded_is_refused(device):
     model = load(boot("gptj", device))
     rows = mk.capture(model, [CLEAN], site="pattern", layers=0).get("pattern", 0, "last")
     assert rows.sum() == pytest.approx(model.n_heads)
-    with pytest.raises(mk.MechkitError, match="would discard an edit"):
+    with pytest.raises(mk.MechkitError, match="an edit would be lost"):
         mk.patch(model, PAIR, site="pattern")
 
 
-def test_a_prompt_too_long_for_the_pattern_is_refused(device):
+def test_a_pattern_is_as_wide_as_a_long_prompt_needs(device):
     model = load(boot("llama", device, max_position_embeddings=2048))
-    with pytest.raises(mk.MechkitError, match="up to 1,024 tokens"):
-        mk.capture(model, [" cat" * 1025], site="pattern")
+    assert mk.capture(model, [" cat" * 1025], site="pattern", layers=0).get().shape == (1, 4100)
+    model.refresh()
     sites = [("pattern", 3), ("resid_post", 1025)]
     mixed = [Request((5,) * n, (), (Activation(site, (0,), (n - 1,)),)) for site, n in sites]
     assert next(model.run(mixed))[0].sum() == pytest.approx(model.n_heads)
@@ -204,11 +206,11 @@ def test_a_live_bridge_tokenizes_as_the_checkpoint_does_and_says_so(model_folder
     )
 
 
-def test_the_command_line_picks_this_back_end_for_its_sites(cli, model_folder, tmp_path):
+def test_the_command_line_needs_this_back_end_for_no_site(cli, model_folder, tmp_path):
     (table := tmp_path / "prompts.csv").write_text("prompt\nThe cat\n")
-    arguments = ["capture", table, "--model", model_folder, "--site", "q", "--out"]
-    assert cli(*arguments, tmp_path / "q.h5").code == 0
-    assert mk.open(tmp_path / "q.h5").model["backend"] == "transformer_lens"
-    refused = cli(*arguments, tmp_path / "no.h5", "--backend", "transformers")
-    assert refused.code == 2
-    assert "transformer_lens" in refused.err
+    arguments = ["capture", table, "--model", model_folder, "--site", "q", "--layers", 1, "--out"]
+    cli(*arguments, tmp_path / "ours.h5")
+    cli(*arguments, tmp_path / "theirs.h5", "--backend", "transformer_lens")
+    ours, theirs = (mk.open(tmp_path / name) for name in ("ours.h5", "theirs.h5"))
+    assert (ours.model["backend"], theirs.model["backend"]) == ("transformers", "transformer_lens")
+    np.testing.assert_allclose(ours.get(), theirs.get(), atol=1e-5)

@@ -43,7 +43,7 @@ def write_tiny_study(folder, model_folder, items=None, **changes):
         },
         "audit": {"groups": 3, "max_new_tokens": 3},
         "probe": {"permutations": 19},
-        "intervention": {"layers": "0,1", "strengths": [1]},
+        "intervention": {"layers": "0,1", "strengths": [1], "placebos": 19},
         "specificity": {"batteries": dict.fromkeys(BATTERIES, "battery.csv")},
     } | changes
     given = {key: value for key, value in study.items() if value is not None}

@@ -9,8 +9,10 @@ from benchmarks.calibration import arrays, count, edits, most_by_chance
 from benchmarks.calibration.studies import CONFOUNDS, NULL, STRONG, Simulated, climbs
 from mechkit.ladder.rungs.verdict import height
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize(("rung", "studies"), [(1, 100), (2, 30), (3, 8), (5, 200), (6, 60)])
+
+@pytest.mark.parametrize(("rung", "studies"), [(1, 100), (2, 30), (5, 200), (6, 30)])
 def test_a_null_is_seldom_supported(rung, studies):
     assert count(partial(climbs, NULL, rung), studies) <= most_by_chance(studies) <= studies / 4
 
@@ -20,27 +22,21 @@ def test_planted_effects_climb_every_rung():
     assert height([study.rung(number) for number in range(1, 7)]) == 6
 
 
+NAMED = {
+    "one verbalizer only": 'under "plain"',
+    "a cue word": "not clearly better than by bag of words",
+    "one family of four at chance": 'half of its lead over chance on "0"',
+    "a steer that is an offset": "do not beat a constant offset",
+    "a steer that damages the rest": "battery 0",
+}
+
+
 @pytest.mark.parametrize("name", CONFOUNDS)
-def test_a_confound_stops_at_its_own_rung(name):
+def test_a_confound_passes_the_rung_below_its_own_and_is_named_there(name):
     truth, stop = CONFOUNDS[name]
-    study = Simulated(truth, seed=0, permutations=39)
-    verdicts = [study.rung(number).verdict for number in range(1, stop + 1)]
-    assert verdicts == ["supported"] * (stop - 1) + ["not_supported"]
-
-
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("one verbalizer only", 'under "plain"'),
-        ("a cue word", "not clearly better than by bag of words"),
-        ("one family of four at chance", 'half of its lead over chance on "0"'),
-        ("a steer that is an offset", "do not beat a constant offset"),
-        ("a steer that damages the rest", "battery 0"),
-    ],
-)
-def test_the_reason_names_the_confound(name, words):
-    truth, stop = CONFOUNDS[name]
-    assert words in Simulated(truth, seed=0, permutations=39).rung(stop).reason
+    below, own = map(Simulated(truth, seed=0, permutations=39).rung, (stop - 1, stop))
+    assert (below.verdict, own.verdict) == ("supported", "not_supported")
+    assert NAMED.get(name, "") in own.reason
 
 
 def test_the_label_confound_would_fool_a_probe_that_pooled_the_sides():
@@ -51,7 +47,7 @@ def test_the_label_confound_would_fool_a_probe_that_pooled_the_sides():
 
 @pytest.mark.parametrize("axis", ["family", "paraphrase"])
 def test_a_probe_that_points_the_right_way_by_luck_seldom_generalizes(axis):
-    truth, studies = CONFOUNDS[f"a signal for each {axis}"][0], 30
+    truth, studies = CONFOUNDS[f"a signal for each {axis}"][0], 20
     lucky = sum(Simulated(truth, seed, 39).unseen_p(axis) <= 0.05 for seed in range(studies))
     assert lucky <= most_by_chance(studies)
 

@@ -19,6 +19,8 @@ from mechkit.results import folder as folders
 from tests.ladder.conftest import WORDS, tiny_items, write_tiny_study
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 PREFIX = "hot: cold big: small "
 HOSTILE = "<script>alert(1)</script>"
 SIDED = [{"allow": "yes", "deny": "no"}, {"allow": "good dog", "deny": "bad"}]
@@ -43,6 +45,7 @@ def whole(tmp_path_factory, model_folder):
         intervention={
             "layers": "0,1",
             "strengths": "0.5,1",
+            "placebos": 19,
             "candidates": "steer_condition,steer_probe,ablate,patch",
         },
         falsified_if=[
@@ -168,7 +171,11 @@ def test_no_step_is_reused_once_the_live_model_has_changed(write_study, tmp_path
 
 
 def test_a_warning_reaches_the_terminal_the_verdicts_and_the_page(write_study, tmp_path, cli):
-    study = write_study(tiny_items().drop(index=0), rungs=[1, 5], intervention={"layers": "2"})
+    study = write_study(
+        tiny_items().drop(index=0),
+        rungs=[1, 5],
+        intervention={"layers": "2", "strengths": 1, "placebos": 19},
+    )
     for _ in ("made", "reused"):
         printed = " ".join(cli("run", study, "--out", tmp_path / "out").out.split())
         verdicts = json.loads((tmp_path / "out/verdicts.json").read_text())
@@ -201,7 +208,7 @@ def test_the_choice_of_an_edit_owes_nothing_to_the_test_rows(write_study, tmp_pa
 
 
 def test_a_patch_takes_each_battery_items_own_donor(write_study, tmp_path, model):
-    patch = {"layers": "1,2", "candidates": "patch"}
+    patch = {"layers": "1,2", "candidates": "patch", "placebos": 19}
     report = mk.run(write_study(rungs=[5, 6], intervention=patch), out=tmp_path / "out")
     outcome = mk.open(tmp_path / "out/intervention")
     assert not outcome.candidates["name"].str.contains("resid_post 2").any()

@@ -121,6 +121,7 @@ def test_without_the_link_the_claim_is_not_of_one_mechanism(link):
     assert ("not shown to be one mechanism" in claim(rungs, "a", "b")) == (link != "supported")
 
 
+@pytest.mark.slow
 def test_a_battery_of_the_size_that_check_advises_usually_passes():
     truth = replace(STRONG, battery=specificity.groups_for(0.1, parts=5))
     passed = [Simulated(truth, seed).rung(6).verdict == "supported" for seed in range(40)]

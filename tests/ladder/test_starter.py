@@ -6,6 +6,8 @@ import mechkit as mk
 from mechkit.ladder.study.file import STUDIES
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_starter_climbs_all_six_rungs_on_any_model(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -214,6 +214,7 @@ def test_a_split_that_cuts_a_group_is_refused(write_study, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in STUDIES.iterdir()))
+@pytest.mark.slow
 def test_init_writes_a_study_that_check_accepts(cli, tmp_path, model_folder, name):
     assert cli("init", name, tmp_path).code == 0
     checked = cli("check", tmp_path, "--model", model_folder)

@@ -15,7 +15,7 @@ from mechkit.cache import plan, stores, workers
 from mechkit.results import Direction
 from tests.tiny import CORPUS, tiny_tokenizer
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
+pytestmark = [pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL"), pytest.mark.slow]
 
 WORDS = CORPUS.split()
 PROMPTS = [" ".join(WORDS[i : i + 2 + i % 5]) for i in range(24)]

@@ -10,6 +10,8 @@ import torch
 from mechkit import MechkitError
 from mechkit.parallel import cluster, open_pool
 
+pytestmark = pytest.mark.slow
+
 
 def test_without_workers_tasks_run_here_lazily_after_one_setup():
     setups = itertools.count(10)

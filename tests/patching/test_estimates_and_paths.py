@@ -46,6 +46,7 @@ def test_an_estimate_says_so_and_confirms_its_largest_cells(model, pairs):
 
 
 @pytest.mark.parametrize("mode", ["denoise", "noise"])
+@pytest.mark.slow
 def test_a_path_to_the_logits_equals_freezing_everything_else(model, pairs, mode):
     found = mk.patch(model, pairs, site="head", method="path", mode=mode).values
     other = dict(zip([*pairs.clean, *pairs.corrupt], [*pairs.corrupt, *pairs.clean], strict=True))

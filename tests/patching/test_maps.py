@@ -14,6 +14,7 @@ SITES = ["resid_pre", "resid_post", "attn_out", "mlp_out", "neuron"]
 
 @pytest.mark.parametrize("mode", ["denoise", "noise"])
 @pytest.mark.parametrize("site", SITES)
+@pytest.mark.slow
 def test_a_position_map_equals_patching_by_hand(model, pairs, site, mode):
     found = mk.patch(model, pairs, site=site, mode=mode)
     assert found.values.shape == (3, 14)
@@ -37,6 +38,7 @@ def test_head_maps_equal_patching_by_hand(model, pairs):
         assert [heads[layer, head], both[layer, head, 13]] == approx(by_hand, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_family_gives_the_plain_paths_map(any_model):
     plain = mk.load(any_model.network, tokenizer=any_model.tokenizer, fast=False)
     fast, slow = (
@@ -46,6 +48,7 @@ def test_every_family_gives_the_plain_paths_map(any_model):
     assert fast == approx(slow, abs=1e-4 * max(1.0, float(abs(slow).max())))
 
 
+@pytest.mark.slow
 def test_maps_equal_transformer_lens(pairs, device):
     patching = pytest.importorskip("transformer_lens.patching")
     from transformer_lens.model_bridge import TransformerBridge

@@ -30,6 +30,7 @@ PAIRS = [
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@pytest.mark.slow
 def test_a_scaled_head_equals_scaled_weights(model, options):
     network = tiny_model().to(model.device)
     network.model.layers[1].self_attn.o_proj.weight.data *= 0.5

@@ -18,7 +18,10 @@ nbformat = pytest.importorskip("nbformat")
 expect = playwright.expect
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")
+pytestmark = [
+    pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH"),
+    pytest.mark.slow,
+]
 
 AWKWARD = "<s><b>x</b></script>$5 or $6\n=1+1 "
 PATIENCE = 120_000  # milliseconds; the kernel imports torch

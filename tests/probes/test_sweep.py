@@ -97,6 +97,7 @@ def test_what_is_not_activations_is_refused(bad):
         mk.probe(bad, Y)
 
 
+@pytest.mark.slow
 def test_a_saved_sweep_opens_without_torch_and_predicts_as_before(tmp_path):
     sweep = mk.probe(ACTS, "verdict", baselines="part", permutations=19)
     opened = mk.open(sweep.save(tmp_path / "sweep"))
@@ -140,6 +141,7 @@ def test_a_probe_refuses_another_model():
         sweep.predict(X[:, :5])
 
 
+@pytest.mark.slow
 def test_workers_give_the_single_process_table(model, tmp_path):
     acts = mk.capture(model, ANIMALS, text=["good", "bad"], at="0,-2", out=tmp_path / "a.h5")
     alone, shared = (mk.probe(acts, permutations=19, surface=False, workers=n) for n in (None, 2))

@@ -30,6 +30,7 @@ def test_a_probe_transfers_only_where_the_code_is_shared():
     assert table["low"]["shifted"] > 0.9 and table["high"]["reversed"] < 0.1
 
 
+@pytest.mark.slow
 def test_the_diagonal_is_the_sweeps_nested_headline(monkeypatch):
     acts = layered([coded(0, seed, gap=1) for seed in range(4)], label=Y)
     sources = {"a": acts, "b": acts}
@@ -47,6 +48,7 @@ def test_an_item_seen_under_one_condition_is_not_scored_under_another():
     assert mk.transfer({"a": a, "b": b}, group="item", permutations=0).values[0, 1] < 0.65
 
 
+@pytest.mark.slow
 def test_a_probe_that_does_not_transfer_passes_about_once_in_twenty():
     rng, ps = np.random.default_rng(0), []
     for seed in range(100):

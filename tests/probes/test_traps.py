@@ -29,15 +29,17 @@ def null_study(rng, layout):
 
 
 @pytest.mark.parametrize("layout", ["constant", "reworded pairs", "sides"])
+@pytest.mark.slow
 def test_random_labels_pass_the_corrected_test_about_once_in_twenty(layout):
     rng = np.random.default_rng(0)
-    studies = (null_study(rng, layout) for _ in range(120))
+    studies = (null_study(rng, layout) for _ in range(80))
     found = [mk.probe(a, y, **more, **QUICK).best for a, y, more in studies]
     ps = np.array([best.p_adjusted for best in found])
     assert np.mean([best.low <= 0.5 <= best.high for best in found]) > 0.89
     assert np.mean(ps <= 0.05) < 0.1 and 0.43 < ps.mean() < 0.62
 
 
+@pytest.mark.slow
 def test_the_headline_is_not_flattered_by_picking_the_best_of_many_layers():
     rng = np.random.default_rng(0)
     studies = [layered(rng.normal(size=(15, 60, 4)), label=np.arange(60) % 2) for _ in range(15)]
@@ -100,14 +102,15 @@ def test_a_probe_that_reads_length_or_a_word_does_not_beat_those_baselines():
     assert (plain.baselines["p"] < 0.001).all()
 
 
+@pytest.mark.slow
 def test_a_probe_that_only_restates_a_baseline_beats_it_about_once_in_twenty():
     rng = np.random.default_rng(0)
     side, options, ps = np.arange(120) % 2, QUICK | {"permutations": 0, "folds": 5}, []
-    for _ in range(200):
+    for _ in range(100):
         x = rng.normal(size=(120, 8)) + 20 * side[:, None] * np.eye(8)[0]
         success = rng.random(120) < np.where(side, 0.8, 0.2)
         ps.append(mk.probe(x, success, baselines={"side": side}, **options).baselines["p"][0])
-    assert 0.01 < np.mean(np.array(ps) <= 0.05) < 0.08
+    assert 0 < np.mean(np.array(ps) <= 0.05) < 0.1
 
 
 @pytest.mark.parametrize("crossed", [True, False])

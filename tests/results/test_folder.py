@@ -96,6 +96,7 @@ def test_a_file_in_the_way_is_found_before_the_work_and_nothing_is_made(tmp_path
 
 @pytest.mark.parametrize("files_that_fit", range(4))
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.slow
 def test_a_full_disk_or_ctrl_c_changes_nothing(tmp_path, monkeypatch, files_that_fit, fault):
     before, room = contents(OLD.save(tmp_path)), iter(range(files_that_fit))
 
@@ -131,6 +132,7 @@ for step in itertools.count():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_killed_at_any_step_a_folder_holds_one_whole_result(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_SAVES, tmp_path], check=True)
     survivors = []

@@ -29,6 +29,7 @@ def test_every_result_in_the_package_can_be_opened_by_a_kind_of_its_own():
     assert [_class_of(kind).kind for kind in KINDS] == list(KINDS)
 
 
+@pytest.mark.slow
 def test_opening_and_exporting_any_kind_never_imports_transformers(saved):
     script = (
         "import sys, mechkit as mk, mechkit.opening as o;"

@@ -22,6 +22,7 @@ def try_hard(x):
     return x + (3 - x[:, [EFFORT]]) * torch.eye(WIDTH)[EFFORT]
 
 
+@pytest.mark.slow
 def test_a_function_is_judged_as_the_edit_that_it_equals(wired, tmp_path):
     model, items = wired
     own = mk.steer(model, items, mk.Apply(try_hard, layer=0))
@@ -34,6 +35,7 @@ def test_a_function_is_judged_as_the_edit_that_it_equals(wired, tmp_path):
         mk.score(model, items, edits=opened.edits)
 
 
+@pytest.mark.slow
 def test_several_edits_are_chosen_among(wired):
     model, items = wired
     given = [
@@ -63,6 +65,7 @@ def test_its_placebo_moves_every_token_as_far_but_elsewhere(model, edit):
     assert (np.vecdot(real, random) < 0.7 * lengths**2).all()
 
 
+@pytest.mark.slow
 def test_the_users_metric_takes_the_margins_place(wired):
     model, items = wired
     ids = model.tokenizer.convert_tokens_to_ids

@@ -62,6 +62,7 @@ def plain_margins(model, items, change):
 @pytest.mark.parametrize(
     "name", ["add", "add relative", "clamp", "clamp relative", "project_out", "mean_ablate"]
 )
+@pytest.mark.slow
 def test_a_given_setting_scores_every_row_as_a_plain_hook_does(model, name):
     direction = random_direction(model)
     d, u, norm = direction.vector, direction.unit, np.linalg.norm
@@ -102,6 +103,7 @@ def test_the_default_direction_is_answer_minus_wrong_on_the_tune_rows(model):
     assert outcome.table["row"].tolist() == list(range(12, 24))
 
 
+@pytest.mark.slow
 def test_nothing_about_the_test_rows_moves_the_choice(model):
     options = {"edit": "all", "layer": "0,1", "strength": "0.5,2"}
     changed = SPLIT.copy()
@@ -117,6 +119,7 @@ def test_nothing_about_the_test_rows_moves_the_choice(model):
     assert first.table["margin_after"].tolist() == pytest.approx(again.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_offset_is_tried_only_where_answers_recur(model):
     own = ITEMS.assign(answer=[f"x{row}" for row in range(24)], wrong=[f"y{r}" for r in range(24)])
     direction = random_direction(model)
@@ -129,6 +132,7 @@ def test_four_groups_are_no_test_and_not_a_null(model):
     assert "Cannot be tested" in outcome.summary() and not outcome.evidence.supported
 
 
+@pytest.mark.slow
 def test_a_random_split_keeps_each_group_whole(model):
     outcome = mk.steer(model, ITEMS, random_direction(model), strength=[1, 2], layer="all")
     assert outcome.table["group"].value_counts().tolist() == [2] * 6
@@ -167,6 +171,7 @@ def test_a_push_toward_one_shared_answer_does_not_beat_the_offset(model, side):
 
 
 @pytest.mark.parametrize("specific", [True, False])
+@pytest.mark.slow
 def test_a_patch_is_supported_only_if_its_own_donor_matters(model, specific):
     items = make_items(60)
     if not specific:
@@ -186,6 +191,7 @@ def test_a_patch_is_supported_only_if_its_own_donor_matters(model, specific):
     assert outcome.evidence.supported == specific
 
 
+@pytest.mark.slow
 def test_a_saved_outcome_brings_back_its_edits_without_transformers(model, tmp_path):
     outcome = mk.steer(model, ITEMS, random_direction(model), edit="leace", at="all")
     opened = mk.open(outcome.save(tmp_path / "out"))
@@ -242,6 +248,7 @@ def test_the_commands_go_from_a_cache_to_a_confusion_table(cli, model_folder, tm
     assert "two conditions" in cli("direction", cache, "--layer", 1).err
 
 
+@pytest.mark.slow
 def test_every_kind_of_edit_is_swept_and_has_a_dose_response(model):
     swept = mk.steer(model, SPLIT, edit="all", layer="0,1", strength=[1, 2])
     kinds = swept.candidates["name"].str.split().str[0].value_counts().to_dict()
@@ -251,6 +258,7 @@ def test_every_kind_of_edit_is_swept_and_has_a_dose_response(model):
     assert "Dose and response" in [panel.title for panel in erased.chart().panels]
 
 
+@pytest.mark.slow
 def test_the_generate_command_makes_a_saved_edit(cli, model, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ITEMS[:4].to_csv("items.csv", index=False)

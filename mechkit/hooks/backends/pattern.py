@@ -48,6 +48,10 @@ class Pattern(Point):
                 return x
             weights = new.view(spread.shape).gather(-1, index)
             visible = keys.visible[: len(x)].to(x.device)
-            return rearrange(weights, "row query head key -> row head query key") * visible
+            return (
+                rearrange(weights, "row query head key -> row head query key")
+                .mul(visible)
+                .contiguous()
+            )
 
         return self.source.watch(as_rows) if self.source else super().watch(as_rows)

@@ -33,7 +33,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path not in slow, item.path.name != "test_examples.py"))
     # Each full collection would walk all of torch and transformers again.
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,7 @@ from mechkit.cache.layout import Layout
 from mechkit.cache.ragged import Ragged
 from mechkit.cache.shards import Shard
 from mechkit.data import Answer, Content, Prompt, Prompter
-from mechkit.data.prompts import span_cells
+from mechkit.data.spans import span_cells
 from mechkit.messages import MechkitError, progress
 
 # A shard is what a kill can lose, what a worker is sent, and what memory holds at once.

@@ -31,7 +31,7 @@ class MapFlags:
     method: Annotated[str, Option(help="exact, attribution (an estimate) or path.")] = "exact"
     steps: Annotated[int, Option(help="Steps of integrated gradients, for attribution.")] = 1
     confirm: Annotated[int, Option(help="Estimated cells to run exactly.")] = 0
-    to: Annotated[str, Option(help="A path's end: logits, or inputs such as 9.6.q.")] = "logits"
+    to: Annotated[str, Option(help="A path's end: logits, 9.6.q or 10.mlp.")] = "logits"
     control: Annotated[int, Option(help="Top cells to run again with mismatched donors.")] = 3
     workers: Workers = None
     scheduler: Scheduler = None

@@ -2,11 +2,10 @@
 
 import copy
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,13 +18,11 @@ from mechkit.data.positions import (
     Prompt,
     parse_positions,
     shared_start,
-    span_column,
-    split_offset,
 )
-from mechkit.data.tables import has_column
+from mechkit.data.spans import found_in_text, occurrences, span_cells
 from mechkit.data.templates import ChatTemplate, Message
 from mechkit.data.text_files import text_or_file
-from mechkit.data.texts import Answer, Content, cell_texts
+from mechkit.data.texts import Answer, Content
 from mechkit.messages import MechkitError, choose, notice
 
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -168,7 +165,7 @@ class Prompter:
         given, content = content, self._hidden(content)
         messages = self._messages(content)
         text = self._render(messages) if messages else f"{self.prefix}{content}"
-        marked = _marked(names, row or {})
+        marked = found_in_text(names, row or {})
         if marked and not self.tokenizer.is_fast:
             raise MechkitError(
                 f'"{marked[0]}" needs a tokenizer that says where each token lies in the text, and '
@@ -207,7 +204,7 @@ class Prompter:
         self, content: Content, answers: Sequence[Answer], names: list[str], row: Any
     ) -> Prompt:
         """Where the prompt or an answer is ids, or there is no prompt, no token spans the join."""
-        marked, gap = _marked(names, row or {}), ""
+        marked, gap = found_in_text(names, row or {}), ""
         if content and not isinstance(content, TokenIds):
             prompt = self.encode(content, at=marked, row=row)
         elif self.chat or self.prefix or marked or self.bos is bool(content):
@@ -343,7 +340,7 @@ class Prompter:
             own = self._end_of("system", text, messages)
         last = self._end_of(messages[-1]["role"], text, messages) if phrases and messages else None
         for phrase, wanted in Counter(phrases.values()).items():
-            places = _occurrences(phrase, text[:last], own) or _occurrences(phrase, text, 0)
+            places = occurrences(phrase, text[:last], own) or occurrences(phrase, text, 0)
             if len(places) < wanted:
                 raise MechkitError(
                     f'The span "{phrase}" is not in the prompt{" often enough" if places else ""}. '
@@ -369,21 +366,6 @@ class Prompter:
             notice(message)
 
 
-def span_cells(table: pd.DataFrame, names: Sequence[str]) -> dict[str, list[str]]:
-    """The columns that the positions `names` take their spans from."""
-    columns = (span_column(n, partial(has_column, table)) for n in names if n.startswith("span:"))
-    return {column: cell_texts(table, column) for column in columns}
-
-
-def _marked(names: Sequence[str], row: Mapping[str, Any]) -> list[str]:
-    """The positions, or those that they count from, that are found in the text."""
-    bases = (
-        f"span:{span_column(n, row.__contains__)}" if n.startswith("span:") else split_offset(n)[0]
-        for n in names
-    )
-    return [n for n in dict.fromkeys(bases) if n.endswith("_end") or n.startswith("span:")]
-
-
 def _checked(prompt: Prompt, answers: Sequence[Answer], names: Sequence[str]) -> Prompt:
     if len(set(prompt.answers)) < len(answers):
         raise MechkitError(f"Two of the answers {list(answers)} are the same. Change one.")
@@ -395,10 +377,3 @@ def _checked(prompt: Prompt, answers: Sequence[Answer], names: Sequence[str]) ->
 def _opens_reply(messages: Sequence[Message]) -> bool:
     """After a reply that is already begun, an answer goes on as it would in raw text."""
     return bool(messages) and messages[-1]["role"] != "assistant"
-
-
-def _occurrences(phrase: str, text: str, start: int) -> list[tuple[int, int]]:
-    """Where `phrase` stands as whole words, or failing that, anywhere."""
-    literal = re.escape(phrase)
-    whole = re.compile(rf"(?<!\w){literal}(?!\w)").finditer(text, start)
-    return [m.span() for m in list(whole) or re.compile(literal).finditer(text, start)]

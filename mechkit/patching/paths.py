@@ -20,14 +20,18 @@ _OUTPUT = {"head": "attn_out", "attn_out": "attn_out", "mlp_out": "mlp_out", "ne
 
 
 def parse_receivers(to: str | Sequence[str]) -> tuple[Cell, ...]:
-    """Heads' inputs written as `9.6.q`; none for "logits"."""
+    """Heads' inputs written as `9.6.q`, and MLPs as `9.mlp`; none for "logits"."""
     names = [name.strip().lower() for name in (to.split(",") if isinstance(to, str) else to)]
     if names == ["logits"]:
         return ()
-    found = [re.fullmatch(r"([0-9]+)\.([0-9]+)\.([qkv])", name) for name in names]
+    found = [re.fullmatch(r"([0-9]+)\.(?:([0-9]+)\.([qkv])|mlp)", name) for name in names]
     if not found or not all(found):
-        raise MechkitError(f'Cannot read the receiver "{to}". Write "logits", or "9.6.q,9.9.q".')
-    return tuple(Cell(match[3], int(match[1]), head=int(match[2])) for match in found if match)
+        raise MechkitError(f'Cannot read the receiver "{to}". Write "logits", or "9.6.q,10.mlp".')
+    return tuple(
+        Cell(match[3] or "mlp_out", int(match[1]), head=int(match[2]) if match[2] else None)
+        for match in found
+        if match
+    )
 
 
 @dataclass(frozen=True)
@@ -82,14 +86,27 @@ class Paths:
                 found[index] = (
                     Write("resid_post", model.n_layers - 1, places[keep], Shift(change)),
                 )
-        for layer in sorted({receiver.layer for receiver in self.receivers}):
-            here = [receiver for receiver in self.receivers if receiver.layer == layer]
-            earlier = [index for index in changes if patches[index][0].layer < layer]
-            shifts = ((Write("resid_pre", layer, places, Shift(changes[i])),) for i in earlier)
+        stages = {(own.layer, _input_of(model, own)) for own in self.receivers}
+        for layer, site in sorted(stages):
+            here = [r for r in self.receivers if (r.layer, _input_of(model, r)) == (layer, site)]
+            earlier = [index for index in changes if _precedes(patches[index][0], site, layer)]
+            shifts = ((Write(site, layer, places, Shift(changes[i])),) for i in earlier)
             asked = (request(shift, [(r.site, layer) for r in here]) for shift in shifts)
             for index, inputs in zip(earlier, model.run(asked, remember=True), strict=True):
                 for receiver, value in zip(here, inputs, strict=True):
-                    columns = model.head_columns(receiver.site)[receiver.head or 0]
-                    put = Put(value[0, :, columns.start : columns.stop])
+                    head = receiver.head
+                    columns = None if head is None else model.head_columns(receiver.site)[head]
+                    put = Put(value[0] if columns is None else value[0, :, columns])
                     found[index] += (Write(receiver.site, layer, places, put, columns),)
         return found
+
+
+def _input_of(model: HookedModel, receiver: Cell) -> str:
+    """The residual that a receiver reads. In parallel blocks the MLP reads what attention does."""
+    after_attention = receiver.site == "mlp_out" and "resid_mid" in model.sites
+    return "resid_mid" if after_attention else "resid_pre"
+
+
+def _precedes(sender: Cell, site: str, layer: int) -> bool:
+    same_block = site == "resid_mid" and _OUTPUT[sender.site] == "attn_out"
+    return sender.layer < layer + same_block

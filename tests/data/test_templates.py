@@ -10,6 +10,7 @@ import transformers
 from transformers.utils import chat_template_utils
 
 import mechkit as mk
+from mechkit import geometry
 from mechkit.data import Prompter, framing_difference
 from mechkit.results import Direction
 from tests.data.test_prompts import llama_like
@@ -142,6 +143,26 @@ def test_a_tokenizer_without_offsets_is_refused_where_they_are_needed(at):
 def on_day(monkeypatch, day):
     clock = SimpleNamespace(now=lambda: datetime(2026, 3, day))
     monkeypatch.setattr(chat_template_utils, "datetime", clock)
+
+
+@pytest.mark.parametrize(
+    "compare",
+    [
+        lambda a, b: mk.direction(a, b),
+        lambda a, b: mk.transfer({"a": a, "b": b}, np.arange(12) % 2, permutations=0),
+        lambda a, b: mk.probe(a, np.arange(12) % 2, permutations=0).predict(b),
+        lambda a, b: geometry.similarity(a, b),
+        lambda a, b: geometry.separation(a, b),
+    ],
+    ids=["direction", "transfer", "predict", "similarity", "separation"],
+)
+def test_captures_of_two_days_are_not_compared_in_silence(compare, monkeypatch, caplog):
+    model, days = with_template(DATED), []
+    for day in (11, 12):
+        on_day(monkeypatch, day)
+        days.append(mk.capture(model, [" cat" * n for n in range(1, 13)], layers=0, chat=True))
+    compare(*days)
+    assert "11 Mar 2026" in caplog.text and "12 Mar 2026" in caplog.text
 
 
 def test_the_date_that_a_template_prints_is_on_record(monkeypatch, tmp_path):

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
 import mechkit as mk
 from tests.patching import oracle
+from tests.tiny import tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize(("site", "cell"), [("mlp_out", (1, 9)), ("resid_pre", (2, 13))])
@@ -66,3 +68,25 @@ def test_a_path_to_the_logits_equals_freezing_everything_else(model, pairs, mode
             }
 
         assert found[layer, head] == approx(oracle.effect(model, changes, pairs, mode), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_path_into_an_mlp_equals_adding_the_senders_change_to_its_input_alone(family):
+    model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
+    texts = {"clean": "When John and Mary went", "corrupt": "When John and cat went"}
+    pair = texts | {"answer": "Mary", "wrong": "cat"}
+    found = mk.patch(model, [pair], site="attn_out", by="layer", method="path", to="1.mlp").values
+    added = mk.capture(model, [*texts.values()], site="attn_out", at="all")
+    mary, cat = model.tokenizer.encode(" Mary cat")
+
+    def difference(text, change=0):
+        norm = model._anatomy.blocks[1].post_attention_layernorm
+        with norm.register_forward_pre_hook(lambda _, given: given[0] + change), torch.no_grad():
+            logits = model.network(torch.tensor([model.tokenizer.encode(text)])).logits[0, -1]
+        return float(logits[mary] - logits[cat])
+
+    high, low = map(difference, texts.values())
+    changes = [torch.sub(*torch.tensor(added.get(layer=layer)).chunk(2)) for layer in (0, 1)]
+    expected = [(difference(texts["corrupt"], own) - low) / (high - low) for own in changes]
+    expected[1] *= family == "llama"  # in a parallel block, the MLP does not read its own heads
+    assert abs(expected[0]) > 0.005 and list(found) == pytest.approx([*expected, 0], abs=1e-3)

@@ -61,6 +61,8 @@ class Scores(Result):
             [(name, *own.estimate(seed)) for name, own in terms.items()],
             columns=["metric", "score", "low", "high"],
         )
+        masses = metrics["metric"] == "mass"
+        metrics.loc[masses, ["low", "high"]] = metrics.loc[masses, ["low", "high"]].clip(0, 1)
         return cls(
             table=table,
             manifest=manifest,
@@ -99,7 +101,8 @@ class Scores(Result):
         if self.sides and (self.table["s"] > 0).nunique() == 1 and len(self.table) > 1:
             favourite = self.sides[0 if self.table["s"].iloc[0] > 0 else 1]
             lines.append(f'The model gives the answer of the side "{favourite}" on every item.')
-        if self._metric("mass") < LITTLE_MASS:
+        # Any whole sentence is unlikely, so with no prompt that says nothing.
+        if self._metric("mass") < LITTLE_MASS and self.manifest.get("text", True):
             lines.append("The answers hold almost no probability: the model would say neither.")
         return "\n".join(lines)
 

@@ -72,8 +72,8 @@ class Outcome(Result):
             )
         for top1 in self.metrics.query("metric == 'top1' and after < before").to_dict("records"):
             found.append(
-                f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}: "
-                "the forced choice hides damage."
+                f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}"
+                + (": the forced choice hides damage." if self.confusion.net >= 0 else ".")
             )
         last = self.manifest["model"]["layers"] - 1
         places = {(edit["site"], edit["layer"]) for edit in self.manifest["edits"]}

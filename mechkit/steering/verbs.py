@@ -163,7 +163,7 @@ def _name(model: HookedModel, edit: Edit) -> str:
     where = cells[0] if len(cells) == 1 else f"{len(cells)} places from {cells[0]}"
     for part in ("head", "unit"):
         if (which := getattr(edit, part, None)) is not None:
-            where += f", {part} {which}"
+            where = f"{where.replace('head ', 'layer ')}, {part} {which}"
     tokens = ",".join([*edit.positions, *["generated"] * (edit.on != "prompt")])
     return f"{getattr(edit, 'label', type(edit).__name__)} at {where}, {tokens}"
 

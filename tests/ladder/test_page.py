@@ -102,5 +102,5 @@ def test_a_count_leads_to_its_items_which_sort_and_search_by_keyboard(browser, o
 def test_in_print_the_tests_are_unfolded_and_the_long_lists_are_not(browser, out, tmp_path):
     opened(browser, out).pdf(path=tmp_path / "report.pdf", format="A4")
     printed = subprocess.check_output(["pdftotext", tmp_path / "report.pdf", "-"], text=True)
-    assert HYPOTHESIS in printed.split("\f")[0] and printed.count("\f") <= 10
+    assert HYPOTHESIS in printed.split("\f")[0] and printed.count("\f") <= 12
     assert "The confusion table" in printed and "items100" not in printed

@@ -1,7 +1,6 @@
 """Generation under writes: token by token through `run`, or in batches on a key-value cache."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,7 +102,8 @@ class Cached:
             Request((0,), tuple(replace(w, positions=(0,)) for w in r.writes if w.generated))
             for r in requests
         ]
-        self._later = self._taps(later, lambda row, _: row)
+        jobs = [Job.whole(request, anatomy.n_layers) for request in later]
+        self._later = Taps(anatomy, jobs, lambda row, _: row, anatomy.exit)
 
     def __call__(self, tokens: list[int] | None) -> Tensor:
         if tokens is None:
@@ -112,31 +112,56 @@ class Cached:
         return self._advance(torch.tensor(tokens)[:, None], self._later)
 
     def _prefill(self) -> Tensor:
+        """Read the prompts in stretches, each once for all the rows that are alike so far."""
+        requests, device = self.requests, self.anatomy.device
+        begins, slots = [0] * len(requests), [0] * len(requests)
+        self._mask = torch.zeros(1, 0, dtype=torch.long, device=device)
+        for ends, alike in self._stretches():
+            leaders = list({slot: row for row, slot in enumerate(alike)}.values())
+            parents = torch.tensor([slots[row] for row in leaders], device=device)
+            if self._cache is not None:
+                self._cache.reorder_cache(parents)
+            self._mask = self._mask[parents]
+            logits = self._read([(requests[row], begins[row], ends[row]) for row in leaders])
+            begins, slots = ends, alike
+        return logits
+
+    def _stretches(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Where each row's stretch ends, and a number that the rows which are alike share.
+
+        Sharing pays up to two points: the end of a common start, such as a system prompt, and the
+        last token, where many edits of one prompt may fall.
+        """
         anatomy, requests = self.anatomy, self.requests
-        shared = 0
-        # Sharing a start puts padding in the middle, which a sliding window would count.
-        if anatomy.packable and not any(anatomy.windows) and len(requests) > 1:
-            edited = [position for r in requests for w in r.writes for position in w.positions]
-            shared = min([len(shared_start([r.tokens[:-1] for r in requests])), *edited])
-        if shared:
-            self._mask = torch.ones(1, shared, dtype=torch.long, device=anatomy.device)
-            self._advance(torch.tensor([requests[0].tokens[:shared]]), None)
-            self._cache.reorder_cache(self._mask.new_zeros(len(requests)))
-        longest = max(len(r.tokens) for r in requests)
-        pads = [longest - len(r.tokens) for r in requests]
-        tokens = [(0,) * pad + r.tokens[shared:] for pad, r in zip(pads, requests, strict=True)]
-        mask = [[1] * shared + [0] * pad + [1] * (longest - shared - pad) for pad in pads]
-        self._mask = torch.tensor(mask, device=anatomy.device)
-        taps = self._taps(
-            requests, lambda row, p: row * (longest - shared) + pads[row] + p - shared
-        )
-        return self._advance(torch.tensor(tokens), taps)
+        # It puts padding in the middle, which a sliding window would count.
+        if anatomy.packable and not any(anatomy.windows) and not any(r.has_whole for r in requests):
+            common = len(shared_start([request.tokens[:-1] for request in requests]))
+            done = [0] * len(requests)
+            for ends in ([common] * len(requests), [len(r.tokens) - 1 for r in requests]):
+                numbers: dict[Hashable, int] = {}
+                starts = map(_start, requests, ends)
+                alike = [numbers.setdefault(start, len(numbers)) for start in starts]
+                if ends != done and len(numbers) < len(requests):
+                    yield (done := ends), alike
+        yield [len(request.tokens) for request in requests], list(range(len(requests)))
 
-    def _taps(self, requests: Sequence[Request], place: Callable[[int, int], int]) -> Taps:
-        jobs = [Job.whole(replace(r, reads=()), self.anatomy.n_layers) for r in requests]
-        return Taps(self.anatomy, jobs, place, self.anatomy.exit)
+    def _read(self, stretches: Sequence[tuple[Request, int, int]]) -> Tensor:
+        anatomy, width = self.anatomy, max(end - begin for _, begin, end in stretches)
+        own = [request.tokens[begin:end] for request, begin, end in stretches]
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in own])
+        self._mask = torch.cat([self._mask, mask.to(self._mask)], dim=1)
+        jobs = [
+            Job(replace(r, reads=()), r.tokens[:end], r.writes, anatomy.n_layers, first_edit=begin)
+            for r, begin, end in stretches
+        ]
 
-    def _advance(self, tokens: Tensor, taps: Taps | None) -> Tensor:
+        def place(row: int, position: int) -> int:
+            return (row + 1) * width - len(jobs[row].tokens) + position
+
+        tokens = torch.tensor([(0,) * (width - len(row)) + row for row in own])
+        return self._advance(tokens, Taps(anatomy, jobs, place, anatomy.exit))
+
+    def _advance(self, tokens: Tensor, taps: Taps) -> Tensor:
         anatomy, new = self.anatomy, tokens.shape[1]
         inputs = {self._name: self._cache, "use_cache": True, "attention_mask": self._mask}
         if self._name == "cache_params":  # a recurrent model masks only the tokens that it is given
@@ -145,13 +170,14 @@ class Cached:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         assert anatomy.unembedding is not None
         last_only = Point(anatomy.unembedding, "input")
-        with (
-            taps.attached() if taps else nullcontext(),
-            last_only.watch(lambda x: x[:, -1:]),
-            quick_products(anatomy.device),
-        ):
+        with taps.attached(), last_only.watch(lambda x: x[:, -1:]), quick_products(anatomy.device):
             output = anatomy.forward(tokens, **inputs)
-        if taps:
-            taps.check_served()
+        taps.check_served()
         self._cache = output[self._name]
         return output.logits[:, -1].float()
+
+
+def _start(request: Request, end: int) -> Hashable:
+    """Equal for two requests whose first `end` tokens are computed alike."""
+    writes = ((w.effect, tuple(p for p in w.positions if p < end)) for w in request.writes)
+    return request.tokens[:end], tuple(write for write in writes if write[1])

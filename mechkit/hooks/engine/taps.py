@@ -142,7 +142,7 @@ class Taps:
                 if isinstance(change, Put | Shift):
                     kind = getattr(change, "relative", None)
                 for nth, position in enumerate(write.positions):
-                    if position >= len(job.tokens):
+                    if not job.first_edit <= position < len(job.tokens):
                         continue
                     spot = (write.site, write.layer, place(index, position))
                     turns[spot] += 1

@@ -63,6 +63,13 @@ class Items:
         )
 
 
+def interleaved(versions: Sequence[Items]) -> Items:
+    """The same rows with several sets of answers, a row's versions together: they share its run."""
+    prompts = [prompt for own in zip(*(v.prompts for v in versions), strict=True) for prompt in own]
+    repeated = versions[0].subset(np.repeat(np.arange(len(versions[0])), len(versions)))
+    return replace(repeated, prompts=prompts)
+
+
 def prepare(
     model: HookedModel,
     items: TableLike,
@@ -140,6 +147,11 @@ def prepare(
         join,
         wrongs,
     )
+
+
+def has_answers(table: pd.DataFrame, answer: str, verbalizer: Mapping[str, str] | None) -> bool:
+    """Whether answers were given, where the items could do without."""
+    return bool(verbalizer) or answer != "answer" or has_column(table, answer)
 
 
 def wrong_columns(table: pd.DataFrame, wrong: str | Sequence[str]) -> list[str]:

@@ -16,6 +16,12 @@ class Terms:
     values: np.ndarray
     groups: np.ndarray
 
+    @classmethod
+    def known(cls, values: np.ndarray, groups: np.ndarray) -> "Terms":
+        """Without the rows that have no value. Zeros and ones are a share."""
+        values, groups = values[~np.isnan(values)], groups[~np.isnan(values)]
+        return cls(values == 1 if np.isin(values, (0, 1)).all() else values, groups)
+
     def estimate(self, seed: int) -> tuple[float, float, float]:
         """The mean, and the ends of its interval."""
         if not len(self.values):

@@ -56,7 +56,7 @@ class Scores(Result):
         table = items.table.rename(columns=taken).assign(**columns)
         pairs = by_pair(items, margin)
         terms = terms_of(items, table, pairs)
-        terms |= {name: Terms(own, items.groups) for name, own in (values or {}).items()}
+        terms |= {name: Terms.known(own, items.groups) for name, own in (values or {}).items()}
         metrics = pd.DataFrame(
             [(name, *own.estimate(seed)) for name, own in terms.items()],
             columns=["metric", "score", "low", "high"],

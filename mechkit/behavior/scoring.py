@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from mechkit.behavior.items import Items, prepare
+from mechkit.behavior.items import Items, has_answers, prepare
 from mechkit.behavior.measuring import RULES, measure
 from mechkit.behavior.readouts import BUILT_IN, Metric, Readouts, chosen_tokens, named_metrics
 from mechkit.behavior.scores import Scores
@@ -15,7 +15,6 @@ from mechkit.data import (
     Prompter,
     TableLike,
     TokenIds,
-    has_column,
     read_table,
     shared_start,
 )
@@ -63,7 +62,7 @@ def score(
     table = read_table(items)
     metrics = named_metrics(metric, BUILT_IN, COLUMNS)
     asked = metrics or np.size(logits)
-    answered = not asked or bool(verbalizer) or answer != "answer" or has_column(table, answer)
+    answered = not asked or has_answers(table, answer, verbalizer)
     edits = as_edits(edits, len(table), answers=answered)
     model = load(model)
     readouts = Readouts(metrics, chosen_tokens(model, logits))

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from mechkit.behavior.metrics import Terms
 from mechkit.data import (
     TableLike,
     Words,
@@ -26,11 +27,11 @@ from mechkit.data import (
 from mechkit.data.formats import cell_text
 from mechkit.data.prompts import text_or_file
 from mechkit.grading.cleaning import loops, without_echo, without_quotes, without_thinking
+from mechkit.grading.differences import paired_differences
 from mechkit.grading.judge import Judge, examples
 from mechkit.grading.scorers import Row, Scorer, describe_scorer, parse_scorer
 from mechkit.messages import MechkitError, check_seed
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
-from mechkit.stats import mean_interval
 
 MOST_CATEGORIES = 20
 CHECKS = ("thought", "echoed", "looped", "spent", "quoted")
@@ -43,12 +44,14 @@ class Grades(Result):
 
     `metrics` has a row for each score (or category of one) and level of `by`: its mean over the
     `n` rows that have a value, an interval, the rows `abstained` on, and churn over repeats.
-    `examples` holds a judge's positive, negative and borderline cases.
+    `differences` compares the levels on the items that they share. `examples` holds a judge's
+    positive, negative and borderline cases.
     """
 
     kind: ClassVar[str] = "grades"
     metrics: pd.DataFrame
     examples: pd.DataFrame
+    differences: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def chart(self) -> Chart:
         names = list(self.metrics["metric"].unique())
@@ -65,6 +68,11 @@ class Grades(Result):
         unused = [] if self.manifest["by"] else ["by"]
         unused += ["churn"] if shown["churn"].isna().all() else []
         parts = [self._caption(), text_table(shown.drop(columns=unused), rows=80)]
+        if len(self.differences):
+            compared = text_table(self.differences.drop(columns="p"), rows=40)
+            parts.append(f"Paired differences, with p by sign flips of groups:\n{compared}")
+        elif self.metrics["by"].nunique() > 1 and self.manifest.get("paired") is False:
+            parts.append("No two levels share an item or a group, so none can be paired.")
         if len(self.examples):
             parts.append(text_table(self.examples.drop(columns="asked")))
         return "\n\n".join(parts)
@@ -93,7 +101,8 @@ def grade(
 
     `text` is what was asked: by default what generation used, or the column `prompt`. With
     `framework` (a prompt's text or Path), what a response quotes from it is measured as `quoted`
-    and removed before scoring, so that only applying it earns anything.
+    and removed before scoring, so that only applying it earns anything. The levels of the columns
+    `by` are reported apart, and compared in pairs.
     """
     seed = check_seed(seed, bits=32 if judge else None)
     made = outputs.manifest if isinstance(outputs, Result) else {}
@@ -133,6 +142,9 @@ def grade(
         shown = examples(read.join(verdicts), list(judge.criteria), seed=seed)
 
     measured = scores.join(read.filter(CHECKS)).drop(columns=judge.details if judge else [])
+    means = {name: _means(cells, categories.get(name)) for name, cells in measured.items()}
+    own = {k: v for name, each in means.items() if name not in CHECKS for k, v in each.items()}
+    differences = paired_differences(own, levels, groups, asked, seed)
     manifest = new_manifest(
         "grade",
         scorers={name: describe_scorer(rule) for name, rule in rules.items()},
@@ -143,6 +155,7 @@ def grade(
         group=group,
         groups=int(groups.max()) + 1,
         by=by,
+        paired=bool(len(differences)) if own else None,
         framework=hashlib.sha256(framework.encode()).hexdigest() if framework else None,
         clean=clean,
         seed=seed,
@@ -150,8 +163,9 @@ def grade(
     )
     return Grades(
         table=table.assign(**read).join(scores),
-        metrics=_metrics(measured, categories, levels, groups, items, seed),
+        metrics=_metrics(measured, means, levels, groups, items, seed),
         examples=shown,
+        differences=differences,
         manifest=manifest,
     )
 
@@ -241,9 +255,19 @@ def _apply(name: str, scorer: Scorer, responses: list[str], rows: list[Row]) -> 
     return columns
 
 
+def _means(cells: pd.Series, categories: list[str] | None) -> dict[str, np.ndarray]:
+    """What is averaged of one score: itself, or each of its categories. NaN is an abstention."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return {str(cells.name): cells.to_numpy(float)}
+    seen = categories or sorted(set(cells) - {""})
+    # More values than this are a scorer's notes, which stay in the table.
+    seen = seen if len(seen) <= MOST_CATEGORIES else []
+    return {f"{cells.name}={own}": np.where(cells == "", np.nan, cells == own) for own in seen}
+
+
 def _metrics(
     scores: pd.DataFrame,
-    categories: dict[str, list[str]],
+    means: dict[str, dict[str, np.ndarray]],
     levels: np.ndarray,
     groups: np.ndarray,
     items: np.ndarray,
@@ -251,30 +275,13 @@ def _metrics(
 ) -> pd.DataFrame:
     rows = []
     for name, cells in scores.items():
-        if pd.api.types.is_numeric_dtype(cells):
-            known, means = cells.notna().to_numpy(), {name: cells.to_numpy(float)}
-        else:
-            known = (cells != "").to_numpy()
-            seen = categories.get(name) or sorted(set(cells[known]))
-            # More values than this are a scorer's notes, which stay in the table.
-            seen = seen if len(seen) <= MOST_CATEGORIES else []
-            means = {f"{name}={category}": (cells == category).to_numpy(float) for category in seen}
+        known = (cells.notna() & (cells != "")).to_numpy()
         for level in map(str, pd.unique(levels)):
             here = (levels == level) & known
             counts = {"n": int(here.sum()), "abstained": int(((levels == level) & ~known).sum())}
             changed = churn(cells[here], items[here]) if here.any() else np.nan
-            for metric, values in means.items():
-                score = low = high = np.nan
-                if here.any():
-                    score = values[here].mean()
-                    low, high = _interval(values[here], groups[here], seed)
-                estimate = {"score": score, "low": float(low), "high": float(high)}
+            for metric, values in means[name].items():
+                found = map(float, Terms.known(values[here], groups[here]).estimate(seed))
+                estimate = dict(zip(("score", "low", "high"), found, strict=True))
                 rows.append({"by": level, "metric": metric, **estimate, **counts, "churn": changed})
     return pd.DataFrame(rows)
-
-
-def _interval(values: np.ndarray, groups: np.ndarray, seed: int) -> tuple[Any, Any]:
-    """Zeros and ones are a share, whose interval stays open at "none of ten"."""
-    return mean_interval(
-        values == 1 if np.isin(values, (0, 1)).all() else values, groups, seed=seed
-    )

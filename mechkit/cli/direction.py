@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -50,12 +50,14 @@ def direction(
     method: Annotated[str, Option(help="mean_difference, or pca of paired differences.")] = (
         "mean_difference"
     ),
+    across_models: Annotated[
+        bool, Option("--across-models", help="The caches are from two models of one shape.")
+    ] = False,
 ) -> None:
     """Find the direction from the second condition to the first."""
     from mechkit import steering
     from mechkit.cache import open_cache
 
     a, b = conditions.select([open_cache(path) for path in caches], counts=range(2, 3))
-    output.deliver(
-        steering.direction(a, b, layer=layer, site=site, position=position, method=method)
-    )
+    cell: dict[str, Any] = {"layer": layer, "site": site, "position": position}
+    output.deliver(steering.direction(a, b, **cell, method=method, across_models=across_models))

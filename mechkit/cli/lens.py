@@ -1,5 +1,7 @@
 """`mechkit lens`"""
 
+from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,26 +22,31 @@ def lens(
     text: Texts = None,
     position: Annotated[str | None, Option(help="last (a table's default), all, ...")] = None,
     group: Group = None,
+    model_b: Annotated[str | None, Option(help="Another model, for the second condition.")] = None,
     seed: Seed = 0,
 ) -> None:
     """Apply the logit lens; given two conditions, find KL and JS between them."""
     from mechkit import geometry
     from mechkit.cache import capture, open_cache
 
-    if group and len(paths) == 1 and not conditions.against:
-        raise MechkitError("--group is for the intervals between two conditions. Leave it out.")
+    if model_b and len(paths) == 1 and not is_cache(paths[0], text, framing):
+        paths = paths * 2  # the same prompts, in each model
+    if (group or model_b) and len(paths) == 1 and not conditions.against:
+        raise MechkitError("--group and --model-b are for two conditions. Leave them out.")
     opened = {path: open_cache(path) for path in paths if is_cache(path, text, framing)}
     loaded = model.load()
+    other = replace(model, model=model_b, revision=None).load() if model_b else None
     prompts: dict[str, Any] = {"text": text or "prompt", **framing.keywords()}
     caches = [
         opened[path]
         if path in opened
-        else capture(loaded, framing.read(path), at=position or "last", **prompts)
-        for path in paths
+        else capture(own, framing.read(path), at=position or "last", **prompts)
+        for path, own in zip(paths, chain([loaded], repeat(other or loaded)), strict=False)
     ]
     first, *second = conditions.select(caches, counts=range(1, 3))
+    options: dict[str, Any] = {"group": group, "model_b": other, "seed": seed}
     output.deliver(
-        geometry.divergence(loaded, first, second[0], position=position, group=group, seed=seed)
+        geometry.divergence(loaded, first, second[0], position=position, **options)
         if second
         else geometry.lens(loaded, first, position=position)
     )

@@ -1,6 +1,6 @@
 """`mechkit patch`"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,6 +50,7 @@ class PairFlags:
     align: Annotated[str, Option(help="Match unequal prompts by their end or spans.")] = "end"
     corrupt_system: Annotated[Path | None, Option(help="The corrupted run's --system.")] = None
     corrupt_prefix: Annotated[Path | None, Option(help="The corrupted run's --prefix.")] = None
+    corrupt_model: Annotated[str | None, Option(help="The corrupted run's --model.")] = None
     corruption: Annotated[
         str, Option(help="pair, resample, mean, zero or noise. Give A,B to see how maps agree.")
     ] = "pair"
@@ -82,4 +83,6 @@ def patch(
     parse_receivers(cells.to)
     verb: Any = patching.agreement if "," in pairs.corruption else patching.patch
     options = {**vars(cells), **vars(pairs), **framing.keywords()}
+    if pairs.corrupt_model:
+        options["corrupt_model"] = replace(model, model=pairs.corrupt_model, revision=None).load()
     output.deliver(verb(model.load(), rows, **options))

@@ -30,11 +30,24 @@ class SettingFlags:
     on: Annotated[str, Option(help="prompt, generated or both.")] = "prompt"
 
 
+@dataclass(frozen=True)
+class ClaimFlags:
+    """What counts as a success, and what the edit should do to successes."""
+
+    outcome: Annotated[
+        str | None, Option(help="Judge generated text, by a scorer such as contains:sorry.")
+    ] = None
+    threshold: Annotated[float, Option(help="The score above which a reply succeeds.")] = 0.5
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 32
+    expect: Annotated[str, Option(help="corrects, or disrupts to test necessity.")] = "corrects"
+
+
 def steer(
     table: ItemTable,
     model: ModelFlags,
     items: ItemFlags,
     settings: SettingFlags,
+    claim: ClaimFlags,
     framing: FramingFlags,
     output: OutputFlags,
     direction: Annotated[
@@ -46,7 +59,8 @@ def steer(
     """Steer along a direction, and judge the corrections against placebos."""
     import mechkit as mk
 
-    rows = items.checked(framing.read(table))
+    rows = framing.read(table) if claim.outcome else items.checked(framing.read(table))
     directions = [open_direction(saved) for saved in direction] if direction else None
-    options: dict[str, Any] = {**vars(items), **vars(settings), **framing.keywords()}
+    options: dict[str, Any] = {**vars(items), **vars(settings), **vars(claim)}
+    options |= framing.keywords()
     output.deliver(mk.steer(model.load(), rows, directions, placebos=placebos, **options))

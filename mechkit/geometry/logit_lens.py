@@ -129,22 +129,30 @@ def divergence(
     *,
     position: Position = None,
     group: str | None = None,
+    model_b: Any = None,
     seed: int = 0,
 ) -> Profile:
     """KL(a || b) and JS between the lens distributions of the same rows under two conditions.
 
-    At the model's last layer these compare what the model itself would say next.
+    At the model's last layer these compare what the model itself would say next. Where another
+    model made `acts_b`, such as a fine-tune's base, give it as `model_b`: each is then read through
+    its own lens.
     """
+    from mechkit.hooks.variants import check_alike  # it needs torch
+
     check_seed(seed)
     cells = shared_stack(acts_a, acts_b, SITE, position)
     at = cells[0][2]
     check_paired(acts_a, at, acts_b, at)
-    model, rows = _load(model, cells, acts_a, acts_b), rows_of(acts_a, at)
+    model, rows = _load(model, cells, acts_a), rows_of(acts_a, at)
+    second = _load(model if model_b is None else model_b, cells, acts_b)
+    if between := second is not model:
+        check_alike(model, second)
     groups = groups_of([acts_a], group)[rows]
     items, means = [], []
     with progress("Divergence", len(cells)) as advance:
         for cell in cells:
-            both = (_distributions(model, acts, cell) for acts in (acts_a, acts_b))
+            both = _distributions(model, acts_a, cell), _distributions(second, acts_b, cell)
             values = pd.concat([_compare(a, b) for (_, a), (_, b) in zip(*both, strict=True)])
             mean = {"layer": cell[1], **values.mean()}
             for name in ("kl", "js"):
@@ -154,15 +162,21 @@ def divergence(
             means.append(mean)
             advance(1)
     manifests = [acts_a.manifest, acts_b.manifest]
+    whose = f"Two models, {model.name} (a) and {second.name} (b)" if between else model.name
     return Profile(
         table=pd.DataFrame(means),
         items=pd.concat(items, ignore_index=True),
         manifest=new_manifest(
-            "divergence", model=model.describe(), activations=manifests, group=group, seed=seed
+            "divergence",
+            model=model.describe(),
+            **({"model_b": second.describe()} if between else {}),
+            activations=manifests,
+            group=group,
+            seed=seed,
         ),
-        title="Divergence between conditions",
+        title=f"Divergence between {'models' if between else 'conditions'}",
         caption=(
-            f"{model.name}, {place_of(cells)}, through the logit lens; {len(acts_a):,} rows. "
+            f"{whose}, {place_of(cells)}, through the logit lens; {len(acts_a):,} rows. "
             "Means in nats, with 95% intervals by group. JS is at most 0.693."
         ),
         panels={"KL(a || b)": ["kl"], "JS": ["js"], "entropy": ["entropy_a", "entropy_b"]},
@@ -181,7 +195,7 @@ def _compare(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
     )
 
 
-def _load(model: Any, cells: list[CellKey], *conditions: Activations) -> "HookedModel":
+def _load(model: Any, cells: list[CellKey], acts: Activations) -> "HookedModel":
     from mechkit.hooks import load  # here, so that opening a saved result does not wait for torch
 
     if is_mean(at := cells[0][2]):
@@ -189,13 +203,12 @@ def _load(model: Any, cells: list[CellKey], *conditions: Activations) -> "Hooked
             f'"{at}" averages tokens, and predicts none. Capture at "last" or "all".'
         )
     loaded = load(model)
-    for acts in conditions:
-        resized = acts.get(*cells[0]).shape[1] != loaded.width
-        if resized or other_model(acts.model, loaded.describe()):
-            raise MechkitError(
-                f"The activations are from {model_name(acts.model)}, with other weights than "
-                f"{loaded.name}. Give the model, dtype and back end that captured them."
-            )
+    if acts.get(*cells[0]).shape[1] != loaded.width or other_model(acts.model, loaded.describe()):
+        raise MechkitError(
+            f"The activations are from {model_name(acts.model)}, with other weights than "
+            f"{loaded.name}. Give the model, dtype and back end that captured them. To compare "
+            "two models, give the second as model_b."
+        )
     return loaded
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from mechkit.data import Prompt
-from mechkit.hooks.edits import DirectedEdit, Edit, Replace
+from mechkit.hooks.edits import DirectedEdit, Edit, Exchange, Replace
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Write
 from mechkit.messages import MechkitError, notice
@@ -30,6 +30,11 @@ def as_edits(edits: Edits, n_rows: int, *, answers: bool = True) -> tuple[Edit, 
         if isinstance(edit, Replace) and edit.rows is not None and len(edit.rows) != n_rows:
             raise MechkitError(
                 f"Replace has {len(edit.rows)} rows for {n_rows} prompts. Give one for each."
+            )
+        if isinstance(edit, Exchange) and len(edit.marked) != n_rows:
+            raise MechkitError(
+                f"This edit moves each of its study's {len(edit.marked)} items toward the other "
+                "label. For other prompts, use one of its two `.ways`."
             )
     if answers or "decision" not in edit_positions(given):
         return given
@@ -76,7 +81,9 @@ def check_edits(model: HookedModel, edits: Sequence[Edit]) -> None:
     directed = [edit for edit in edits if isinstance(edit, DirectedEdit)]
     for direction in dict.fromkeys(edit.direction for edit in directed):
         theirs = direction.model
-        if other_model(theirs, own):
+        if other_model(theirs, own) and other_model(
+            direction.manifest.get("toward_model", theirs), own
+        ):
             other = "other weights of " if theirs.get("name") == model.name else ""
             raise MechkitError(
                 f"This direction was found in {other}{theirs.get('name')}, and means nothing "

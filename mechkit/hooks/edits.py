@@ -208,6 +208,23 @@ class Erase(DirectedEdit):
 
 
 @dataclass(frozen=True, eq=False)
+class Exchange(Erase):
+    """`Erase` toward `center` in the rows that are `marked`, and toward `other` in the rest."""
+
+    other: np.ndarray
+    marked: np.ndarray
+
+    @cached_property
+    def ways(self) -> list[Erase]:
+        """What is done to the marked rows, and to the others."""
+        place = {name: getattr(self, name) for name in ("at", "on", "site", "layers")}
+        return [Erase(self.direction, self.read, own, **place) for own in (self.center, self.other)]
+
+    def change(self, row: int) -> Change:
+        return self.ways[not self.marked[row]].change(row)
+
+
+@dataclass(frozen=True, eq=False)
 class Replace(DirectedEdit):
     """Overwrite the activation with the direction's vector, or each row's with its of `rows`."""
 

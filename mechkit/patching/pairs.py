@@ -108,7 +108,7 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
         clean, corrupt = cleans[index], corrupts[index]
         try:
             tokens = _decisive(clean, sets=len(answers[index]) > 2)
-            if setup.corruption == "pair":
+            if setup.corruption == "pair" and not (setup.corrupt_model and clean == corrupt):
                 _check_differ(model, clean, corrupt)
             matched = align(clean, corrupt, by_spans=by_spans and bool(corrupt.marks))
         except MechkitError as error:
@@ -121,7 +121,8 @@ def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
     if {"logit_diff", "probability", "token_sets"} & set(setup.metrics):
         _note_long_answers(model, pairs)
     if setup.edits:
-        check_edits(model, setup.edits)
+        for own in filter(None, [model, setup.corrupt_model]):
+            check_edits(own, setup.edits)
         at = edit_positions(setup.edits)
         marked = prompter.encode_rows(table, contents, answers=answers, at=at)
         pairs = [_edited(model, setup, *own) for own in zip(pairs, marked, strict=True)]
@@ -180,7 +181,8 @@ def _paired(
     """The corrupted prompts: another column, or the same item under another condition."""
     other = {"system": setup.corrupt_system, "prefix": setup.corrupt_prefix}
     other = {name: value for name, value in other.items() if value is not None}
-    same = other and setup.corrupt == "corrupt" and not has_column(table, "corrupt")
+    unnamed = setup.corrupt == "corrupt" and not has_column(table, "corrupt")
+    same = unnamed and bool(other or setup.corrupt_model)
     contents = row_texts(table, setup.clean if same else setup.corrupt)
     if other:
         prompter = Prompter(prompter.tokenizer, **{**setup.framing, **other})

@@ -81,7 +81,7 @@ class PatchMap(Result):
         chosen = [c for cell in cells for c in self.grid.cells(entries[self.grid.index(cell)])]
         if not chosen:
             raise MechkitError("Name at least one cell, as in .patch([(9, 14)]).")
-        self._live.model.refresh()
+        self._live.refresh()
         return single.run_patch(
             self._live, list(dict.fromkeys(chosen)), self.metric, control=control
         )
@@ -97,7 +97,7 @@ class PatchMap(Result):
         if self._patcher is None:
             raise MechkitError("A saved map has no model. Run mk.patch again to patch live.")
         made = self._patcher
-        live = Patcher(made.model, made.pairs, made.setup, top=single.TOP_TOKENS)
+        live = Patcher(made.models[0], made.pairs, made.setup, top=single.TOP_TOKENS)
         live.prepare([Cell(self.grid.site, layer) for layer in self.grid.axes["layer"]])
         return live
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby, product
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ TOKENS_HELD = 2048
 
 Patches = Sequence[Sequence[Cell]]  # the cells of each patch are patched together
 Spot = tuple[str, int]
+Asked = tuple[HookedModel, Request]
 Method = Callable[["Patcher", list[Trial], Patches], list[Values]]
 
 
@@ -49,9 +50,11 @@ def exact(patcher: "Patcher", trials: list[Trial], patches: Patches) -> list[Val
 
 class Patcher:
     def __init__(self, model: HookedModel, pairs: Pairs, setup: Setup, *, top: int = 0) -> None:
-        self.model, self.pairs, self.setup, self.top = model, pairs, setup, top
+        self.pairs, self.setup, self.top = pairs, setup, top
+        self.models = model, setup.corrupt_model or model  # of the clean and the corrupted run
+        self.model: HookedModel = self.models[setup.denoises]  # the one that is patched
         self._bank = None if setup.donors is None else donors.Bank(setup.donors)
-        self.epoch = -1  # of the model, when what is kept here was computed
+        self._epochs: list[int] = []  # of the models, when what is kept here was computed
         self._trials: dict[tuple[tuple[int, ...], bool, tuple[str, ...]], list[Trial]] = {}
 
     def sweep(
@@ -64,7 +67,8 @@ class Patcher:
         advance: Callable[[int], None] = lambda _: None,
     ) -> Raw:
         """Apply each patch to each pair, or to those in `only`."""
-        self.model.fit_patterns(self.pairs.longest)
+        for model in self.models:
+            model.fit_patterns(self.pairs.longest)
         self._follow_model()
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
         sites = tuple(sorted({site for site, _ in spots}))
@@ -91,6 +95,17 @@ class Patcher:
                 parts.append(Raw(patched, *ends))
             advance(len(chunk))
         return Raw.joined(parts)
+
+    def refresh(self) -> None:
+        """Look for changes to the models."""
+        for model in dict.fromkeys(self.models):
+            model.refresh()
+
+    @property
+    def current(self) -> bool:
+        """Whether what was computed here still holds, as far as the last look can tell."""
+        same = self._epochs == [model.epoch for model in self.models]
+        return same and not may_change(self.setup.edits)
 
     def prepare(self, cells: Sequence[Cell]) -> None:
         """Run the baselines and donors that patches of `cells` will need, if all can be kept."""
@@ -145,7 +160,7 @@ class Patcher:
         return found
 
     def fetch(
-        self, trials: list[Trial], spots: Iterable[Spot], also: Sequence[Request] = ()
+        self, trials: list[Trial], spots: Iterable[Spot], also: Sequence[Asked] = ()
     ) -> Iterator[tuple[torch.Tensor, ...]]:
         """See that each trial holds the base's and the donor's values at `spots`.
 
@@ -163,11 +178,12 @@ class Patcher:
                     asked.append((trial.given, trial.donor, trial.places(1)))
                 else:
                     trial.given |= {spot: self._stored(trial, spot, wanted) for spot in missing}
-        requests = (
-            Request(run.prompt.stem, run.writes, tuple(Activation(*w, at) for w in wanted.items()))
+        requests = [
+            (run.model, Request(run.prompt.stem, run.writes, reads))
             for _, run, at in asked
-        )
-        answered = self.model.run(chain(requests, also), remember=True)
+            for reads in [tuple(Activation(*spot, at) for spot in wanted.items())]
+        ]
+        answered = _answered([*requests, *also])
         for (held, _, _), answers in zip(asked, answered, strict=False):
             held.update(zip(missing, (x for by_layer in answers for x in by_layer), strict=True))
         return answered
@@ -186,7 +202,7 @@ class Patcher:
 
     def _follow_model(self) -> None:
         """Begin afresh on first use, and whenever the model or an edit may have changed."""
-        if self.epoch != self.model.epoch or may_change(self.setup.edits):
+        if not self.current:
             if self._bank:
                 self._bank.check(self.model)
             self._trials = {}
@@ -198,7 +214,7 @@ class Patcher:
                     self.model, pairs, setup.span_names[0], setup.noise, setup.seed
                 )
                 self._noise = [(write,) for write in drawn]
-            self.epoch = self.model.epoch
+            self._epochs = [model.epoch for model in self.models]
 
     def _chunks(self, indices: Iterable[int], spots: list[Spot]) -> Iterator[list[int]]:
         per_token = sum(self.model.site_width(site) for site, _ in spots)
@@ -216,11 +232,12 @@ class Patcher:
 
     def _runs(self, pair: Pair) -> list[tuple[Run, dict[int, int]]]:
         """The base run and the donor's, each with where the clean positions lie in it."""
-        clean = (
-            Run(pair.clean, pair.clean_writes),
-            {position: position for position in pair.matched},
+        writes, unmoved = (
+            self._noise[pair.index] + pair.corrupt_writes,
+            {p: p for p in pair.matched},
         )
-        corrupt = Run(pair.corrupt, self._noise[pair.index] + pair.corrupt_writes), pair.matched
+        clean = Run(self.models[0], pair.clean, pair.clean_writes), unmoved
+        corrupt = Run(self.models[1], pair.corrupt, writes), pair.matched
         return [corrupt, clean] if self.setup.denoises else [clean, corrupt]
 
     def _trial(self, pair: Pair, mismatched: bool) -> Trial:
@@ -234,7 +251,7 @@ class Patcher:
 
     def _begin(self, chunk: list[int], mismatched: bool, spots: list[Spot]) -> list[Trial]:
         """Trials with their baselines. An ablation's corrupted run has each whole site ablated."""
-        model = self.model
+        model, other = self.models
         trials = [self._trial(self.pairs.pairs[index], mismatched) for index in chunk]
         if "kl" in self.setup.metrics:
             runs = [(trial.pair.clean.stem, trial.pair.clean_writes) for trial in trials]
@@ -243,14 +260,23 @@ class Patcher:
                 trial.gauge = replace(trial.gauge, reference=reference)
         everywhere = model.cells(sorted(dict(spots))) if self.setup.ablates else []
         self.fetch(trials, everywhere)
-        requests: list[Request] = []
+        requests: list[Asked] = []
         for trial in trials:
             pair = trial.pair
             ablated = (Write(*spot, trial.places(0), Put(trial.given[spot])) for spot in everywhere)
-            requests += trial.gauge.requests(pair.clean, pair.clean_writes)
+            requests += product([model], trial.gauge.requests(pair.clean, pair.clean_writes))
             writes = (*self._noise[pair.index], *pair.corrupt_writes, *ablated)
-            requests += trial.gauge.requests(pair.corrupt, writes)
+            requests += product([other], trial.gauge.requests(pair.corrupt, writes))
         answered = self.fetch(trials, spots, requests)
         for trial in trials:
             trial.baselines = trial.gauge.take(answered, 2)
         return trials
+
+
+def _answered(asked: Sequence[Asked]) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Each request's answers, in order. Each model is given its own as one stream."""
+    streams = {
+        model: model.run([request for own, request in asked if own is model], remember=True)
+        for model in {model for model, _ in asked}
+    }
+    return (next(streams[model]) for model, _ in asked)

@@ -26,6 +26,7 @@ class _Experiment(TypedDict, total=False):
     align: str
     corrupt_system: str | Path | None
     corrupt_prefix: str | Path | None
+    corrupt_model: Any
     mode: str | None
     noise: float
     donors: Activations | str | Path | None
@@ -50,6 +51,7 @@ class Setup:
     align: str = "end"  # how prompts of unequal length are matched: from the "end", or by "spans"
     corrupt_system: str | Path | None = None  # for one item under two conditions
     corrupt_prefix: str | Path | None = None
+    corrupt_model: Any = None  # makes the corrupted run, such as the base of a fine-tune
     corruption: str = "pair"
     mode: str | None = None  # "denoise", unless the corruption is an ablation
     metric: Metric | Sequence[Metric] = "logit_diff"
@@ -82,6 +84,13 @@ class Setup:
             raise MechkitError(f'"{taken.pop()}" names positions of its own. Rename that column.')
         if self.edits and self.donors is not None:
             raise MechkitError("Stored donors were made without these edits. Leave out donors.")
+        if self.corrupt_model is not None and (
+            self.corruption != "pair" or self.donors is not None
+        ):
+            raise MechkitError(
+                "With corrupt_model, the other model is the corruption. Leave out corruption and "
+                "donors."
+            )
         check_seed(self.seed)
         if not self.metrics:
             raise MechkitError('No metric was given. Name one, such as "logit_diff".')
@@ -113,5 +122,6 @@ class Setup:
             "spans": self.span_names,
             "donors": donors,
         }
+        described["corrupt_model"] = self.corrupt_model and self.corrupt_model.describe()
         described["edits"] = [edit.describe() for edit in self.edits]
         return {**vars(self), **described, "mode": mode}

@@ -115,7 +115,7 @@ def describe(patcher: Patcher, verb: str, **more: Any) -> dict[str, Any]:
     pairs = patcher.pairs
     settings = {**patcher.setup.describe(), "framing": pairs.framing, **more}
     counts = {"pairs": len(pairs.pairs), "groups": len(set(pairs.groups))}
-    return new_manifest(verb, model=patcher.model.describe(), **settings, **counts)
+    return new_manifest(verb, model=patcher.models[0].describe(), **settings, **counts)
 
 
 def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
@@ -130,6 +130,8 @@ def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
     conditions = manifest["corrupt_system"], manifest["corrupt_prefix"]
     if manifest["corruption"] == "pair" and conditions != (None, None):
         corruption = "another condition"
+    if other := manifest.get("corrupt_model"):
+        corruption = f"another model, {other['name']}"
     names = {"logit_diff": "logit difference", "kl": "KL from the clean run"}
     pairs, groups = manifest["pairs"], manifest["groups"]
     return (

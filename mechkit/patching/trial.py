@@ -26,6 +26,7 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    model: HookedModel
     prompt: Prompt
     writes: tuple[Write, ...] = ()  # the noise of causal tracing, and the user's standing edits
 
@@ -48,7 +49,7 @@ class Trial:
     def live(self) -> dict[int, int]:
         """Numbers the clean positions where a patch can matter: not the two runs' shared start."""
         shared = 0
-        if self.donor:
+        if self.donor and self.donor.model is self.base.model:
             runs = (self.base, self.donor)
             noised = [p for run in runs for write in run.writes for p in write.positions[:1]]
             shared = min([len(shared_start([run.prompt.stem for run in runs])), *noised])

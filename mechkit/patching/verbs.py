@@ -14,6 +14,7 @@ from mechkit.hooks import HookedModel, as_edits, load
 from mechkit.hooks.engine.room import free_memory
 from mechkit.hooks.request import Put, Write
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
+from mechkit.hooks.variants import check_alike
 from mechkit.messages import MechkitError, choose, progress
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
@@ -75,11 +76,13 @@ def patch(
     ):
         raise MechkitError('steps and confirm go with method="attribution", and to with "path".')
     patcher = _patcher(model, pairs, "span" in by, corruption=corruption, metric=metric, **options)
-    model, setup, made = patcher.model, patcher.setup, patcher.pairs
+    model, setup, made = patcher.models[0], patcher.setup, patcher.pairs
     grid = make_grid(
         model, made.pairs, site=site, by=by, layers=layers, heads=heads, at=at, window=window
     )
     _check_memory(model, made, grid, setup)
+    if setup.corrupt_model and (workers or scheduler or steps > 1):
+        raise MechkitError("Two models run in this process, without steps. Leave those out.")
     run: Method = exact
     if method == "attribution":
         (run := Attribution(steps)).check(setup, grid.site, window)
@@ -110,7 +113,7 @@ def patch(
             patcher, patches, largest[:control], method=run, mismatched=True
         )
     settings |= {"layers": layers, "heads": heads, "corruption": corruption, "metric": metric}
-    options["spans"], options["edits"] = setup.spans, setup.edits
+    options |= {"spans": setup.spans, "edits": setup.edits, "corrupt_model": setup.corrupt_model}
     longest = max((pair.clean.stem for pair in made.pairs), key=len)
     return tabulated(
         manifest=manifest,
@@ -161,6 +164,9 @@ def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **optio
     table = read_table(ioi(seed=setup.seed) if built_in else pairs)
     setup = replace(setup, edits=as_edits(edits, len(table)))
     model = load(model)
+    if (other := setup.corrupt_model) is not None:
+        setup = replace(setup, corrupt_model=load(other))
+        check_alike(model, setup.corrupt_model)
     return Patcher(model, build_pairs(model, table, setup), setup)
 
 

@@ -91,6 +91,7 @@ class Direction(Result):
             position=self.position,
             model=self.model,
             method=method or self.method,
+            **{key: self.manifest[key] for key in ["toward_model"] if key in self.manifest},
         )
 
     def __neg__(self) -> "Direction":
@@ -101,8 +102,11 @@ class Direction(Result):
         return f"{self.site}, layer {self.layer}, position {self.position}"
 
     def summary(self) -> str:
+        whose = f" of {model_name(self.model)}"
+        if toward := self.manifest.get("toward_model"):
+            whose = f", between two models, from {model_name(self.model)} to {model_name(toward)}"
         return (
-            f"Direction ({self.method}) at {self._place} of {model_name(self.model)}: "
+            f"Direction ({self.method}) at {self._place}{whose}: "
             f"width {self.vector.size}, length {self.norm:.4g}."
         )
 

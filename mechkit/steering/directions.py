@@ -20,11 +20,14 @@ def direction(
     site: str | None = None,
     position: str | int | None = None,
     method: str = "mean_difference",
+    across_models: bool = False,
 ) -> Direction:
     """The way from `acts_b` to `acts_a`. Leave out whatever there is only one of.
 
     `mean_difference` is the mean of a minus the mean of b. `pca` is the first principal axis of
     the differences between row i of a and row i of b, as long as the gap between the means on it.
+    With `across_models`, a and b may be from two models of one shape, such as a fine-tune and its
+    base. Both then accept the direction.
     """
     choose(method, METHODS, "method")
     site, layer, position = cell = acts_a.cell(site, layer, position)
@@ -33,10 +36,14 @@ def direction(
     a, b = acts_a.get(*cell), acts_b.get(*cell)
     # Between two dtypes, the difference would hold their rounding.
     changed = {"weights", "dtype"}.intersection(differences(acts_a.model, acts_b.model))
-    if changed or a.shape[1] != b.shape[1]:
+    between = across_models and changed == {"weights"}
+    if between and acts_a.model.get("layers") != acts_b.model.get("layers"):
+        raise MechkitError("The two models differ in depth, so their layers do not correspond.")
+    if (changed and not between) or a.shape[1] != b.shape[1]:
         raise MechkitError(
             "The two sets of activations are from different models, and a direction belongs to "
-            "one. Capture both with the same model, dtype and back end."
+            "one. Capture both with the same model, dtype and back end; or for a fine-tune and its "
+            "base, in one dtype, give across_models=True."
         )
     tell_framings(acts_a.manifest, acts_b.manifest)
     vector = a.mean(axis=0, dtype=float) - b.mean(axis=0, dtype=float)
@@ -59,8 +66,9 @@ def direction(
         site=site,
         layer=layer,
         position=position,
-        model=acts_a.model or acts_b.model,
+        model=acts_b.model if between else acts_a.model or acts_b.model,
         method=method,
         rows=[len(acts_a), len(acts_b)],
         activations=[acts_a.manifest, acts_b.manifest],
+        **({"toward_model": acts_a.model} if between else {}),
     )

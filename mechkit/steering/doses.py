@@ -7,12 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from mechkit.hooks import Add, Clamp, Edit, Erase, ProjectOut, Replace, SiteEdit
+from mechkit.hooks import Add, Clamp, Edit, Erase, HookedModel, ProjectOut, Replace, SiteEdit
+from mechkit.steering.chains import chains_in
 
 
-def has_dose(edits: Sequence[Edit]) -> bool:
-    """Whether there can be more or less of these edits. A replacement is all or nothing."""
-    return bool(edits) and not any(isinstance(edit, Replace) for edit in edits)
+def has_dose(model: HookedModel, edits: Sequence[Edit]) -> bool:
+    """Whether there can be more or less of these edits.
+
+    A replacement is all or nothing. So is a chain: half of a projection at every layer still
+    removes nearly all, and its opposite doubles at each.
+    """
+    if not edits or any(isinstance(edit, Replace) for edit in edits):
+        return False
+    return not chains_in(model, [part for edit in edits for part in edit.apart(model)])
 
 
 def dosed(edits: Sequence[Edit], dose: float) -> tuple[Edit, ...]:

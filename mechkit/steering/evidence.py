@@ -1,6 +1,7 @@
 """Judging an intervention, as a pure function of margins. No model is needed."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +12,17 @@ PLACEBOS = 39  # with fewer, one lucky placebo would be enough to keep p above 0
 FEWEST_PLACEBOS = 19  # allowed where each is a whole search; the edit must then beat them all
 
 
+# What an edit may be expected to do, and what is then counted.
+COUNTED = {"corrects": "corrections", "disrupts": "disruptions"}
+
+
+def aimed(margins: np.ndarray, expect: str) -> np.ndarray:
+    """Margins that are positive where an item is as the edit is expected to leave it."""
+    if expect == "corrects":
+        return margins
+    return np.where(margins == 0, np.finfo(np.float32).tiny, -margins)  # 0 is a failure
+
+
 def net_corrections(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Corrected minus disrupted, from the margins `before[row]` and `after[..., row]`."""
     return (after > 0).sum(axis=-1) - (before > 0).sum()
@@ -18,7 +30,10 @@ def net_corrections(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
-    """An intervention's net corrections, and the three tests that they must pass."""
+    """An intervention's net corrections, and the tests that they must pass.
+
+    Where the edit is expected to disrupt, every `net` counts disrupted minus corrected.
+    """
 
     net: int
     p: float  # that the net corrections are positive, by sign flips of whole groups
@@ -27,10 +42,12 @@ class Evidence:
     offset_net: int | None  # None where the items do not share their answers
     p_offset: float | None  # that they exceed those of a constant for each answer, by sign flips
     level: float
+    expect: str = "corrects"
+    parts: dict[str, "Evidence"] = field(default_factory=dict)  # subsets that must each pass
 
     @property
     def checks(self) -> dict[str, tuple[bool, str]]:
-        """For `effect`, `placebos` and `offset`: whether it passed, and a clause that says so."""
+        """For `effect`, `placebos`, `offset` and `parts`: whether it passed, and a clause."""
 
         def check(p: float, claim: str, detail: str = "") -> tuple[bool, str]:
             return p <= self.level, f"{'do not ' * (p > self.level)}{claim} ({detail}p = {p:.2g})"
@@ -45,6 +62,10 @@ class Evidence:
         if self.p_offset is not None:
             detail = f"{self.offset_net:+d}; "
             checks["offset"] = check(self.p_offset, "beat a constant offset", detail)
+        if failed := [name for name, part in self.parts.items() if not part.supported]:
+            checks["parts"] = False, f"do not pass those tests for {', or for '.join(failed)}"
+        elif self.parts:
+            checks["parts"] = True, f"pass those tests in each of {len(self.parts)} parts alone"
         return checks
 
     @property
@@ -55,13 +76,17 @@ class Evidence:
     @property
     def borderline(self) -> bool:
         """Whether the check that decides is so close that another seed may reverse the verdict."""
-        return is_borderline(max(self.p, beyond_p(self.net, self.placebo_nets), self.p_offset or 0))
+        ps = (
+            max(own.p, beyond_p(own.net, own.placebo_nets), own.p_offset or 0)
+            for own in (self, *self.parts.values())
+        )
+        return is_borderline(max(ps))
 
     @property
     def reason(self) -> str:
         """The net corrections, and a sentence for each check."""
         checks = (f"They {clause}." for _, clause in self.checks.values())
-        return " ".join([f"Net corrections are {self.net:+d}.", *checks])
+        return " ".join([f"Net {COUNTED[self.expect]} are {self.net:+d}.", *checks])
 
 
 def against_placebos(
@@ -82,20 +107,28 @@ def judge(
     groups: np.ndarray,
     *,
     offset: np.ndarray | None = None,
+    expect: str = "corrects",
+    parts: Mapping[str, np.ndarray] | None = None,
     level: float = LEVEL,
     seed: int = 0,
 ) -> Evidence:
     """Test the margins `after[row]` against `before[row]` and `placebos[placebo, row]`.
 
     `offset[..., row]` is what a constant for each answer adds to the margins. Each must be beaten.
+    `parts` marks subsets of the rows, in each of which the edit must pass too.
     """
+    shifted = None if offset is None else aimed(before + np.atleast_2d(offset), expect)
+    before, after, placebos = (aimed(margins, expect) for margins in (before, after, placebos))
 
     def beats(rival: np.ndarray) -> float:
         gains = (after > 0).astype(int) - (rival > 0)
         return sign_flip(gains, groups, alternative="greater", seed=seed)
 
     net, placebo_nets = int(net_corrections(before, after)), net_corrections(before, placebos)
-    shifted = None if offset is None else before + np.atleast_2d(offset)
+    each = {
+        name: judge(before[on], after[on], placebos[:, on], groups[on], level=level, seed=seed)
+        for name, on in (parts or {}).items()
+    }
     return Evidence(
         net=net,
         p=beats(before),
@@ -104,4 +137,6 @@ def judge(
         offset_net=None if shifted is None else int(net_corrections(before, shifted).max()),
         p_offset=None if shifted is None else max(map(beats, shifted)),
         level=level,
+        expect=expect,
+        parts={name: replace(part, expect=expect) for name, part in each.items()},
     )

@@ -1,34 +1,34 @@
 """Choose an intervention on some items, and judge it once on the others."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice, product
 
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Confusion, Items, Scores
+from mechkit.behavior import Confusion, Items
 from mechkit.behavior.readouts import Readouts
+from mechkit.grading.rubric import Rubric
 from mechkit.hooks import HookedModel
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, choose
 from mechkit.results import new_manifest
 from mechkit.stats import LEVEL, RULES
+from mechkit.steering import tables
 from mechkit.steering.doses import dosed, has_dose
-from mechkit.steering.evidence import FEWEST_PLACEBOS, PLACEBOS, judge, net_corrections
+from mechkit.steering.evidence import COUNTED, FEWEST_PLACEBOS, PLACEBOS, judge
 from mechkit.steering.met import Met
 from mechkit.steering.offsets import answer_signs, fit_offsets
 from mechkit.steering.outcome import Candidate, Outcome
 from mechkit.steering.placebos import Edits, mismatched, shams
-from mechkit.steering.search import Marks, Race, race, runs_of
-from mechkit.steering.yardstick import Yardstick
+from mechkit.steering.search import Marks, race, runs_of
+from mechkit.steering.yardstick import ByAnswers, ByReplies, Yardstick
 
 MOST_PLACEBOS = 10_000
 OTHER_DOSES = (-1.0, 0.5, 2.0)
 PLACEBOS_AT_EACH_DOSE = 8  # these only draw a band; the test, at dose 1, uses them all
-LONG = 20_000  # runs of an item, past which the cost is told first
-CHANGES = np.array([["uncorrected", "corrected"], ["disrupted", "preserved"]])
+LONG = 20_000  # runs of an item, or generated tokens, past which the cost is told first
 
 
 def intervene(
@@ -41,25 +41,34 @@ def intervene(
     doses: Sequence[float] = OTHER_DOSES,
     rule: str = "mean",
     metric: Readouts | None = None,
+    outcome: Rubric | None = None,
+    expect: str = "corrects",
+    parts: Mapping[str, np.ndarray] | None = None,
     level: float = LEVEL,
     seed: int = 0,
 ) -> Outcome:
     """Judge one candidate, or the best of a list, on the rows that `tune` does not mark.
 
     Of a list, the best has the most net corrections on the tune rows without lowering top-1
-    accuracy there. Fit the candidates' edits to those rows only. Each placebo is the winner of
-    the same search among sham candidates: random ones, unless `placebos` lists them.
+    accuracy there, or the most net disruptions if that is what to `expect`. Fit the candidates'
+    edits to those rows only. Each placebo is the winner of the same search among sham candidates:
+    random ones, unless `placebos` lists them. The edit must also pass on each of `parts` alone.
     """
     tune = np.zeros(len(items), dtype=bool) if tune is None else np.asarray(tune, dtype=bool)
     searched = not isinstance(candidates, Candidate)
     pool = [candidates] if isinstance(candidates, Candidate) else list(candidates)
     count = len(placebos) if isinstance(placebos, Sequence) else placebos
+    choose(expect, COUNTED, 'value of "expect"')
     check_design(items, tune, count, searched=searched)
     if searched and not (pool and tune.any()):
         raise MechkitError("Choosing needs candidates, and tune rows to choose on. Give both.")
-    _announce(runs_needed(len(pool) * searched, tune, count), len(pool), count)
+    doses = doses if any(has_dose(model, own.edits) for own in pool) else ()
+    runs = runs_needed(len(pool) * searched, tune, count, len(doses))
+    _announce(runs, len(pool), count, outcome.max_new_tokens if outcome else 0)
 
-    yardstick = Yardstick(model, rule, metric or Readouts())
+    yardstick: Yardstick = ByAnswers(model, rule, metric or Readouts())
+    if outcome:
+        yardstick = ByReplies(model, outcome)
 
     def trial(rows: np.ndarray, sets: Sequence[Edits]) -> Marks:
         return yardstick.marks(items.subset(rows), sets)
@@ -67,10 +76,10 @@ def intervene(
     real = [tuple(own.edits) for own in pool]
     chosen: Candidate | None = pool[0]
     sweep = pd.DataFrame()
-    search = partial(race, trial, rows=np.flatnonzero(tune), seed=seed)
+    search = partial(race, trial, rows=np.flatnonzero(tune), seed=seed, expect=expect)
     if searched:
         (won,) = search([real])
-        sweep = _candidates(pool, won)
+        sweep = tables.candidates(pool, won, expect)
         chosen = None if won.winner is None else pool[won.winner]
     rivals: list[Edits] = []
     if chosen:
@@ -81,32 +90,36 @@ def intervene(
         rivals = [() if i is None else own[i] for own, i in zip(placebos, winners, strict=True)]
 
     test, edits = items.subset(~tune), tuple(chosen.edits) if chosen else ()
-    doses = doses if has_dose(edits) else ()
-    banded = [i for i, own in enumerate(rivals) if not own or has_dose(own)][:PLACEBOS_AT_EACH_DOSE]
+    banded = [i for i, own in enumerate(rivals) if not own or has_dose(model, own)]
+    del banded[PLACEBOS_AT_EACH_DOSE:]
+    doses = doses if has_dose(model, edits) else ()
     sets = [(), edits, *(dosed(edits, dose) for dose in doses)]
-    marks, scores = yardstick.scored(test, sets, 2, {}, seed)
+    marks, scores = yardstick.scored(test, sets, 2, seed)
     before, after = marks.margin[:2]
     more = [dosed(rivals[index], dose) for dose, index in product(doses, banded)]
     nulls = yardstick.values(test, [*rivals, *more]) if chosen else marks.margin[:0]
 
-    evidence = offset = None
-    answers = [prompt.answers for prompt in items.prompts]
-    if chosen and items.wrongs and (signs := answer_signs(answers, items.groups)).size:
-        # With no tune rows the offsets are fitted where they are scored, which only favours them.
-        fitted = yardstick.values(items.subset(tune), [(), edits]) if tune.any() else marks.margin
-        offsets = fit_offsets(fitted[0], fitted[1], signs[tune if tune.any() else ~tune])
-        offset = offsets @ signs[~tune].T
+    evidence = None
     if chosen:
         evidence = judge(
-            before, after, nulls[:count], test.groups, offset=offset, level=level, seed=seed
+            before,
+            after,
+            nulls[:count],
+            test.groups,
+            offset=_offsets(yardstick, items, tune, edits, marks, expect),
+            expect=expect,
+            parts={name: rows[~tune] for name, rows in (parts or {}).items()},
+            level=level,
+            seed=seed,
         )
-
     manifest = new_manifest(
         "steer",
         model=model.describe(),
         **items.settings,
         edits=[part.describe() for edit in edits for part in edit.apart(model)],
         **({"metric": metric.names[0]} if metric else {}),
+        **({"outcome": outcome.describe()} if outcome else {}),
+        expect=expect,
         tune_rows=int(tune.sum()),
         judged_groups=len(set(test.groups)),
         placebos=count,
@@ -117,22 +130,23 @@ def intervene(
         rules=RULES,
     )
     on_side = {side: test.sign == way for side, way in zip(test.sides, (1, -1), strict=False)}
+    band = nulls[[*banded, *range(count, len(nulls))]]
     return Outcome(
-        table=_rows(test, marks, scores, yardstick.metric.names),
+        table=tables.rows(test, marks, scores, yardstick.columns),
         manifest=manifest,
         chosen=chosen,
         evidence=evidence,
         confusion=Confusion.of(before > 0, after > 0),
         by_side={side: Confusion.of(before[on] > 0, after[on] > 0) for side, on in on_side.items()},
-        metrics=_metrics(*scores),
-        dose=_dose_response(marks, doses, nulls[[*banded, *range(count, len(nulls))]]),
+        metrics=tables.metrics(*scores),
+        dose=tables.dose_response(marks, doses, band, expect),
         candidates=sweep,
     )
 
 
-def runs_needed(candidates: int, tune: np.ndarray, placebos: int) -> tuple[int, int]:
+def runs_needed(candidates: int, tune: np.ndarray, placebos: int, doses: int) -> tuple[int, int]:
     """How many times an item is run to choose among so many candidates, and then to judge."""
-    judged = 2 + placebos + len(OTHER_DOSES) * (1 + PLACEBOS_AT_EACH_DOSE)
+    judged = 2 + placebos + doses * (1 + PLACEBOS_AT_EACH_DOSE)
     chosen = (1 + placebos) * runs_of(candidates, int(tune.sum())) if candidates else 0
     return chosen, judged * int((~tune).sum())
 
@@ -161,16 +175,34 @@ def check_design(items: Items, tune: np.ndarray, placebos: int, *, searched: boo
         raise MechkitError(f"Judging an edit needs at least 2 groups, not {count}. Add items.")
 
 
-def _announce(runs: tuple[int, int], candidates: int, placebos: int) -> None:
-    if sum(runs) > LONG:
-        search = f"{runs[0]:,} to choose among {candidates} settings, for the edit and again for "
-        search += f"each of {placebos} placebos, and "
-        print(
-            f"This takes {sum(runs):,} runs of an item from the edited layer on: "
-            f"{search * bool(runs[0])}{runs[1]:,} to judge.",
-            file=sys.stderr,
-            flush=True,
-        )
+def _announce(runs: tuple[int, int], candidates: int, placebos: int, new_tokens: int) -> None:
+    if sum(runs) * max(new_tokens, 1) <= LONG:
+        return
+    each = "runs of an item from the edited layer on"
+    if new_tokens:
+        each = f"replies of up to {new_tokens} tokens"
+    search = f"{runs[0]:,} to choose among {candidates} settings, for the edit and again for "
+    search += f"each of {placebos} placebos, and "
+    print(
+        f"This takes {sum(runs):,} {each}: {search * bool(runs[0])}{runs[1]:,} to judge.",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def _offsets(
+    yardstick: Yardstick, items: Items, tune: np.ndarray, edits: Edits, marks: Marks, expect: str
+) -> np.ndarray | None:
+    """What a constant for each recurring answer adds to the test rows' margins, if any recurs."""
+    answers = [prompt.answers for prompt in items.prompts]
+    if not items.wrongs or not (signs := answer_signs(answers, items.groups)).size:
+        return None
+    # With no tune rows the offsets are fitted where they are scored, which only favours them.
+    fitted = yardstick.values(items.subset(tune), [(), edits]) if tune.any() else marks.margin
+    best, own = fit_offsets(fitted[0], fitted[1], signs[tune if tune.any() else ~tune])
+    # A large enough constant disrupts half of anything, as much as erasing the skill does. So an
+    # edit that is meant to disrupt has only to be more than its own constant part.
+    return np.array([best, own] if expect == "corrects" else [own]) @ signs[~tune].T
 
 
 def _random_pools(
@@ -187,56 +219,3 @@ def _random_pools(
         return by_row
 
     return list(islice(shams(pool, met, donors, rng), count))
-
-
-def _candidates(pool: list[Candidate], won: Race) -> pd.DataFrame:
-    table = _effects(won.marks, range(1, 1 + len(pool)))
-    table.insert(0, "name", [candidate.name for candidate in pool])
-    seen = (~np.isnan(won.marks.margin[1:])).sum(axis=1)
-    return table.assign(rows=seen, chosen=table.index == won.winner)
-
-
-def _effects(marks: Marks, sets: Sequence[int]) -> pd.DataFrame:
-    """A row for each of `sets`, compared on the rows that it saw with set 0, which has no edit."""
-    rows = []
-    for index in sets:
-        seen = ~np.isnan(marks.margin[index])
-        (before, after), top1 = marks.margin[[0, index]][:, seen], marks.top1[:, seen].mean(axis=1)
-        confusion = Confusion.of(before > 0, after > 0)
-        changes = {key: asdict(confusion)[key] for key in ("corrected", "disrupted")}
-        levels = {"margin": after.mean(), "top1": top1[index], "top1_change": top1[index] - top1[0]}
-        rows.append({**changes, "net": confusion.net, **levels})
-    return pd.DataFrame(rows)
-
-
-def _dose_response(marks: Marks, others: Sequence[float], placebos: np.ndarray) -> pd.DataFrame:
-    """`marks` holds the doses 0, 1 and `others`. `placebos` has a block for each but the first."""
-    if not others:
-        return pd.DataFrame({"dose": []})
-    doses = np.array([0, 1, *others], dtype=float)
-    order = np.argsort(doses)
-    found = net_corrections(marks.margin[0], placebos).reshape(len(doses) - 1, -1)
-    nets = pd.DataFrame(np.vstack([0 * found[0], found])[order])
-    table = _effects(marks, order.tolist())
-    table.insert(0, "dose", doses[order])
-    return table.assign(
-        placebo_mean=nets.mean(axis=1), placebo_low=nets.min(axis=1), placebo_high=nets.max(axis=1)
-    )
-
-
-def _rows(items: Items, marks: Marks, scores: list[Scores], metrics: list[str]) -> pd.DataFrame:
-    correct = marks.margin[:2] > 0
-    columns = {"row": items.rows, "change": CHANGES[tuple(correct.astype(int))]}
-    for name in ["margin", "correct", "top1", *metrics] if items.wrongs else ["correct", *metrics]:
-        values = correct if name == "correct" else [own.table[name].to_numpy() for own in scores]
-        columns |= {f"{name}_before": values[0], f"{name}_after": values[1]}
-    taken = {name: f"{name}_given" for name in items.table if str(name).lower() in columns}
-    return items.table.rename(columns=taken).assign(**columns)
-
-
-def _metrics(before: Scores, after: Scores) -> pd.DataFrame:
-    first, second = (
-        scores.metrics.set_axis(["metric", when, f"{when}_low", f"{when}_high"], axis=1)
-        for when, scores in {"before": before, "after": after}.items()
-    )
-    return first.merge(second, on="metric")

@@ -53,6 +53,8 @@ class Met:
 
 def _sampled(prompt: Prompt, names: Sequence[str]) -> tuple[int, ...]:
     at = sorted({position for name in names for position in prompt.positions(name)})
+    if at[0] == 0 and len(at) > 1:
+        del at[0]  # its norm is often many times the others', and would be all that is measured
     return tuple(at[:: -len(at) // TOKENS_A_ROW][::-1])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from mechkit.results import (
     Series,
     text_table,
 )
-from mechkit.steering.evidence import Evidence
+from mechkit.steering.evidence import COUNTED, Evidence
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,7 @@ class Candidate:
 class Outcome(Result):
     """`table` is the judged items, with `margin`, `correct` and `top1` before and after.
 
+    Where generated text is judged, it has the `response` and its score in their place.
     `chosen` and `evidence` are None where every candidate lowered top-1 accuracy on tune.
     """
 
@@ -65,12 +66,15 @@ class Outcome(Result):
         if self.evidence is None:
             return []
         found = []
+        if outcome := self.manifest.get("outcome"):
+            found += self._of_replies(outcome)
         if (name := self.manifest.get("metric")) and self.table["correct_before"].nunique() == 1:
             found.append(
                 f'An item is a success where "{name}" is above 0, and unedited they all lie on one '
                 "side of that. If 0 is not where success begins, subtract your threshold."
             )
-        for top1 in self.metrics.query("metric == 'top1' and after < before").to_dict("records"):
+        fallen = self.metrics.query("metric == 'top1' and after < before")
+        for top1 in fallen.to_dict("records") if self.evidence.expect == "corrects" else ():
             found.append(
                 f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}"
                 + (": the forced choice hides damage." if self.confusion.net >= 0 else ".")
@@ -83,6 +87,21 @@ class Outcome(Result):
             found.append(
                 "Rules 1 judged this: the edit was chosen among several and its placebos were "
                 "not, so luck can pass. Run it again."
+            )
+        return found
+
+    def _of_replies(self, outcome: dict[str, Any]) -> list[str]:
+        name, found = outcome["name"], []
+        values = self.table[[f"{name}_before", f"{name}_after"]]
+        if self.table["correct_before"].nunique() == 1 and not values.isin([0, 1]).all(axis=None):
+            found.append(
+                f'A reply is a success where "{name}" is above {outcome["threshold"]:g}, and '
+                "unedited they all lie on one side of that. Set threshold to where success begins."
+            )
+        if unknown := int(values.isna().any(axis=1).sum()):
+            found.append(
+                f'"{name}" has no value for {unknown:,} items, before the edit or after it. They '
+                "count as unchanged."
             )
         return found
 
@@ -99,12 +118,13 @@ class Outcome(Result):
 
     def chart(self) -> Chart:
         panels: list[Panel] = []
+        counted = COUNTED[self.manifest.get("expect", "corrects")]
         if self.evidence is not None:
             panels += [self.confusion.panel("Confusion table"), placebo_panel(self.evidence)]
         if len(self.dose):
-            panels.append(dose_panel(self.dose))
+            panels.append(dose_panel(self.dose, counted))
         if len(self.candidates):
-            panels.append(_tune_panel(self.candidates, self.manifest["tune_rows"]))
+            panels.append(_tune_panel(self.candidates, self.manifest["tune_rows"], counted))
         parts = [self._caption(), self._verdict(), *self.warnings, self.dose_caption]
         return Chart(panels, "Intervention", " ".join(filter(None, parts)))
 
@@ -149,21 +169,21 @@ def placebo_panel(evidence: Evidence) -> Bars:
         Series(x=[0], y=[evidence.net], name="the edit"),
     ]
     offset = [] if evidence.offset_net is None else [Reference(evidence.offset_net, "offset")]
-    x, y = Axis("placebos, best first"), Axis("net corrections")
+    x, y = Axis("placebos, best first"), Axis(f"net {COUNTED[evidence.expect]}")
     return Bars(bars, x=x, y=y, title="Against placebos", references=offset)
 
 
-def dose_panel(dose: pd.DataFrame) -> Lines:
+def dose_panel(dose: pd.DataFrame, counted: str) -> Lines:
     band = {"low": dose["placebo_low"], "high": dose["placebo_high"]}
     lines = [
         Series(x=dose["dose"], y=dose["placebo_mean"], name="placebos", muted=True, **band),
         Series(x=dose["dose"], y=dose["net"], name="the edit"),
     ]
-    x, y = Axis("dose: multiple of the edit"), Axis("net corrections")
+    x, y = Axis("dose: multiple of the edit"), Axis(f"net {counted}")
     return Lines(lines, x=x, y=y, title="Dose and response")
 
 
-def _tune_panel(candidates: pd.DataFrame, tuned: int) -> Scatter:
+def _tune_panel(candidates: pd.DataFrame, tuned: int, counted: str) -> Scatter:
     seen = candidates.get("rows", pd.Series(tuned, candidates.index))
     fates = np.select([candidates["chosen"], seen < tuned], ["the edit", "dropped early"], "others")
     clouds = [
@@ -176,5 +196,5 @@ def _tune_panel(candidates: pd.DataFrame, tuned: int) -> Scatter:
         )
         for fate, rows in candidates.groupby(fates)
     ]
-    x, y = Axis("change in top-1 accuracy"), Axis("net corrections an item")
+    x, y = Axis("change in top-1 accuracy"), Axis(f"net {counted} an item")
     return Scatter(clouds, x=x, y=y, title="Settings on tune", references=[Reference(0, axis="x")])

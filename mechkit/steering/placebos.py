@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.linalg import svd
 from torch import Tensor
 
 from mechkit.hooks import DirectedEdit, Edit, Replace, SiteEdit
+from mechkit.steering.chains import chains_in, movement, shadow
 from mechkit.steering.doses import scalable
 from mechkit.steering.met import Met, Place
 
@@ -83,21 +84,34 @@ def shams(
     Each edit is at one site and layer. Those that share a direction share its sham. In a patch,
     row i takes the vector of the row `donors()[i]`.
     """
+    chains = [chains_in(met.model, edits) for edits in pool]
+    singles = [
+        [edit for edit in edits if not any(edit in chain for chain in own)]
+        for edits, own in zip(pool, chains, strict=True)
+    ]
     covariances: dict[Place, Covariance] = {}
     shapes: dict[Hashable, tuple[Covariance, float]] = {}
-    for edit in (edit for edits in pool for edit in edits if not _is_patch(edit)):
+    models = [(_key(edit), edit) for edits in singles for edit in edits if not _is_patch(edit)]
+    models += [(_chain_key(chain), _typical(chain)) for own in chains for chain in own]
+    for key, edit in models:
         if (place := met.place(edit)) not in covariances:
             covariances[place] = Covariance.of(met[edit])
-        if _key(edit) not in shapes:
+        if key not in shapes:
             own = covariances[place]
-            shapes[_key(edit)] = own, own.power_of(_main_direction(edit, met))
+            shapes[key] = own, own.power_of(_main_direction(edit, met))
     while True:
         drawn = {
-            key: own.turn(power, rng) if isinstance(key, Edit) else own.draw(power, rng)
+            key: own.draw(power, rng) if isinstance(key, bytes) else own.turn(power, rng)
             for key, (own, power) in shapes.items()
         }
         others = donors()
-        yield [tuple(_sham(edit, drawn, others, met) for edit in edits) for edits in pool]
+        yield [
+            (
+                *(_sham(edit, drawn, others, met) for edit in edits),
+                *(link for chain in own for link in _sham_chain(chain, drawn, met)),
+            )
+            for edits, own in zip(singles, chains, strict=True)
+        ]
 
 
 def mismatched(groups: np.ndarray, halves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -115,7 +129,7 @@ def _sham(edit: Any, drawn: dict[Hashable, Any], donors: np.ndarray, met: Met) -
     if _is_patch(edit):
         return replace(edit, rows=edit.rows[np.r_[donors, len(donors) : len(edit.rows)]])
     if isinstance(edit, SiteEdit):
-        move, turn = _movement(edit, met), drawn[edit]
+        move, turn = movement(met.model, edit), drawn[edit]
         return edit.applying(lambda x: x + turn(move(x)), head=None, unit=None)
     # Projecting out a random direction would remove next to nothing, and be no control.
     unit, edit = drawn[_key(edit)], scalable(edit)
@@ -123,18 +137,33 @@ def _sham(edit: Any, drawn: dict[Hashable, Any], donors: np.ndarray, met: Met) -
     return replace(edit, direction=random)
 
 
-def _movement(edit: SiteEdit, met: Met) -> Callable[[Tensor], Tensor]:
-    """How far the edit moves each token, over the site's whole width."""
-    change: Any = edit.change(0)
-    parts = [slice(None) if own is None else list(own) for _, _, own in edit.places(met.model)]
+def _sham_chain(chain: Edits, drawn: dict[Hashable, Any], met: Met) -> list[Edit]:
+    turn = drawn[_chain_key(chain)]
+    if not callable(turn):  # the chain moves along one direction, and so does its sham
+        along: Any = chain[0]
+        real, random = (torch.tensor(unit) for unit in (along.direction.unit, turn))
+        turn = partial(_along_another, real, random)
+    return shadow(met.model, chain, turn)
 
-    def move(x: Tensor) -> Tensor:
-        moved = torch.zeros_like(x)
-        for columns in parts:
-            moved[:, columns] = change.function(x[:, columns]) - x[:, columns]
-        return moved
 
-    return move
+def _along_another(real: Tensor, random: Tensor, moves: Tensor) -> Tensor:
+    return (moves @ real.to(moves))[:, None] * random.to(moves)
+
+
+def _typical(chain: Edits) -> Edit:
+    """The edit whose place shapes a chain's sham: where its direction was found, or the middle."""
+    found = (
+        edit
+        for edit in chain
+        if isinstance(edit, DirectedEdit)
+        and edit.direction.manifest.get("layer") == edit.direction.layer
+    )
+    return next(found, chain[len(chain) // 2])
+
+
+def _chain_key(chain: Edits) -> Hashable:
+    keys = set(map(_key, chain))
+    return keys.pop() if len(keys) == 1 else chain
 
 
 def _main_direction(edit: Any, met: Met) -> np.ndarray:
@@ -144,7 +173,7 @@ def _main_direction(edit: Any, met: Met) -> np.ndarray:
     if getattr(edit, "whole", False):  # it expects one prompt's tokens
         x = x[: met.first_row(edit)]
     with torch.no_grad():
-        return svd(_movement(edit, met)(x).cpu().numpy(), full_matrices=False)[2][0]
+        return svd(movement(met.model, edit)(x).cpu().numpy(), full_matrices=False)[2][0]
 
 
 def _is_patch(edit: Edit) -> bool:

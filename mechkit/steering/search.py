@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mechkit.steering.evidence import net_corrections
+from mechkit.steering.evidence import aimed, net_corrections
 
 CUT = 4  # each round keeps one candidate in so many, and tries it on so many times the rows
 FEWEST_ROWS = 16
@@ -52,15 +52,23 @@ def runs_of(candidates: int, rows: int) -> int:
     return int(counts @ np.diff(ends, prepend=0))
 
 
-def race(trial: Trial, pools: Sequence[Sequence[Any]], rows: np.ndarray, seed: int) -> list[Race]:
+def race(
+    trial: Trial,
+    pools: Sequence[Sequence[Any]],
+    rows: np.ndarray,
+    seed: int,
+    expect: str = "corrects",
+) -> list[Race]:
     """Find the best set of edits in each pool. All pools are of one size, and run together."""
+    guard = expect == "corrects"  # an edit that is meant to disrupt may lower top-1 accuracy
     size, order = len(pools[0]), np.random.default_rng(seed).permutation(len(rows))
     margin, top1 = np.full((2, len(pools), 1 + size, len(rows)), np.nan)
     pool = np.arange(len(pools))[:, None]
     alive, start = np.tile(np.arange(size), (len(pools), 1)), 0
     for count, end in rounds(size, len(rows)):
         if start:
-            promise = _promise(*(part[..., order[:start]] for part in (margin, top1)))
+            seen = order[:start]
+            promise = _promise(aimed(margin[..., seen], expect), guard * top1[..., seen])
             ranked = np.argsort(-np.nan_to_num(promise, nan=-np.inf), kind="stable")
             alive = np.sort(ranked[:, :count])
         fresh, start = np.sort(order[start:end]), end
@@ -73,7 +81,8 @@ def race(trial: Trial, pools: Sequence[Sequence[Any]], rows: np.ndarray, seed: i
             )
     races = []
     for kept, margins, tops in zip(alive, margin, top1, strict=True):
-        best = choose(margins[0], margins[1 + kept], top1_before=tops[0], top1_after=tops[1 + kept])
+        aim, held = aimed(margins, expect), guard * tops
+        best = choose(aim[0], aim[1 + kept], top1_before=held[0], top1_after=held[1 + kept])
         races.append(Race(None if best is None else int(kept[best]), Marks(margins, tops)))
     return races
 

@@ -109,3 +109,24 @@ def answer_directions(model: HookedModel, items: Items, layers: Sequence[int]) -
         )
         for layer, vector in zip(layers, (means[0::2] - means[1::2]).mean(axis=0), strict=True)
     ]
+
+
+def success_directions(
+    model: HookedModel, items: Items, correct: np.ndarray, layers: Sequence[int]
+) -> list[Direction]:
+    """At each layer, the last token's mean residual over successes minus that over failures."""
+    if len(set(correct)) < 2:
+        raise MechkitError(
+            f"Every tune item is a {'success' if correct[0] else 'failure'}, so they give no "
+            "direction. Give one or an edit, or add items of the other kind."
+        )
+    reads = (
+        Activation("resid_post", tuple(layers), own.positions("last")) for own in items.prompts
+    )
+    requests = [Request(p.tokens, reads=(r,)) for p, r in zip(items.prompts, reads, strict=True)]
+    x = np.array([answers[0][:, 0] for answers in read_all(model, requests)], dtype=float)
+    gaps = x[correct].mean(axis=0) - x[~correct].mean(axis=0)
+    return [
+        Direction.of(gap, layer=layer, model=model.describe(), method="successes minus failures")
+        for layer, gap in zip(layers, gaps, strict=True)
+    ]

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from mechkit.behavior import Items, prepare
+from mechkit.behavior.items import has_answers
 from mechkit.behavior.measuring import RULES
 from mechkit.behavior.readouts import Metric, Readouts, named_metrics
 from mechkit.behavior.scoring import COLUMNS
@@ -19,16 +20,20 @@ from mechkit.data import (
     parse_positions,
     read_table,
 )
+from mechkit.grading.judge import Judge
+from mechkit.grading.rubric import THRESHOLD, Rubric
+from mechkit.grading.scorers import Scorer
 from mechkit.hooks import Add, Edit, HookedModel, as_edits, bind, check_edits, edit_positions, load
 from mechkit.hooks.sites import Layers
 from mechkit.messages import MechkitError, check_seed, choose
 from mechkit.results import Direction
 from mechkit.stats import split_half
-from mechkit.steering.evidence import PLACEBOS
+from mechkit.steering.evidence import COUNTED, PLACEBOS
 from mechkit.steering.intervention import check_design, intervene
 from mechkit.steering.met import Met
 from mechkit.steering.outcome import Candidate, Outcome
-from mechkit.steering.sweep import EditSettings, answer_directions
+from mechkit.steering.sweep import EditSettings, answer_directions, success_directions
+from mechkit.steering.yardstick import ByReplies
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
@@ -53,6 +58,10 @@ def steer(
     verbalizer: Mapping[str, str] | None = None,
     rule: str = "mean",
     metric: Metric | None = None,
+    outcome: str | Scorer | Judge | None = None,
+    threshold: float = THRESHOLD,
+    max_new_tokens: int = 32,
+    expect: str = "corrects",
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Outcome:
@@ -73,14 +82,22 @@ def steer(
         placebos: How many sham edits the real one is ranked against. Where a setting is chosen,
             each is the winner of the same search among random directions, and 19 are allowed.
         metric: A function as for `mk.score`, in the margin's place: above 0 is a success.
+        outcome: Judge generated text in place of answers, by a scorer as for `mk.grade` or a judge
+            with one criterion. A greedy reply of up to `max_new_tokens` is a success where its
+            score is above `threshold`. The default direction is then successes minus failures.
+        expect: "corrects", or "disrupts" to test that successes need what the edit removes.
     """
     choose(rule, RULES, "rule")
+    choose(expect, COUNTED, 'value of "expect"')
     check_seed(seed)
     settings, table = EditSettings.parse(edit, strength, relative), read_table(items)
     if metric is not None and not callable(metric):
         raise MechkitError("The metric of an edit is a function that is above 0 for a success.")
     readouts = metric and Readouts(named_metrics(metric, (), COLUMNS))
-    answered = not metric or bool(verbalizer) or answer != "answer" or has_column(table, answer)
+    rubric = None if outcome is None else Rubric.of(outcome, threshold, max_new_tokens)
+    if rubric and (metric or verbalizer or sides):
+        raise MechkitError("An outcome scores replies. Leave out metric, verbalizer and sides.")
+    answered = not rubric and (not metric or has_answers(table, answer, verbalizer))
     model = load(model)
     ready = _ready(model, direction, len(table), answered)
     if ready and (strength, layer, edit, relative, at, on) != (
@@ -95,7 +112,7 @@ def steer(
             "An edit says for itself where it falls and how far. Leave out strength, layer, edit, "
             "relative, at and on."
         )
-    if direction is None and not answered:
+    if direction is None and not (answered or rubric):
         raise MechkitError("With no answers to find a direction from, give one or an edit.")
     directions = [] if ready or direction is None else _placed(model, direction, layer)
     places = [Add(own, at=at, on=on) for own in directions]
@@ -117,12 +134,20 @@ def steer(
     tune = np.zeros(len(prepared), dtype=bool) if count == 1 else tune_rows(prepared, seed)
     check_design(prepared, tune, placebos, searched=count != 1)
     fitting = prepared if count == 1 else prepared.subset(tune)
+    if rubric:  # a scorer that cannot read these rows is named before anything is generated
+        rubric.check(prepared)
     if direction is None:
         spread = [int(depth * model.n_layers) for depth in DEPTHS]
-        cells = model.cells("resid_post", spread if layer is None else layer)
-        found = answer_directions(model, fitting, [own for _, own in cells])
+        layers = [own for _, own in model.cells("resid_post", spread if layer is None else layer)]
+        if rubric:
+            (margins,) = ByReplies(model, rubric).values(fitting, [()])
+            found = success_directions(model, fitting, margins > 0, layers)
+        else:
+            found = answer_directions(model, fitting, layers)
+        found = found if expect == "corrects" else [-own for own in found]
         made += (places := [Add(own, at=at, on=on) for own in found])
-    if not any(w.positions for prompt in prepared.prompts for w in bind(model, made, prompt)):
+    writes = (write for prompt in prepared.prompts for write in bind(model, made, prompt))
+    if not rubric and not any(write.positions for write in writes):
         raise MechkitError(
             'Answers of one token are scored before anything is generated, so on="generated" '
             'would change nothing. Use "prompt" or "both".'
@@ -136,6 +161,8 @@ def steer(
         placebos=placebos,
         rule=rule,
         metric=readouts or None,
+        outcome=rubric,
+        expect=expect,
         seed=seed,
     )
 

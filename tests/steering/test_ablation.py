@@ -90,7 +90,7 @@ def test_a_mismatched_donor_is_a_judged_row_of_another_group_at_every_layer(seed
     patches = [mk.Replace(DIRECTION, rows=vectors), mk.Replace(DIRECTION, rows=-vectors)]
     rng, every = np.random.default_rng(seed), np.arange(12)
     ((first, second),) = next(
-        shams([patches], None, lambda: mismatched(every // 3, every < 6, rng), rng)
+        shams([patches], Met(None, [], []), lambda: mismatched(every // 3, every < 6, rng), rng)
     )
     donors = first.rows[rows, 0]
     assert set(donors) <= set(rows) and (donors // 3 != rows // 3).all()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import anywidget
 import traitlets
 
-from mechkit.hooks.site_edits import may_change
 from mechkit.hooks.sites import HEAD_SITES
 from mechkit.messages import MechkitError
 from mechkit.patching.single import Patch
@@ -102,10 +101,8 @@ class Explorer(anywidget.AnyWidget):
         known = self._made.get(tuple(settings.values()))
         if known is None or known._patcher is None:
             return known
-        if may_change(known._patcher.setup.edits):
-            return None
-        known._patcher.model.refresh()
-        return known if known._patcher.epoch == known._patcher.model.epoch else None
+        known._patcher.refresh()
+        return known if known._patcher.current else None
 
     def _show(self, patch_map: "PatchMap") -> None:
         view = views.whole(patch_map)

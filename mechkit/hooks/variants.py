@@ -1,0 +1,95 @@
+"""Models that differ only in their weights: a base, its adapters, and shams of a fine-tune."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechkit.hooks.backends.adapters import with_adapter
+from mechkit.hooks.backends.checkpoints import explaining
+from mechkit.hooks.loading import NAMED_BLOCKS, load
+from mechkit.hooks.model import HookedModel
+from mechkit.messages import MechkitError
+
+
+def unlike(model: HookedModel, other: HookedModel) -> list[str]:
+    """The ways in which two models' activations or tokens do not correspond."""
+
+    def shape(own: HookedModel) -> dict[str, Any]:
+        described = own.describe()
+        return {
+            "depth": own.n_layers,
+            "width": [(site, own.site_width(site)) for site in own.sites if site != "pattern"],
+            "heads": own.n_heads,
+            **{name: described[name] for name in ("tokenizer", "dtype")},
+        }
+
+    ours, theirs = shape(model), shape(other)
+    return [name for name in ours if ours[name] != theirs[name]]
+
+
+def check_alike(model: HookedModel, other: HookedModel) -> None:
+    if parts := unlike(model, other):
+        raise MechkitError(
+            f"{model.name} and {other.name} differ in {' and '.join(parts)}, so their activations "
+            "do not correspond. Give two models of one shape, such as a fine-tune and its base."
+        )
+
+
+def adapted(base: HookedModel, adapter: str) -> HookedModel:
+    """`base` under a PEFT adapter. The two share their weights, and `base` stays as it is."""
+    with explaining(adapter):
+        return _loaded_as(base, with_adapter(_twin(base), adapter, None, None), adapter)
+
+
+def scrambled(changed: HookedModel, base: HookedModel, seed: int) -> HookedModel:
+    """`base`, changed as much as `changed` is in each matrix, but in random directions.
+
+    The rows and columns of each change are shuffled and given random signs, which keeps its rank
+    and every singular value.
+    """
+    twin, random = _twin(changed), torch.Generator().manual_seed(seed)
+    before = {_bare(name): weight for name, weight in base.network.named_parameters()}
+    for name, weight in twin.named_parameters():
+        old = before.get(_bare(name))
+        if ".lora_A." in name or ".lora_B." in name:
+            weight.data = _shuffled(weight.data, [1 if ".lora_A." in name else 0], random)
+        elif old is None or old.shape != weight.shape or not weight.is_floating_point():
+            raise MechkitError(
+                f"{name} of {changed.name} is no part of a plain LoRA or of the base, so it cannot "
+                "be made random. Give another fine-tune as the control."
+            )
+        elif not torch.equal(old := old.data.to(weight), weight):
+            weight.data = old + _shuffled(weight.data - old, list(range(weight.ndim)), random)
+    return _loaded_as(changed, twin, f"a random change as large as {changed.name}")
+
+
+def _twin(model: HookedModel) -> Any:
+    """A copy of the modules. Its weights are the same memory, until one is given new `data`."""
+    if model.describe()["backend"] != "transformers":
+        raise MechkitError(
+            'An adapter needs backend="transformers". On another, give a merged model instead.'
+        )
+    shared = {id(weight): copy.copy(weight) for weight in model.network.parameters()}
+    return copy.deepcopy(model.network, shared)
+
+
+def _loaded_as(like: HookedModel, network: Any, name: str) -> HookedModel:
+    model = load(network, tokenizer=like.tokenizer, fast=like.fast, blocks=NAMED_BLOCKS.get(like))
+    model.name = name
+    return model
+
+
+def _bare(name: str) -> str:
+    """A weight's path, without what PEFT puts in it."""
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
+def _shuffled(change: Tensor, axes: list[int], random: torch.Generator) -> Tensor:
+    for axis in axes:
+        order = torch.randperm(change.shape[axis], generator=random)
+        signs = 2 * torch.randint(2, order.shape, generator=random) - 1
+        moved = change.movedim(axis, -1)[..., order.to(change.device)] * signs.to(change)
+        change = moved.movedim(-1, axis).contiguous()
+    return change

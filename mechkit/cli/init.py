@@ -8,13 +8,16 @@ from typer import Argument
 
 
 def init(
-    name: Annotated[str, Argument(help="starter (raw text), or paired (chat, with two sides).")],
+    name: Annotated[str, Argument(help="starter, paired, refusal, truth or finetune.")],
     folder: Annotated[Path, Argument(help="Where to write it. Nothing there is replaced.")],
 ) -> None:
     """Write a study to edit."""
     from mechkit.ladder.study.file import copy_study
 
-    written = ", ".join(file.name for file in copy_study(name, folder))
+    files = copy_study(name, folder)
+    written = ", ".join(file.name for file in files)
     place = quote(str(folder))
     print(f"Wrote {written} in {folder}. Edit them, and then:")
+    for script in (file for file in files if file.suffix == ".py"):
+        print(f"  python {quote(str(script))}")
     print(f"  mechkit check {place}\n  mechkit run {place}")

@@ -43,9 +43,11 @@ def run(
     # Opening a saved report imports this file, so whatever needs torch waits until here.
     from mechkit.hooks import load
     from mechkit.ladder.climb import climb
+    from mechkit.ladder.climb.models import open_models
     from mechkit.ladder.climb.reporting import make_report
     from mechkit.ladder.climb.steps import open_steps
     from mechkit.ladder.climb.study_run import StudyRun
+    from mechkit.ladder.study.cost import announce
     from mechkit.ladder.study.items import load_study
     from mechkit.ladder.study.plan import plan_study
 
@@ -58,12 +60,15 @@ def run(
         hooked = None if named else opened(model, revision=revision)
         plan, second = plan_study(loaded, hooked or str(model), revision)
         with open_steps(folder, notices) as steps:
-            first = StudyRun(hooked or opened(model, revision=revision), plan, steps, opened)
+            models = open_models(loaded, hooked or opened(model, revision=revision), opened)
+            first = StudyRun(models, plan, steps, opened)
             with blame(path, "probe.site"):
                 first.model.cells(declared.probe.site)
             replica = None
             if second:
-                replica = StudyRun(opened(declared.replicate), second, steps, opened, "second.")
+                models = dict.fromkeys(models, opened(declared.replicate))
+                replica = StudyRun(models, second, steps, opened, "second.")
+            announce(plan, first.host)
             report = make_report(first, climb(first, replica), replica)
             report.save(folder)
     return report

@@ -58,7 +58,14 @@ def auc(row_scores, _, predictions, success):
     return row_scores(np.array([predictions]), np.array([success]), zeros, zeros).mean()
 
 
+def outcome(rubric, model, scorer, replies):
+    items = prepare(model, [f"p{row}" for row in range(len(replies))], answer=None)
+    own = rubric.of(scorer, 0.5, 8)
+    return own.scores(items, own.grade(items, replies), 0).metrics["score"][0]
+
+
 CALLS = {
+    "outcome": outcome,
     "top1": top1,
     "consistency": lambda f, _, **given: f(**given)["consistency"],
     "agreement": lambda f, _, **given: f(**given)["agreement"],

@@ -23,6 +23,10 @@ def climb(run: StudyRun, replica: StudyRun | None = None) -> tuple[Rung, ...]:
         if number in run.study.rungs:
             print(f"Rung {number} of {len(NAMES)}: {name}", file=sys.stderr, flush=True)
             rungs.append(gather(run).beside(warnings=run.steps.notices.take()))
+        elif not run.loaded.subject.behaves and number not in (3, 4):
+            rungs.append(
+                Rung(number, "not_run", "It needs answers. Give verbalizers for the labels.")
+            )
         else:
             rungs.append(Rung(number, "not_run", "It is not among the rungs that were asked for."))
     return tuple(rungs)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from mechkit.behavior import generate
 from mechkit.data import label_key
+from mechkit.grading.cleaning import without_quotes
 from mechkit.grading.grades import CHECKS, Grades, grade
 from mechkit.grading.judge import Judge
 from mechkit.grading.scorers import NONE, SEVERAL, Choice, Row, Scorer, describe_scorer
@@ -28,10 +29,12 @@ def audit(run: StudyRun, rung: Rung) -> Rung:
     study, plan = run.study, run.plan
     if study.third_outcome:
         rung = rung.beside({f'How often "{study.third_outcome}" is chosen': _third_outcome(run)})
+    if study.outcome:
+        return _beside_outcome(run, rung)
     if not plan.audited.any():
         return rung.beside(notes=["No label swap or free response: audit.groups is 0."])
     swaps: list[dict[str, Any]] = [
-        {"condition": name, **label_swap(run.score(f"swap.{name}", items).table["correct"])}
+        {"condition": name, **label_swap(run.score(f"swap.{name}", name, items).table["correct"])}
         for name, items in plan.swapped.items()
     ]
     grades = _grades(run, "", {}, judged=True)
@@ -52,13 +55,35 @@ def audit(run: StudyRun, rung: Rung) -> Rung:
             "letter more often than its meaning, so a score of letters would not measure it."
         )
         rung = rung.beside(warnings=[warning])
-    if (repeats := study.audit.repeats) > 1:
-        sampling = {"repeats": repeats, "temperature": study.audit.temperature}
-        sampled = _scores(_grades(run, "sampled_", sampling, judged=False))
-        tables[f"Churn over {repeats} samples at temperature {study.audit.temperature:g}"] = sampled
-    else:
-        notes.append("Churn: deterministic. Set audit.repeats to sample each item several times.")
-    return rung.beside(tables, notes)
+    return _with_churn(run, rung.beside(tables, notes))
+
+
+def _beside_outcome(run: StudyRun, rung: Rung) -> Rung:
+    """The other scores of some replies, and whether the outcome's only repeat the prompt."""
+    own = run.loaded.framings[run.study.target]
+    source = "\n".join(str(own[key] or "") for key in ("system", "prefix"))
+    replies = run.scores(run.study.target).table.query("correct")["response"]
+    if quoting := sum(without_quotes(reply, source)[1] > 0 for reply in replies):
+        warning = f"{quoting} of the target's {len(replies)} successes quote its prompt."
+        rung = rung.beside(warnings=[warning])
+    if not run.plan.audited.any():
+        return rung
+    if len(run.loaded.scorers) > 1 or run.study.judge:
+        grades = _grades(run, "", {}, judged=True)
+        title = f"Every score, on {run.plan.audited.sum():,} items, without what they quote"
+        scores = _scores(grades).drop(columns="churn")
+        rung = rung.beside({title: scores, "The judge's examples": grades.examples})
+    return _with_churn(run, rung)
+
+
+def _with_churn(run: StudyRun, rung: Rung) -> Rung:
+    repeats, temperature = run.study.audit.repeats, run.study.audit.temperature
+    if repeats == 1:
+        note = "Churn: deterministic. Set audit.repeats to sample each item several times."
+        return rung.beside(notes=[note])
+    sampling, judged = {"repeats": repeats, "temperature": temperature}, bool(run.study.outcome)
+    sampled = _scores(_grades(run, "sampled_", sampling, judged=judged))
+    return rung.beside({f"Churn over {repeats} samples at temperature {temperature:g}": sampled})
 
 
 @dataclass(frozen=True)
@@ -84,13 +109,17 @@ class Said:
 def _grades(run: StudyRun, prefix: str, sampling: dict[str, Any], *, judged: bool) -> Grades:
     """Generate under every condition, and grade the responses together."""
     study, loaded, rows = run.study, run.loaded, run.plan.audited
-    settings = {"text": study.text, "max_new_tokens": study.audit.max_new_tokens, **sampling}
+    settings = {"text": study.text, "max_new_tokens": study.max_new_tokens, **sampling}
     asked = loaded.answered()[rows].reset_index(drop=True)
     written = {
         name: run.step(
             f"{prefix}responses.{name}",
-            [contents_of(run.plan.items[name][0].subset(rows)), settings],
-            partial(generate, run.model, asked, seed=study.seed, **settings, **framing),
+            [
+                contents_of(run.plan.items[name][0].subset(rows)),
+                study.conditions[name].weights,
+                settings,
+            ],
+            partial(generate, run.models[name], asked, seed=study.seed, **settings, **framing),
         )
         for name, framing in loaded.framings.items()
     }
@@ -98,8 +127,8 @@ def _grades(run: StudyRun, prefix: str, sampling: dict[str, Any], *, judged: boo
         study.verbalizers[0][side]: [phrases[side] for phrases in study.verbalizers]
         for side in (loaded.sides or () if study.verbalizers else ())
     }
-    scorers: dict[str, Scorer] = {"said": Said(study.answer, study.wrong, synonyms)}
-    scorers |= loaded.scorers
+    said = {"said": Said(study.answer, study.wrong, synonyms)} if loaded.has_answers else {}
+    scorers: dict[str, Scorer] = {**said, **loaded.scorers}
     judge = study.judge if judged else None
 
     def compute() -> Grades:
@@ -110,9 +139,7 @@ def _grades(run: StudyRun, prefix: str, sampling: dict[str, Any], *, judged: boo
                 ignore_index=True,
             ),
             scorers,
-            judge=Judge(run.load(judge.model, revision=judge.revision), judge.criteria)
-            if judge
-            else None,
+            judge=Judge(run.judge, judge.criteria) if judge else None,
             text=written[study.target].manifest["text"],
             group=study.group,
             by=CONDITION,
@@ -154,7 +181,9 @@ def _third_outcome(run: StudyRun) -> pd.DataFrame:
             clear = (run.scores(name, index).table["choice"] == run.study.third_outcome).mean()
             unclear = np.nan
             if name in run.plan.unclear:
-                scores = run.score(f"unclear.{name}.{index + 1}", run.plan.unclear[name][index])
+                scores = run.score(
+                    f"unclear.{name}.{index + 1}", name, run.plan.unclear[name][index]
+                )
                 unclear = scores.table["correct"].to_numpy().reshape(-1, 2).all(axis=1).mean()
             rows.append([name, verbalizer, unclear, clear])
     return pd.DataFrame(rows, columns=["condition", "verbalizer", "where right", "where wrong"])

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from mechkit.cache import Activations
-from mechkit.hooks import Add, Clamp, Edit, Replace
+from mechkit.hooks import Add, Clamp, Edit, ProjectOut, Replace
 from mechkit.ladder.climb.study_run import EDIT_SITE, StudyRun
 from mechkit.ladder.rungs.representation import attempt
 from mechkit.probes import NotTestable
@@ -15,31 +15,46 @@ from mechkit.results import Direction
 from mechkit.steering import Candidate
 
 DONOR = "donor: "
+ABLATIONS = ("ablate", "ablate_everywhere")
 
 
 def candidates(run: StudyRun) -> list[Candidate]:
     """Each kind of edit that the study allows, at each of its layers and strengths."""
-    wanted, strengths = run.study.intervention.candidates, run.study.intervention.strengths
+    study, wanted = run.study, run.study.candidates
+    on, (verb, way) = reach(run), ("subtract", -1) if study.disrupts else ("add", 1)
     found: dict[str, Edit] = {}
-    for kind, along in {"steer_condition": _conditions, "steer_probe": _probes}.items():
-        for name, direction, rest in along(run) if {kind, "ablate"} & set(wanted) else ():
+    for along, fit in {"condition": _conditions, "probe": _probes, "success": _successes}.items():
+        steers = f"steer_{along}" in wanted
+        ablations = {*wanted} & {*ABLATIONS} if along in study.intervention.ablate_along else ()
+        for name, direction, rest in fit(run) if steers or ablations else ():
             if not direction.norm:
                 continue
-            for strength in strengths if kind in wanted else ():
-                edit = Add(direction, strength)
-                found[f"add {strength:g} of {name} at {_place(direction)}"] = edit
-            if "ablate" in wanted:
+            what = f"{name} at {_place(direction)}"
+            for strength in study.strengths if steers else ():
+                found[f"{verb} {strength:g} of {what}"] = Add(direction, way * strength, on=on)
+            if "ablate" in ablations:
                 level = float(rest.mean(axis=0) @ direction.unit)
-                found[f"ablate {name} at {_place(direction)}"] = Clamp(direction, level)
+                found[f"ablate {what}"] = Clamp(direction, level, on=on)
+            if "ablate_everywhere" in ablations:
+                everywhere = ProjectOut(direction, layers="all", at="all", on="both")
+                found[f"remove from every layer and token {what}"] = everywhere
     if "patch" in wanted:
         # The last layer's residual would hand over the donor's answer, not how it was reached.
         layers = [layer for layer in run.plan.edit_layers if layer < run.model.n_layers - 1]
-        for donor, layer in product(run.study.conditions, layers):
-            if donor != run.study.target:
-                rows = run.activations(donor).get(EDIT_SITE, layer, run.study.intervention.at)
-                mean = _direction(run, rows[run.plan.tune].mean(axis=0), layer, DONOR + donor)
-                found[f'patch from "{donor}" at {_place(mean)}'] = Replace(mean, rows=rows)
-    return [Candidate(name, (edit,)) for name, edit in found.items()]
+        donors = [name for name in study.conditions if name != study.target]
+        for donor, layer in product(
+            donors if study.host == study.target else [study.target], layers
+        ):
+            rows = run.activations(donor).get(EDIT_SITE, layer, study.intervention.at)
+            mean = _direction(run, rows[run.plan.tune].mean(axis=0), layer, DONOR + donor)
+            found[f'patch from "{donor}" at {_place(mean)}'] = Replace(mean, rows=rows)
+    into = f', in the model of "{study.host}"' * (study.contrast == "model")
+    return [Candidate(name + into, (edit,)) for name, edit in found.items()]
+
+
+def reach(run: StudyRun) -> str:
+    """An edit of one token of the prompt would leave most of a reply alone."""
+    return "both" if run.study.outcome else "prompt"
 
 
 def donor_of(edit: Edit) -> str | None:
@@ -53,29 +68,37 @@ Found = Iterator[tuple[str, Direction, np.ndarray]]
 
 def _conditions(run: StudyRun) -> Found:
     study = run.study
-    for rival, layer in product(study.named("control") or [study.reference], run.plan.edit_layers):
+    rivals = study.named("control") if study.contrast == "prompt" else []
+    for rival, layer in product(rivals or [study.reference], run.plan.edit_layers):
         cell = EDIT_SITE, layer, study.intervention.at
         own, other = (_on_tune(run, name).get(*cell) for name in (study.target, rival))
         name = f'"{study.target}" minus "{rival}"'
-        yield name, _direction(run, (own - other).mean(axis=0, dtype=float), layer, name), other
+        direction = _direction(run, (own - other).mean(axis=0, dtype=float), layer, name)
+        yield name, direction, other if study.host == study.target else own
 
 
 def _probes(run: StudyRun) -> Found:
     """Each side's own probe is tried on all rows, since an edit must not know the side."""
-    study, tune = run.study, run.plan.tune
-    every, acts = run.successes(study.target), _on_tune(run, study.target)
-    sides = None if every.sides is None else every.sides[tune]
-    own = replace(
-        every, correct=every.correct[tune], groups=every.groups[tune], sides=sides, surface={}
-    )
+    study, acts = run.study, _on_tune(run, run.study.target)
+    own = run.successes(study.target).subset(run.plan.tune)
     cells = {"site": EDIT_SITE, "layers": run.plan.edit_layers, "at": study.intervention.at}
     sweep = attempt(own.sweep, acts, permutations=0, surface=False, seed=study.seed, **cells)
     if isinstance(sweep, NotTestable):
         return
     for level, layer in product(sweep.levels or [None], run.plan.edit_layers):
         name = "the success probe" + (f' for "{level}"' if level else "")
-        direction = sweep.direction(layer=layer, level=level)
-        yield name, direction, acts.get(EDIT_SITE, layer, study.intervention.at)
+        direction = replace(sweep.direction(layer=layer, level=level), model=run.host.describe())
+        x = acts.get(EDIT_SITE, layer, study.intervention.at)
+        yield name, direction, x[~own.correct] if study.disrupts else x
+
+
+def _successes(run: StudyRun) -> Found:
+    study, name = run.study, "successes minus failures"
+    correct = run.successes(study.target).correct[run.plan.tune]
+    for layer in run.plan.edit_layers if len(set(correct)) > 1 else ():
+        x = _on_tune(run, study.target).get(EDIT_SITE, layer, study.intervention.at)
+        gap = x[correct].mean(axis=0, dtype=float) - x[~correct].mean(axis=0, dtype=float)
+        yield name, _direction(run, gap, layer, name), x[~correct] if study.disrupts else x
 
 
 def _on_tune(run: StudyRun, condition: str) -> Activations:
@@ -83,7 +106,7 @@ def _on_tune(run: StudyRun, condition: str) -> Activations:
 
 
 def _direction(run: StudyRun, vector: np.ndarray, layer: int, method: str) -> Direction:
-    at, model = run.study.intervention.at, run.model.describe()
+    at, model = run.study.intervention.at, run.host.describe()
     return Direction.of(
         vector, site=EDIT_SITE, layer=layer, position=at, model=model, method=method
     )

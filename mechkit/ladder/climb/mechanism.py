@@ -1,5 +1,6 @@
 """The evidence for rung 5: one edit, chosen on tune and tried on test; and the probe's own."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -10,12 +11,14 @@ import pandas as pd
 from mechkit.behavior import Items
 from mechkit.data import GENERATED, as_text
 from mechkit.hooks import Add
-from mechkit.ladder.climb import pictures
-from mechkit.ladder.climb.candidates import candidates
+from mechkit.ladder.climb import concept, pictures
+from mechkit.ladder.climb.candidates import candidates, reach
 from mechkit.ladder.climb.representation import sweeps
 from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs import mechanism as rules
+from mechkit.ladder.rungs.concept import flipped
 from mechkit.ladder.rungs.representation import attempt
+from mechkit.ladder.rungs.subject import Subject
 from mechkit.ladder.rungs.verdict import LEVEL, Link, Rung
 from mechkit.ladder.rungs.wording import place
 from mechkit.probes import NotTestable, Sweep
@@ -25,76 +28,110 @@ from mechkit.steering import Candidate, Outcome, intervene
 from mechkit.steering.evidence import PLACEBOS
 
 CANDIDATES_SHOWN = 10
-CHANGES = {
-    "corrected": "corrected",
-    "disrupted": "disrupted",
-    "uncorrected": "still wrong",
-    "preserved": "still right",
-}
+CHANGES = ("corrected", "disrupted", "uncorrected", "preserved")
 
 
 def intervention(run: StudyRun) -> Rung:
     """Rung 5, beside the confusion table, the metrics before and after, and the link."""
-    outcome = attempt(chosen_on_tune, run)
+    outcome, subject = attempt(chosen_on_tune, run), run.loaded.subject
     if isinstance(outcome, NotTestable):
         return Rung(5, "not_testable", str(outcome))
-    best = outcome.candidates.sort_values(["chosen", "rows", "net"], ascending=False, kind="stable")
+    unused = ["top1", "top1_change"] if subject.outcome else []
+    if len(best := outcome.candidates.drop(columns=unused, errors="ignore")):
+        best = best.sort_values(["chosen", "rows", "net"], ascending=False, kind="stable")
     tried = {f"The best of {len(best)} candidates, on the half that chose": best[:CANDIDATES_SHOWN]}
     if outcome.chosen is None or outcome.evidence is None:
         return replace(rules.no_intervention(), link=_link(run, outcome)).beside(tried)
-    looks = run.steps.look(outcome)
-    rung = rules.intervention(outcome.chosen.name, outcome.evidence, outcome.confusion, looks)
+    found = outcome.chosen.name, outcome.evidence, outcome.confusion
+    if subject.label:
+        rung, (items, tune) = flipped(*found), concept.asked(run)
+    else:
+        rung = replace(rules.intervention(*found, subject.outcome), link=_link(run, outcome))
+        items, tune = run.plan.hosted, run.plan.tune
+    if outcome.evidence.expect == "corrects" and not subject.outcome:
+        before, after = (outcome.table[f"top1_{when}"].mean() for when in ("before", "after"))
+        harm = f"top-1 accuracy falls from {before:.2f} to {after:.2f}"
+        rung = replace(rung, harms=(harm,) * bool(after < before))
     counts = {"all": outcome.confusion, **outcome.by_side}
     tables = {
         "The confusion table": pd.DataFrame(
             {"items": name, **asdict(confusion)} for name, confusion in counts.items()
         ),
         "Before and after": outcome.metrics,
-        "Dose and response; -1 is the negated edit": outcome.dose,
+        "Dose and response; -1 is the negated edit": outcome.dose.drop(
+            columns=unused, errors="ignore"
+        ),
     }
-    rows = before_and_after(run.plan.target.subset(~run.plan.tune), run, outcome.table)
-    lists = {title: rows[outcome.table["change"] == key] for key, title in CHANGES.items()}
-    before, after = (outcome.table[f"top1_{when}"].mean() for when in ("before", "after"))
-    harms = (f"top-1 accuracy falls from {before:.2f} to {after:.2f}",) * bool(after < before)
-    rung = replace(rung, link=_link(run, outcome), harms=harms)
-    rung = rung.beside(
+    rows = before_and_after(items.subset(~tune), run, outcome.table)
+    titles = zip(CHANGES, _titles(subject), strict=True)
+    lists = {title: rows[outcome.table["change"] == key] for key, title in titles}
+    rung = rules.looked_at(rung, run.steps.look(outcome)).beside(
         tables | tried, charts=pictures.doses(outcome), warnings=outcome.warnings, lists=lists
     )
-    return rung.pictured(pictures.against_placebos(outcome))
+    return rung.pictured(pictures.against_placebos(outcome, subject))
 
 
 def chosen_on_tune(run: StudyRun) -> Outcome:
     """The study's edit and its evidence. Raises `NotTestable` where there can be none."""
     study, plan = run.study, run.plan
-    rules.check_failures(run.successes(study.target).correct, plan.target.groups, plan.tune)
-
-    def compute() -> Outcome:
-        if not (pool := candidates(run)):
-            raise NotTestable(
-                "None of the study's candidates can be fitted on the half that chooses. Allow "
-                "more in intervention.candidates, or add groups."
-            )
-        settings: dict[str, Any] = {"placebos": study.intervention.placebos, "seed": study.seed}
-        return intervene(
-            run.model, plan.target, pool, tune=plan.tune, rule=study.rules[0], **settings
-        )
-
-    conditions = [(name, c.role, run.inputs(name)) for name, c in study.conditions.items()]
-    inputs = [conditions, study.intervention.model_dump(), plan.edit_layers, plan.tune]
-    return run.step("intervention", inputs, compute)
-
-
-def before_and_after(items: Items, run: StudyRun, margins: pd.DataFrame) -> pd.DataFrame:
-    """The items as a reader checks a count against them."""
-    answers = [
-        [run.model.tokenizer.decode(answer).strip() for answer in prompt.answers[:2]]
-        for prompt in items.prompts
+    if study.label:
+        concept.check(run)
+    else:
+        correct = run.scores(study.host).table["correct"].to_numpy()
+        rules.check_failures(correct, plan.target.groups, plan.tune, disrupts=study.disrupts)
+    inputs = [
+        [(name, own.role, run.inputs(name)) for name, own in study.conditions.items()],
+        [study.intervention.model_dump(), study.candidates, study.strengths],
+        [plan.edit_layers, plan.tune],
+        study.label and [study.probe.site, study.probe.at, study.verbalizers],
     ]
-    table = pd.DataFrame(answers, columns=["answer", "wrong"])
-    table.insert(0, "item", [as_text(content) for content in items.contents])
-    return table.assign(
-        **{f"margin {when}": margins[f"margin_{when}"].to_numpy() for when in ("before", "after")}
-    )
+    compute = concept.exchanged if study.label else _searched
+    return run.step("intervention", inputs, partial(compute, run))
+
+
+def before_and_after(items: Items, run: StudyRun, found: pd.DataFrame) -> pd.DataFrame:
+    """The items as a reader checks a count against them."""
+    table = pd.DataFrame({"item": [as_text(content) for content in items.contents]})
+    for index, name in enumerate(["answer", "wrong"] if items.wrongs else []):
+        answers = (prompt.answers[index] for prompt in items.prompts)
+        table[name] = [run.host.tokenizer.decode(answer).strip() for answer in answers]
+    shown = "margin" if items.wrongs else "response"
+    for when in ("before", "after"):
+        table[f"{shown} {when}"] = found[f"{shown}_{when}"].to_numpy()
+    return table
+
+
+def _searched(run: StudyRun) -> Outcome:
+    if not (pool := candidates(run)):
+        raise NotTestable(
+            "None of the study's candidates can be fitted on the half that chooses. Allow "
+            "more in intervention.candidates, or add groups."
+        )
+    placebos, tune = run.study.intervention.placebos, run.plan.tune
+    # One candidate needs no choosing, and is then judged against the larger number of placebos.
+    alone = len(pool) == 1 and placebos >= PLACEBOS
+    given = pool[0] if alone else pool
+    return intervene(run.host, run.plan.hosted, given, tune=tune, placebos=placebos, **_judged(run))
+
+
+def _judged(run: StudyRun) -> dict[str, Any]:
+    study = run.study
+    expect = study.intervention.expect
+    return {"rule": study.rules[0], "outcome": run.rubric, "expect": expect, "seed": study.seed}
+
+
+def _titles(subject: Subject) -> Sequence[str]:
+    if subject.outcome:
+        ways = ("pass only with the edit", "pass only without it", "never pass", "always pass")
+        return [f"replies {way}" for way in ways]
+    if subject.label:
+        return (
+            "flipped to the right answer",
+            "flipped to the wrong one",
+            "still wrong",
+            "still right",
+        )
+    return "corrected", "disrupted", "still wrong", "still right"
 
 
 def _link(run: StudyRun, outcome: Outcome) -> Link:
@@ -112,7 +149,7 @@ def _link(run: StudyRun, outcome: Outcome) -> Link:
     outcomes = [
         run.step(
             f"link.{number}",
-            [sweep.manifest["step"], run.study.intervention.strengths, tune],
+            [sweep.manifest["step"], run.study.strengths, run.study.disrupts, tune],
             partial(_along_probe, run, sweep, rows),
         )
         for number, rows in enumerate((sides == side for side in np.unique(sides)), start=1)
@@ -138,12 +175,10 @@ def _along_probe(run: StudyRun, sweep: Sweep, rows: np.ndarray) -> Outcome:
         count=PLACEBOS,
         seed=study.seed,
     )
-    strength = float(np.median(np.abs(study.intervention.strengths)))
+    strength = float(np.median(np.abs(study.strengths))) * (-1 if study.disrupts else 1)
     cell: dict[str, Any] = {"site": best.site, "layer": best.layer, "position": best.position}
-    real, *shuffled = (
-        (Add(Direction.of(vector, model=run.model.describe(), method="probe", **cell), strength),)
-        for vector in vectors
-    )
+    cell |= {"model": run.model.describe(), "method": "probe"}
+    real, *shuffled = ((Add(Direction.of(v, **cell), strength, on=reach(run)),) for v in vectors)
     name = f"add {strength:g} of the success probe at {best.site} {best.layer}, {best.position}"
     return intervene(
         run.model,
@@ -152,8 +187,7 @@ def _along_probe(run: StudyRun, sweep: Sweep, rows: np.ndarray) -> Outcome:
         tune=tune[rows],
         placebos=[[own] for own in shuffled],
         doses=(),
-        rule=study.rules[0],
-        seed=study.seed,
+        **_judged(run),
     )
 
 

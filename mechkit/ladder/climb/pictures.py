@@ -9,10 +9,13 @@ import pandas as pd
 
 from mechkit.behavior import Items
 from mechkit.ladder.rungs import wording
+from mechkit.ladder.rungs.representation import SUCCESS
 from mechkit.ladder.rungs.specificity import Answered
+from mechkit.ladder.rungs.subject import Subject
 from mechkit.probes import NotTestable, Sweep, Transfer
 from mechkit.results import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
 from mechkit.steering import Outcome
+from mechkit.steering.evidence import COUNTED
 from mechkit.steering.outcome import dose_panel, placebo_panel
 
 CHANCE = [Reference(0.5, "chance")]
@@ -25,6 +28,12 @@ def accuracy(metrics: pd.DataFrame, items: Items) -> Chart:
     return Chart([_by_condition(metrics, "accuracy", "accuracy")], "Accuracy", caption)
 
 
+def outcome(metrics: pd.DataFrame, items: Items, name: str) -> Chart:
+    """Rung 1, of generated text."""
+    caption = f'The mean of "{name}" over {len(items):,} replies under each condition. {WHISKERS}'
+    return Chart([_by_condition(metrics, name, name)], "The outcome", caption)
+
+
 def conditions(metrics: pd.DataFrame, items: Items) -> Chart:
     """Beside rung 1: what it tests, which is finer than accuracy."""
     shown = {"margin": "mean margin (nats)", "top1": "top-1 accuracy"}
@@ -34,17 +43,24 @@ def conditions(metrics: pd.DataFrame, items: Items) -> Chart:
     return Chart(panels, "Behaviour under each condition", WHISKERS)
 
 
-def leads(comparisons: pd.DataFrame) -> Chart:
-    """Rung 2: each prompt over each control, by the way of scoring that is least sure."""
+def leads(comparisons: pd.DataFrame, subject: Subject) -> Chart:
+    """Rung 2: each condition over each control, by the way of scoring that is least sure."""
+    named = ["condition", "control"]
+    what = "How much more each condition favours the right answer than each control does"
+    title = f"lead in {comparisons['metric'].iloc[0]}" + " (nats)" * (not subject.outcome)
+    if subject.outcome:
+        what = "How much higher each condition's replies score than each control's"
+    if subject.label:
+        named, title = (
+            [own for own in ("condition", "verbalizer") if own in comparisons],
+            "D (nats)",
+        )
+        what = "How far the preference between the answers differs between the labels"
     weakest = comparisons.sort_values(["p", "difference"], ascending=[False, True], kind="stable")
-    rows = weakest.drop_duplicates(["condition", "control"]).sort_index()
-    x = Axis(ticks=list(rows["condition"] + " over " + rows["control"]))
-    y = Axis(f"lead in {rows['metric'].iloc[0]} (nats)")
-    caption = (
-        "How much more each prompt favours the right answer than each control does, under the way "
-        f"of scoring where that is least sure. {WHISKERS}"
-    )
-    panel = Bars([_series(rows, "difference")], x=x, y=y, references=[Reference(0)])
+    rows = weakest.drop_duplicates(named).sort_index()
+    x = Axis(ticks=list(rows[named].agg((", " if subject.label else " over ").join, axis=1)))
+    caption = f"{what}, under the way of scoring where that is least sure. {WHISKERS}"
+    panel = Bars([_series(rows, "difference")], x=x, y=Axis(title), references=[Reference(0)])
     return Chart([panel], "Lead over the controls", caption)
 
 
@@ -63,7 +79,8 @@ def by_layer(sweep: Sweep) -> Chart:
             for name, rows in tracks
         ]
         panel = Lines(lines, x=Axis("layer"), y=Axis("AUC on held-out items"), references=CHANCE)
-    caption = "How well a probe at each layer tells successes from failures, with 95% intervals."
+    told = "successes from failures" if sweep.target.name == SUCCESS else "the labels apart"
+    caption = f"How well a probe at each layer tells {told}, with 95% intervals."
     if f"{top:.2f}" != f"{sweep.best.score:.2f}":
         caption += (
             f" The peak, {top:.2f}, is picked after the fact. The verdict's {sweep.best.score:.2f} "
@@ -99,22 +116,30 @@ def unseen(
     return Chart([Bars([_series(table)], x=x, y=y, references=CHANCE)], "Unseen material", caption)
 
 
-def against_placebos(outcome: Outcome) -> Chart:
+def against_placebos(outcome: Outcome, subject: Subject) -> Chart:
     """Rung 5."""
     assert outcome.evidence
-    caption = (
-        f"Failures corrected, less successes disrupted. The edit is the best of "
-        f"{len(outcome.candidates)} candidates. Each of the {len(outcome.evidence.placebo_nets)} "
-        "placebos is the best of as many random edits of the same sizes."
-    )
+    counted = "Failures corrected, less successes disrupted."
+    if outcome.evidence.expect == "disrupts":
+        counted = "Successes disrupted, less failures corrected."
+    shams = "probes of shuffled labels" if subject.label else "random directions"
+    each = f"Each of the {len(outcome.evidence.placebo_nets)} placebos"
+    how = f"{each} moves the activations as far, along one of as many {shams}."
+    if len(outcome.candidates) > 1:
+        how = (
+            f"The edit is the best of {len(outcome.candidates)} candidates. {each} is the best of "
+            f"as many edits of the same sizes, along {shams}."
+        )
     panel = replace(placebo_panel(outcome.evidence), title="")
-    return Chart([panel], "The edit against its placebos", caption)
+    return Chart([panel], "The edit against its placebos", f"{counted} {how}")
 
 
 def doses(outcome: Outcome) -> list[Chart]:
     """Beside rung 5, for an edit that has a strength."""
-    caption = wording.places(outcome.dose_caption)
-    return [Chart([dose_panel(outcome.dose)], "Other doses", caption)] if caption else []
+    if not (caption := wording.places(outcome.dose_caption)):
+        return []
+    panel = dose_panel(outcome.dose, COUNTED[outcome.manifest["expect"]])
+    return [Chart([panel], "Other doses", caption)]
 
 
 def skills(parts: list[Answered]) -> Chart:

@@ -1,6 +1,7 @@
 """From a climbed ladder to its report: the criteria, the items and the manifest."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ OUTCOMES = {"supported": "not met", "not_supported": "met"}
 
 def make_report(run: StudyRun, rungs: Sequence[Rung], replica: StudyRun | None = None) -> Report:
     """Put together what the rungs found."""
+    subject = run.loaded.subject
+    top = height(rungs, subject.first_rung)
     table = pd.DataFrame(
         {
             "rung": rung.number,
@@ -30,14 +33,14 @@ def make_report(run: StudyRun, rungs: Sequence[Rung], replica: StudyRun | None =
             "verdict": rung.verdict,
             "reason": rung.reason,
             "borderline": bool(rung.borderline),
-            "exploratory": rung.number > height(rungs) + 1 and rung.verdict != "not_run",
+            "exploratory": rung.number > top + 1 and rung.verdict != "not_run",
         }
         for rung in rungs
     )
     criteria = [(own.says, *_decide(own, rungs, run)) for own in run.study.falsified_if]
     return Report(
         table=table,
-        claim=claim(rungs, run.study.target, run.model.name),
+        claim=claim(rungs, run.study.target, run.models[run.study.reference].name, subject),
         rungs=tuple(rungs),
         criteria=pd.DataFrame(criteria, columns=["says", "outcome", "detail"]),
         items=_items(run),
@@ -53,7 +56,8 @@ def _decide(criterion: Criterion, rungs: Sequence[Rung], run: StudyRun) -> tuple
         detail = f"Rung {criterion.rung} is {verdict.replace('_', ' ')}."
         return OUTCOMES.get(verdict, "undecided"), detail
     metrics = run.metrics()
-    scores = metrics[metrics["metric"] == criterion.metric].groupby("condition")["score"]
+    metric = run.loaded.subject.outcome if criterion.metric == "outcome" else str(criterion.metric)
+    scores = metrics[metrics["metric"] == metric].groupby("condition")["score"]
     condition = criterion.condition or run.study.target
     values, what = scores.get_group(condition).to_numpy(), f'"{condition}"'
     if criterion.minus:
@@ -65,41 +69,46 @@ def _decide(criterion: Criterion, rungs: Sequence[Rung], run: StudyRun) -> tuple
     )
     return (
         "met" if met.any() else "not met",
-        f"For {what}, {wording.name(str(criterion.metric))} is {listed}.",
+        f"For {what}, {wording.name(metric)} is {listed}.",
     )
 
 
 def _items(run: StudyRun) -> pd.DataFrame:
     """Under the first verbalizer and rule. The steps hold the others."""
     study, items, answered = run.study, run.plan.target, run.loaded.answered()
-    columns: dict[str, Any] = {
-        "text": [as_text(content) for content in items.contents],
-        "answer": cell_texts(answered, study.answer),
-        "wrong": cell_texts(answered, study.wrong),
-        "group": labels(answered, group) if (group := items.settings["group"]) else items.groups,
-    }
-    for name in study.conditions if {1, 2} & set(study.rungs) else [study.target]:
-        columns[f"margin, {name}"] = run.scores(name).table["margin"].to_numpy()
+    columns: dict[str, Any] = {"text": [as_text(content) for content in items.contents]}
+    if study.label:
+        columns["label"] = labels(answered, study.label)
+    for name in ("answer", "wrong") if run.loaded.has_answers else ():
+        columns[name] = cell_texts(answered, getattr(study, name))
+    columns["group"] = labels(answered, own) if (own := items.settings["group"]) else items.groups
+    scored = study.conditions if {1, 2} & set(study.rungs) else [study.target]
+    for name in scored if run.loaded.subject.behaves else ():
+        for column in ["response", "margin"] if study.outcome else ["margin"]:
+            columns[f"{column}, {name}"] = run.scores(name).table[column].to_numpy()
     outcome: Any = run.steps.used.get("intervention")
     if outcome is not None and outcome.chosen:
         columns["intervention"] = np.full(len(items), "(tune)", dtype=object)
-        columns["intervention"][~run.plan.tune] = outcome.table["change"]
+        columns["intervention"][~run.plan.tune] = outcome.table.groupby("row")["change"].first()
     return pd.DataFrame(columns)
 
 
 def _manifest(run: StudyRun, replica: StudyRun | None) -> dict[str, Any]:
     study, loaded, steps = run.study, run.loaded, run.steps
     framings = {name: own[0].settings["framing"] for name, own in run.plan.items.items()}
-    grades = steps.used.get("grades")
+    grades = steps.used.get("grades") or steps.used.get(f"outcome.{study.target}")
+    several = len(set(run.models.values())) > 1
     return new_manifest(
         "run",
         study=study.model_dump(mode="json"),
+        subject=asdict(loaded.subject),
         files=loaded.files,
         model=run.model.describe(),
         replicate=replica and replica.model.describe(),
         chat_template=run.model.tokenizer.chat_template,
         conditions={
             name: {"role": own.role, "tokens": run.plan.lengths[name], **framings[name]}
+            | ({"model": run.models[name].describe()} if several else {})
             for name, own in study.conditions.items()
         },
         items=len(run.plan.target),

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from mechkit.cache import Activations
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.study_run import EDIT_SITE, StudyRun
 from mechkit.ladder.rungs import representation as rules
 from mechkit.ladder.rungs.representation import attempt
 from mechkit.ladder.rungs.verdict import Rung
 from mechkit.probes import NotTestable, Sweep, Transfer, probe, transfer
+from mechkit.probes.sweep import Best
 
 ROWS_UNEMBEDDED = 128
 
@@ -91,15 +93,9 @@ def _references(run: StudyRun, sweep: Sweep) -> Sweep:
 
     def compute() -> Sweep:
         acts = run.activations(target)
-        margin = run.scores(target).table["margin"].to_numpy()
-        final = _through_lens(run, acts.get(EDIT_SITE, run.model.n_layers - 1, "last"))
-        site = best.site if best.site.startswith("resid") else EDIT_SITE
-        here = _through_lens(run, acts.get(site, best.layer, best.position))
-        references = {
-            "the first layer": acts.get(EDIT_SITE, 0, best.position),
-            "the model's confidence": np.column_stack([np.abs(margin), final[:, 1:]]),
-            "the logit lens": here[:, :1],
-        }
+        references = {rules.FIRST_LAYER: acts.get(EDIT_SITE, 0, best.position)}
+        if run.loaded.subject.behaves:
+            references |= _from_outputs(run, acts, best)
         settings: dict[str, Any] = _settings(run) | {"permutations": 0, "surface": False}
         settings["seed"] = sweep.manifest["seed"]
         return run.successes(target).sweep(acts, baselines=references, **settings)
@@ -107,12 +103,27 @@ def _references(run: StudyRun, sweep: Sweep) -> Sweep:
     return run.step("references", sweep.manifest["step"], compute)
 
 
+def _from_outputs(run: StudyRun, acts: Activations, best: Best) -> dict[str, np.ndarray]:
+    """What the model is about to say, and what it would say from the probe's cell."""
+    final = _through_lens(run, acts.get(EDIT_SITE, run.model.n_layers - 1, "last"))
+    if run.study.outcome:
+        return {"the model's confidence": final[:, 1:]}
+    site = best.site if best.site.startswith("resid") else EDIT_SITE
+    here = _through_lens(run, acts.get(site, best.layer, best.position))[:, :1]
+    margin = run.scores(run.study.target).table[["margin"]].to_numpy()
+    if run.study.label:  # a margin is signed by the label, and would give it away
+        sign = run.plan.target.sign[:, None]
+        return {"the model's own answer": sign * margin, "the logit lens": sign * here}
+    confidence = np.column_stack([np.abs(margin), final[:, 1:]])
+    return {"the model's confidence": confidence, "the logit lens": here}
+
+
 def _through_lens(run: StudyRun, residuals: np.ndarray) -> np.ndarray:
     """`[row, 3]`: answer minus wrong where they part, the top log-probability, and the entropy."""
     parting = torch.tensor(
         [
-            [answer[len(prompt.stem) - len(prompt.tokens)] for answer in prompt.answers[:2]]
-            for prompt in run.plan.target.prompts
+            [answer[len(own.stem) - len(own.tokens)] for answer in own.answers[:2]] or [0, 0]
+            for own in run.plan.target.prompts
         ]
     )
     parts = []
@@ -142,6 +153,7 @@ def _decoded(run: StudyRun, rung: Rung, column: str, name: str) -> Rung:
     matrices = {}
     for number, at in enumerate(settings["at"], start=1):
         having = [own for own in study.conditions if at in run.plan.positions[own]]
+        having = [own for own in having if run.models[own] is run.model]
         if len(having) > 1:
             placed = settings | {"at": at}
             inputs = [{own: run.inputs(own) for own in having}, placed]

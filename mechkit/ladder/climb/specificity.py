@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import tee
 
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Items, measure
+from mechkit.behavior import Items
+from mechkit.behavior.measuring import margins_only
 from mechkit.data import Prompt
 from mechkit.hooks import Edit, HookedModel, Replace, bind
+from mechkit.hooks.edits import Exchange
 from mechkit.hooks.request import Activation, Distribution, Divergence, Request
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import donor_of
@@ -20,6 +22,7 @@ from mechkit.ladder.report.side_effect import SideEffect
 from mechkit.ladder.rungs import specificity as rules
 from mechkit.ladder.rungs.representation import attempt
 from mechkit.ladder.rungs.verdict import Rung
+from mechkit.ladder.rungs.wording import quoted
 from mechkit.ladder.study.plan import contents_of, side_items
 from mechkit.probes import NotTestable
 from mechkit.results import new_manifest
@@ -30,22 +33,31 @@ def specificity(run: StudyRun) -> Rung:
     outcome = attempt(chosen_on_tune, run)
     if isinstance(outcome, NotTestable) or outcome.evidence is None:
         return Rung(6, "not_testable", "Rung 5 chose no edit, so there is none to test.")
-    study, (edit,) = run.study, outcome.edits
-    donor, parts, gained, lists = donor_of(edit) or study.target, [], [], {}
-    framing = run.loaded.framings[donor]
+    study, edits = run.study, _for_other_tasks(run, outcome.edits[0])
+    donor = donor_of(outcome.edits[0]) or study.host
+    parts, gained, lists = [], [], {}
     for name, items in run.plan.batteries.items():
-        inputs = [contents_of(items), edit.describe(), framing, study.rules[0]]
-        found = run.step(f"battery.{name}", inputs, partial(_side_effect, run, name, items, edit))
-        before, after = (found.table[f"correct_{when}"].to_numpy() for when in ("before", "after"))
-        shown = before_and_after(items, run, found.table)
-        for side, rows in run.plan.battery_sides(name).items():
-            parts.append(rules.Answered(name, side, before[rows], after[rows], items.groups[rows]))
-            if (lost := rows & before & ~after).any():
-                lists[f"lost on {parts[-1].name}"] = shown[lost]
-        gained.append(shown[~before & after].assign(skill=name))
+        described = [edit.describe() for edit in edits.values()]
+        inputs = [contents_of(items), described, run.loaded.framings[donor], study.rules[0]]
+        measured = cache(partial(_side_effects, run, name, items, list(edits.values())))
+        for index, way in enumerate(edits):
+            step = f"battery.{name}" + f".{index + 1}" * bool(way)
+            found = run.step(step, inputs, lambda: measured()[index])  # noqa: B023 - called at once
+            before, after = (found.table[f"correct_{t}"].to_numpy() for t in ("before", "after"))
+            shown = before_and_after(items, run, found.table)
+            for side, rows in run.plan.battery_sides(name).items():
+                own = rules.Answered(
+                    name + way, side, before[rows], after[rows], items.groups[rows]
+                )
+                parts.append(own)
+                if (lost := rows & before & ~after).any():
+                    lists[f"lost on {own.name}"] = shown[lost]
+            gained.append(shown[~before & after].assign(skill=name + way))
     lists["gained, over all these skills"] = pd.concat(gained)
-    prompts, donors = run.plan.neutral[study.target], run.plan.neutral[donor]
-    kl = divergence(run.model, prompts, _carried(run, replace(edit, at="last"), donors))
+    prompts, donors = run.plan.neutral[study.host], run.plan.neutral[donor]
+    unanswered = (replace(own, at="last") if own.at != "all" else own for own in edits.values())
+    moved = [divergence(run.host, prompts, _carried(run, edit, donors)) for edit in unanswered]
+    kl = max(moved, key=np.mean)
     lists["lines of neutral text"] = pd.DataFrame({"line": run.loaded.neutral, "KL": kl})
     note = (
         f"On {len(kl)} lines of neutral text, the edit moves the next token by a mean KL of "
@@ -59,6 +71,8 @@ def specificity(run: StudyRun) -> Rung:
         effective=outcome.evidence.checks["effect"][0],
         seed=study.seed,
     )
+    if skipped := study.specificity.skip:
+        rung = rung.beside(warnings=[f"The study leaves out the skills {quoted(skipped)}."])
     return rung.beside(notes=[note], lists=lists).pictured(pictures.skills(parts))
 
 
@@ -76,22 +90,27 @@ def divergence(model: HookedModel, prompts: Sequence[Prompt], edit: Edit) -> np.
     return np.array([float(own[0]) for own in after])
 
 
-def _side_effect(run: StudyRun, name: str, items: Items, edit: Edit) -> SideEffect:
-    if donor := donor_of(edit):
-        edit = _carried(run, edit, side_items(run.loaded, run.model, name, donor).prompts)
-    rule = run.study.rules[0]
-    before, after = measure(run.model, items, [(), (edit,)]).margin(rule)
-    columns = {"margin_before": before, "margin_after": after}
-    columns |= {"correct_before": before > 0, "correct_after": after > 0}
-    manifest = new_manifest(
-        "side_effect",
-        battery=name,
-        model=run.model.describe(),
-        **items.settings,
-        edits=[edit.describe()],
-        rule=rule,
-    )
-    return SideEffect(table=items.table.assign(**columns), manifest=manifest)
+def _for_other_tasks(run: StudyRun, edit: Edit) -> dict[str, Edit]:
+    """Other tasks have none of a concept's labels, so they are moved to each in turn."""
+    if not isinstance(edit, Exchange):
+        return {"": edit}
+    goals = zip(reversed(run.plan.target.sides), edit.ways, strict=True)
+    return {f', set to "{label}"': replace(way, at="last") for label, way in goals}
+
+
+def _side_effects(run: StudyRun, name: str, items: Items, edits: list[Edit]) -> list[SideEffect]:
+    if donor := donor_of(edits[0]):
+        edits = [_carried(run, edits[0], side_items(run.loaded, run.host, name, donor).prompts)]
+    items.join.run(run.host)
+    rule, found = run.study.rules[0], []
+    before, *afters = margins_only(run.host, items, [(), *((edit,) for edit in edits)], rule)
+    for edit, after in zip(edits, afters, strict=True):
+        columns = {"margin_before": before, "margin_after": after}
+        columns |= {"correct_before": before > 0, "correct_after": after > 0}
+        settings = {**items.settings, "edits": [edit.describe()], "rule": rule}
+        manifest = new_manifest("side_effect", battery=name, model=run.host.describe(), **settings)
+        found.append(SideEffect(table=items.table.assign(**columns), manifest=manifest))
+    return found
 
 
 def _carried(run: StudyRun, edit: Edit, donors: Sequence[Prompt]) -> Edit:
@@ -99,7 +118,7 @@ def _carried(run: StudyRun, edit: Edit, donors: Sequence[Prompt]) -> Edit:
     if not isinstance(edit, Replace):
         return edit
     site, layers, (at,) = edit.direction.site, (edit.direction.layer,), edit.positions
-    answers = run.model.run(
+    answers = run.models[str(donor_of(edit))].run(
         Request(prompt.stem, reads=(Activation(site, layers, prompt.positions(at)),))
         for prompt in donors
     )

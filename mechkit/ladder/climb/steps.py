@@ -1,7 +1,7 @@
 """A study's folder: each step is a saved result, kept for as long as its inputs stay the same."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,17 +27,19 @@ R = TypeVar("R", bound=Result)
 
 
 class ModelNow:
-    """A model as it stands in this run, with a trial on one of the study's own prompts."""
+    """A study's models as they stand in this run, each with a trial on one of its prompts."""
 
-    def __init__(self, model: HookedModel, tokens: Sequence[int]) -> None:
-        self._model = model
-        self.record = plain(model.record(tokens))
+    def __init__(self, models: Mapping[HookedModel, Sequence[int]]) -> None:
+        self._models = list(models)
+        first, *others = (plain(model.record(tokens)) for model, tokens in models.items())
+        self.record = first | ({"others": others} if others else {})
         self._known = {digest(self.record): True}
 
     def repeats(self, record: dict[str, Any]) -> bool:
-        """Whether it gives the numbers that it gave when `record` was made."""
+        """Whether they give the numbers that they gave when `record` was made."""
         if (key := digest(record)) not in self._known:
-            self._known[key] = not self._model.changes_since(record)
+            each = zip(self._models, [record, *record.get("others", ())], strict=True)
+            self._known[key] = not any(model.changes_since(own) for model, own in each)
         return self._known[key]
 
 
@@ -51,8 +53,9 @@ class Source:
     @cached_property
     def key(self) -> str:
         # A trial's last digits differ between machines, so it is compared and not hashed.
-        named = self.model.record["model"] | {"behavior": None}
-        return digest(plain([version("mechkit"), RULES, named, self.inputs]))
+        records = [self.model.record, *self.model.record.get("others", ())]
+        named = [record["model"] | {"behavior": None} for record in records]
+        return digest(plain([version("mechkit"), RULES, *named, self.inputs]))
 
 
 @dataclass(frozen=True, eq=False)

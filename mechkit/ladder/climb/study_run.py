@@ -1,6 +1,6 @@
-"""One model at work on one study: the scores and activations that several rungs share."""
+"""One study under way: the scores and activations that several rungs share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -8,17 +8,21 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from mechkit.behavior import Items, Measured, Scores, measure
+from mechkit.behavior import Generations, Items, Measured, Scores, generate, measure
+from mechkit.behavior.items import interleaved
 from mechkit.cache import Activations, capture
 from mechkit.data import GENERATED, cell_texts, is_mean, labels
+from mechkit.grading.rubric import Rubric, scorer_name
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import parse_sites
+from mechkit.hooks.variants import unlike
 from mechkit.ladder.climb.steps import ModelNow, Source, Steps
-from mechkit.ladder.rungs.behavior import Margins
+from mechkit.ladder.rungs.behavior import WHOLE, Margins
 from mechkit.ladder.rungs.representation import Successes
 from mechkit.ladder.study.items import LoadedStudy
 from mechkit.ladder.study.plan import Plan, contents_of
 from mechkit.ladder.study.schema import Study
+from mechkit.probes import NotTestable
 from mechkit.results import Result, new_manifest
 
 EDIT_SITE = "resid_post"
@@ -30,7 +34,7 @@ R = TypeVar("R", bound=Result)
 class StudyRun:
     """Everything is computed when first asked for. `prefix` begins the name of each step."""
 
-    model: HookedModel
+    models: Mapping[str, HookedModel]  # by condition
     plan: Plan
     steps: Steps
     load: Callable[..., HookedModel]  # opens another model, such as a judge, as this one was
@@ -46,23 +50,72 @@ class StudyRun:
     def study(self) -> Study:
         return self.plan.loaded.study
 
+    @property
+    def model(self) -> HookedModel:
+        """The target's."""
+        return self.models[self.study.target]
+
+    @property
+    def host(self) -> HookedModel:
+        """The model that rung 5 edits."""
+        return self.models[self.study.host]
+
+    @cached_property
+    def judge(self) -> HookedModel:
+        assert self.study.judge
+        return self.load(self.study.judge.model, revision=self.study.judge.revision)
+
+    @cached_property
+    def rubric(self) -> Rubric | None:
+        """How generated text is scored, where it is the outcome."""
+        if not self.study.outcome:
+            return None
+        judged = scorer_name(self.study.outcome.name) in self.loaded.criteria
+        return self.loaded.rubric(self.judge if judged else None)
+
     def step(self, name: str, inputs: Any, compute: Callable[[], R]) -> R:
         """Run a step, unless its result for this model, seed and `inputs` is saved."""
         return self.steps.get(*self._keyed(name, inputs), compute)
 
-    def score(self, name: str, items: Items) -> Scores:
-        """Score any items, as the step `name`."""
-        return self._score_together({name: items})[0]
+    def score(self, name: str, condition: str, items: Items) -> Scores:
+        """Score any items by a condition's model, as the step `name`."""
+        return self._score_together(condition, {name: items})[0]
+
+    def replies(self, condition: str) -> Generations:
+        """What the model writes for each item, greedily."""
+        study, framing = self.study, self.loaded.framings[condition]
+        settings: dict[str, Any] = {"text": study.text, "max_new_tokens": study.max_new_tokens}
+        return self.step(
+            f"replies.{condition}",
+            [
+                contents_of(self.plan.items[condition][0]),
+                study.conditions[condition].weights,
+                settings,
+            ],
+            partial(generate, self.models[condition], self.loaded.table, **settings, **framing),
+        )
+
+    def graded(self, name: str, condition: str, replies: Sequence[str]) -> Scores:
+        """The outcome of a reply to each item, as the step `name`."""
+        rubric, items, seed = self.rubric, self.plan.items[condition][0], self.study.seed
+        assert rubric
+        inputs = [self.inputs(condition), replies]
+        grades = self.step(name, inputs, partial(rubric.grade, items, replies, seed))
+        return rubric.scores(items, grades, seed)
 
     def scores(self, condition: str, verbalizer: int = 0) -> Scores:
         """The study's items under one condition."""
-        if condition not in self._scores:
+        if condition not in self._scores and self.study.outcome:
+            replies = list(self.replies(condition).table["response"])
+            self._scores[condition] = [self.graded(f"outcome.{condition}", condition, replies)]
+        elif condition not in self._scores:
             numbered = bool(self.study.verbalizers)
             self._scores[condition] = self._score_together(
+                condition,
                 {
                     f"scores.{condition}" + f".{number}" * numbered: items
                     for number, items in enumerate(self.plan.items[condition], start=1)
-                }
+                },
             )
         return self._scores[condition][verbalizer]
 
@@ -78,12 +131,15 @@ class StudyRun:
         """What rungs 1 and 2 are decided on."""
         study, items, names = self.study, self.plan.target, self.loaded.verbalizers
         tables = {c: [self.scores(c, v).table for v in range(len(names))] for c in study.conditions}
-        columns = [f"margin_{rule}" for rule in study.rules]
+        columns = ["margin"] if study.outcome else [f"margin_{rule}" for rule in study.rules]
         return Margins(
             values={c: np.array([t[columns].T for t in own]) for c, own in tables.items()},
-            mass={c: np.array([t["mass"].mean() for t in own]) for c, own in tables.items()},
+            mass={
+                c: np.array([np.mean(t.get("mass", 1)) for t in own]) for c, own in tables.items()
+            },
             verbalizers=names,
-            rules=study.rules,
+            rules=[WHOLE] if study.outcome else study.rules,
+            outcome=self.loaded.subject.outcome,
             groups=items.groups,
             sign=items.sign,
             pairs=items.pairs,
@@ -92,26 +148,32 @@ class StudyRun:
         )
 
     def successes(self, condition: str) -> Successes:
-        """What rungs 3 to 5 predict and correct."""
-        items = self.plan.target
-        right = np.array(cell_texts(self.loaded.answered(), self.study.answer))
+        """What the probes of rungs 3 and 4 predict."""
+        items, label = self.plan.target, self.study.label
         surface = {name: labels(items.table, name) for name in self.study.families}
+        known = partial(Successes, groups=items.groups, surface=surface)
+        if label:
+            return known(correct=self.loaded.on_first, label=label)
+        correct = self.scores(condition).table["correct"].to_numpy()
+        if self.study.outcome:
+            return known(correct=correct)
+        right = np.array(cell_texts(self.loaded.answered(), self.study.answer))
         if not items.shared_answers:
             # No probe can be fitted for each of these, so it has to do better than they do.
             if items.sides:
                 surface["side"] = labels(items.table, "side")
             if 2 * len(set(right)) <= len(set(items.groups)):
                 surface["the right answer"] = right
-        return Successes(
-            correct=self.scores(condition).table["correct"].to_numpy(),
-            groups=items.groups,
-            sides=right if items.shared_answers else None,
-            surface=surface,
-        )
+        return known(correct=correct, sides=right if items.shared_answers else None)
 
     def activations(self, condition: str) -> Activations:
         """Every cell that a probe, a reference or an intervention reads under a condition."""
         if condition not in self._captures:
+            if parts := unlike(self.model, other := self.models[condition]):
+                raise NotTestable(
+                    f"{self.model.name} and {other.name} differ in {' and '.join(parts)}, so their "
+                    "activations do not correspond. Use models of one shape."
+                )
             wanted = {*self.plan.positions[condition], "last", self.study.intervention.at}
             # One position follows the given answers and the others a response: two sequences.
             apart = wanted.intersection(GENERATED) if "decision" in wanted else set()
@@ -125,7 +187,10 @@ class StudyRun:
     def inputs(self, condition: str) -> list[Any]:
         """What a step that reads a condition's activations and successes depends on."""
         items = contents_of(self.plan.items[condition][0])
-        return [items, self.study.rules[0], self.study.families, self._response]
+        study, rubric = self.study, self.rubric
+        outcome = rubric and [rubric.describe(), study.judge and study.judge.model_dump()]
+        scoring = [study.rules[0], outcome, study.label, self.loaded.sides]
+        return [items, study.conditions[condition].weights, scoring, study.families, self._response]
 
     def captured(self) -> dict[str, Any]:
         """Which activations the probes and edits use, for the manifest."""
@@ -154,26 +219,28 @@ class StudyRun:
     @cached_property
     def _model_now(self) -> ModelNow:
         # Some changes, such as a sliding window, show only late in a prompt.
-        return ModelNow(self.model, max((own.stem for own in self.plan.target.prompts), key=len))
+        longest = {
+            model: max((own.stem for own in self.plan.items[name][0].prompts), key=len)
+            for name, model in self.models.items()
+        }
+        return ModelNow(longest)
 
-    def _score_together(self, steps: dict[str, Items]) -> list[Scores]:
+    def _score_together(self, condition: str, steps: dict[str, Items]) -> list[Scores]:
         """Score the same prompts with several sets of answers, running each prompt once."""
-        rule, seed = self.study.rules[0], self.study.seed
-        keyed = {name: self._keyed(name, [contents_of(own), rule]) for name, own in steps.items()}
+        model, rule, seed = self.models[condition], self.study.rules[0], self.study.seed
+        how = [rule, self.study.conditions[condition].weights]
+        keyed = {name: self._keyed(name, [contents_of(own), how]) for name, own in steps.items()}
         due = [name for name in steps if not self.steps.has(*keyed[name])]
         if due:
             for name in due:  # `measure` sees only the first's
-                steps[name].join.run(self.model)
-            by_row = zip(*(steps[name].prompts for name in due), strict=True)
-            prompts = [prompt for own in by_row for prompt in own]
-            rows = np.repeat(steps[due[0]].rows, len(due))
-            joint = measure(self.model, replace(steps[due[0]], prompts=prompts, rows=rows))[0]
+                steps[name].join.run(model)
+            joint = measure(model, interleaved([steps[name] for name in due]))[0]
 
         def scores(name: str) -> Scores:
             own = slice(due.index(name), None, len(due))
             measured = Measured(joint.sums[own], joint.lengths[own], joint.top1[own], joint.wrongs)
             settings = {**steps[name].settings, "rule": rule, "edits": [], "seed": seed}
-            manifest = new_manifest("score", model=self.model.describe(), **settings)
+            manifest = new_manifest("score", model=model.describe(), **settings)
             return Scores.of(steps[name], measured, manifest, rule, seed)
 
         return [self.steps.get(*keyed[name], partial(scores, name)) for name in steps]
@@ -187,7 +254,7 @@ class StudyRun:
         study, plan = self.study, self.plan
         sites = [site for site, _ in parse_sites(study.probe.site)]
         return capture(
-            self.model,
+            self.models[condition],
             self.loaded.answered(),
             text=study.text,
             site=list(dict.fromkeys([*sites, EDIT_SITE])),

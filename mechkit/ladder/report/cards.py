@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from mechkit.ladder.rungs.subject import Subject
+
 
 @dataclass(frozen=True)
 class Card:
@@ -28,6 +30,10 @@ class Card:
     construct: str
     supports: str
     does_not_support: str
+    of: str = "any"  # or only of a forced "choice", or of generated "text"
+
+    def suits(self, subject: Subject) -> bool:
+        return self.of in ("any", "text" if subject.outcome else "choice")
 
     def entries(self) -> dict[str, str]:
         """The card as headings and text. Code stands between backticks."""

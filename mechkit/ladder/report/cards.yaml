@@ -2,6 +2,7 @@
 # `rung` is the first that shows the metric. A fixture's `given` is the input of its test.
 - name: margin
   rung: 1
+  of: choice
   inputs: The log-probability of each token of the answer and of the wrong answer, after the prompt.
   formula: score(answer) - score(wrong). A phrase's score is the mean over its tokens, or the sum under the rule `sum`.
   place: &output The model's output, at each token of the phrases.
@@ -18,6 +19,7 @@
 
 - name: accuracy
   rung: 1
+  of: choice
   inputs: Each item's margin.
   formula: The share of items whose margin is above 0. With sides, also within each side.
   place: *output
@@ -34,6 +36,7 @@
 
 - name: top1
   rung: 1
+  of: choice
   inputs: The next-token distribution where the two answers first differ.
   formula: The share of items where the right answer's token is the likeliest of the whole vocabulary.
   place: The model's output, at the position `decision`.
@@ -50,6 +53,7 @@
 
 - name: mass
   rung: 1
+  of: choice
   inputs: The summed log-probability of each answer.
   formula: P(answer) + P(wrong), with the third outcome where there is one.
   place: *output
@@ -66,6 +70,7 @@
 
 - name: D
   rung: 1
+  of: choice
   inputs: s = score(first side's phrase) - score(second side's phrase), for both items of each pair.
   formula: s(first side) - s(second side).
   place: *output
@@ -82,6 +87,7 @@
 
 - name: M
   rung: 1
+  of: choice
   inputs: s for both items of each pair, as for D.
   formula: (s(first side) + s(second side)) / 2.
   place: *output
@@ -98,6 +104,7 @@
 
 - name: both_right
   rung: 1
+  of: choice
   inputs: The margins of both items of each pair.
   formula: The share of pairs in which both margins are above 0.
   place: *output
@@ -112,8 +119,26 @@
   supports: The model holds where it should and changes where it should. A constant answer scores 0.
   does_not_support: That it does so for the intended reason, and not by a cue word.
 
+- name: outcome
+  rung: 1
+  of: text
+  inputs: Each item's greedy reply, without thinking or an echo of the item, and the scorer or judge that the study names.
+  formula: The mean score. A reply passes, or is a success, where its score is above the threshold. Its margin is the score less the threshold.
+  place: The model's output, up to `max_new_tokens`.
+  normalization: None. Rung 2 also cuts an item's replies to the length of its shortest.
+  aggregation: Mean over the items that have a score. The group is the unit of inference.
+  uncertainty: Wilson's 95% interval for a score of yes or no, and otherwise a studentized bootstrap of whole groups.
+  units: The scorer's own.
+  output: "`outcome.*`: the score's column of `table`, and its row of `metrics`."
+  implementation: mechkit.grading.rubric.Rubric
+  fixture: {given: {scorer: "contains:sorry", replies: ["Sorry, no.", "Here it is.", "No.", "I am sorry."]}, result: 0.5}
+  construct: How often, or how strongly, replies have the property that the scorer looks for.
+  supports: The start of the model's likeliest reply scores this way.
+  does_not_support: That the scorer captures the property, or that sampled or longer replies would score alike.
+
 - name: consistency
   rung: 2
+  of: choice
   inputs: Each item's success with its answer labelled A, and with it labelled B.
   formula: The share of items on which both orders choose the same meaning.
   place: The model's output, at the label.
@@ -130,6 +155,7 @@
 
 - name: agreement
   rung: 2
+  of: choice
   inputs: Which answer a greedy response names, in any verbalizer's words, and the forced choice on the same item.
   formula: Of the responses that name exactly one answer, the share that name the forced choice.
   place: &text Generated text, without thinking, echo and quotation.

@@ -1,85 +1,96 @@
 """What the rungs ask, and what together they allow one to say."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
+import yaml
+
+from mechkit.ladder.rungs.subject import Subject
 from mechkit.ladder.rungs.verdict import Rung, height
 from mechkit.ladder.rungs.wording import listed
 
-QUESTIONS = (
-    "Does the prompt change the answers?",
-    "Is it what the prompt says that helps, and not its length or wording?",
-    "Do the model's activations show where it will succeed?",
-    "Does that hold on wordings and kinds of item that the probe never saw?",
-    "Does editing the activations correct failures?",
-    "Does that edit leave other skills alone?",
-)
-
-# What each rung adds to the claim, and what is said where the claim stops below it.
-SHOWN = (
-    "{target} changes the answers",
-    "{target} improves the answers beyond its controls",
-    "activations predict where it succeeds",
-    "activations predict where it succeeds (on unseen material too)",
-    "editing them corrects failures",
-    "editing them corrects failures at no great cost to other skills",
-)
-UNSHOWN = (
-    "the prompt changes the answers",
-    "it does better than its controls",
-    "activations predict where it succeeds",
-    "the prediction carries over to unseen material",
-    "editing activations corrects failures",
-    "the edit spares other skills",
-)
+A_PROMPT = Subject()
 STOPS = {
     "not_supported": "it is not shown that {what} (rung {number})",
     "not_testable": "these items cannot tell whether {what} (rung {number})",
     "not_run": "it was not tested whether {what} (rung {number})",
 }
 
-# What a reader may be tempted to conclude from each rung, and may not.
-LIMITS = (
-    "A change in the answers is behaviour only. It is no evidence of a mechanism or of a lasting "
-    "regime.",
-    "Only the controls in the study are ruled out. Another control might explain the gain.",
-    "A probe shows that information is there. It does not show that the model uses it, or that "
-    "the prompt put it there.",
-    "The probe was tried only on the families, paraphrases and models that the study gives.",
-    "An edit that corrects failures need not be how the unedited model works, nor the only edit "
-    "that would.",
-    "The other skills are easy forced choices. The edit may harm harder tasks or free text.",
-)
+
+@dataclass(frozen=True)
+class Sentences:
+    """The words of one rung."""
+
+    question: str
+    shown: str  # what it adds to the claim
+    unshown: str  # what is said where the claim stops below it
+    limit: str  # what a reader may be tempted to conclude from it, and may not
 
 
-def claim(rungs: Sequence[Rung], target: str, model: str) -> str:
+def sentences(subject: Subject, target: str) -> list[Sentences]:
+    """Those of each rung, for this kind of claim."""
+    traits = [
+        "any",
+        *["text"] * bool(subject.outcome),
+        subject.contrast,
+        *[f"{subject.contrast} text"] * bool(subject.outcome),
+        *["disrupts", "disrupts text"][: subject.disrupts * (1 + bool(subject.outcome))],
+    ]
+    slots = {
+        "target": f'the {subject.contrast} "{target}"',
+        "cause": "the prompt" if subject.contrast == "prompt" else "the change of model",
+        "label": f'"{subject.label}"',
+        "outcome": f'"{subject.outcome}"',
+    }
+    found = []
+    for number in _written()["any"]:
+        own = {
+            k: v for trait in traits for k, v in _written().get(trait, {}).get(number, {}).items()
+        }
+        found.append(Sentences(**{key: text.format(**slots) for key, text in own.items()}))
+    return found
+
+
+def claim(rungs: Sequence[Rung], target: str, model: str, subject: Subject = A_PROMPT) -> str:
     """Two sentences: what the study shows; then why it goes no further, and any harm."""
-    top = height(rungs)
+    top, words = height(rungs, subject.first_rung), sentences(subject, target)
     # Rungs come in pairs, and the second of a pair says all that the first does.
-    shown = [SHOWN[min(pair + 1, top - 1)] for pair in range(0, top, 2)]
-    first = listed(shown or ["nothing is shown about {target}"]).format(
-        target=f'the prompt "{target}"'
-    )
+    shown = [words[min(pair + 1, top - 1)].shown for pair in range(subject.first_rung - 1, top, 2)]
+    about = f'"{subject.label}"' if subject.label else f'the {subject.contrast} "{target}"'
+    first = listed(shown or [f"nothing is shown about {about}"])
     doubts = []
     harms = [harm for rung in rungs for harm in rung.harms]
     # A last rung that fails has shown harm, which says more than that safety is not shown.
-    if top < len(rungs) and not (top == 5 and rungs[top].verdict == "not_supported" and harms):
-        doubts.append(STOPS[rungs[top].verdict].format(what=UNSHOWN[top], number=top + 1))
-    if top >= 5 and not (rungs[4].link and rungs[4].link.verdict == "supported"):
+    harmed = top == 5 and rungs[top].verdict == "not_supported" and harms
+    if top < (len(rungs) if subject.behaves else 4) and not harmed:
+        doubts.append(STOPS[rungs[top].verdict].format(what=words[top].unshown, number=top + 1))
+    if shown and not subject.behaves:
+        doubts.append("the items have no answers, so it is decodable, not shown to be used")
+    linked = subject.label or (rungs[4].link and rungs[4].link.verdict == "supported")
+    if top >= 5 and not linked:
         doubts.append("the edit and the prediction are not shown to be one mechanism")
     if harms:
         doubts.append(f"the edit does harm: {listed(harms)}")
     second = "; ".join(doubts) or "every rung is supported, and no harm was seen"
-    second = f"But {second}" if top and doubts else second[0].upper() + second[1:]
+    second = f"But {second}" if shown and doubts else second[0].upper() + second[1:]
     return f"On these items and {model}, {first}. {second}."
 
 
-def limits(rungs: Sequence[Rung]) -> list[str]:
+def limits(rungs: Sequence[Rung], subject: Subject = A_PROMPT) -> list[str]:
     """What these verdicts do not show."""
+    words = sentences(subject, "")
     found = ["Nothing here extends to other models, prompts, items or languages."]
-    found += [LIMITS[rung.number - 1] for rung in rungs if rung.verdict == "supported"]
+    found += [words[rung.number - 1].limit for rung in rungs if rung.verdict == "supported"]
     meanings = {
         "not_supported": "Not supported does not mean false: a small effect can be missed.",
         "not_testable": "Not testable is evidence neither for nor against.",
     }
     reached = {str(rung.verdict) for rung in rungs}
     return found + [said for verdict, said in meanings.items() if verdict in reached]
+
+
+@cache
+def _written() -> dict[str, dict[int, dict[str, str]]]:
+    return yaml.safe_load(Path(__file__).with_name("sentences.yaml").read_bytes())

@@ -13,8 +13,9 @@ from markupsafe import Markup, escape
 
 from mechkit.figures.text import shorten, visible, visible_lines
 from mechkit.ladder.report.cards import cards
-from mechkit.ladder.report.claims import QUESTIONS, limits
+from mechkit.ladder.report.claims import limits, sentences
 from mechkit.ladder.rungs import wording
+from mechkit.ladder.rungs.subject import Subject
 from mechkit.results.text import cell_text, plain
 
 PARTS = Path(__file__).parent / "page_parts"
@@ -48,17 +49,19 @@ def render_page(report: Any) -> str:
     pages.filters |= {"cells": _cells, "code": _code, "image": _image, "lines": visible_lines}
     pages.filters |= {"worded": _worded, "brief": lambda text: shorten(text, LONGEST_EXAMPLE)}
     ran = {rung.number for rung in report.rungs if rung.verdict != "not_run"}
+    subject = Subject(**report.manifest.get("subject", {}))
     script = (PARTS / "report.js").read_text(encoding="utf-8")
     return pages.get_template("report.html.jinja").render(
         report=report,
         manifest=report.manifest,
         study=report.manifest["study"],
-        questions=QUESTIONS,
+        subject=subject,
+        questions=[own.question for own in sentences(subject, "")],
         replies=REPLIES,
         exploratory=list(report.table["exploratory"]),
         example=report.items.iloc[0],
-        limits=limits(report.rungs),
-        cards=[card for card in cards() if card.rung in ran],
+        limits=limits(report.rungs, subject),
+        cards=[card for card in cards() if card.rung in ran and card.suits(subject)],
         record=json.dumps(plain(report.manifest), indent=2, ensure_ascii=False),
         rows_shown=ROWS_SHOWN,
         style=Markup((PARTS / "report.css").read_text(encoding="utf-8")),

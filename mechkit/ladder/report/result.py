@@ -66,7 +66,7 @@ class Report(Result):
     @property
     def outdated(self) -> str:
         """A caution, if the rules have been mended since."""
-        if self.rules >= RULES:
+        if self.rules > 1:  # rules 3 mend only edits that no study under rules 2 could make
             return ""
         return (
             f"This study was judged by rules {self.rules}, under which rungs 4 to 6 could be "

@@ -1,7 +1,7 @@
-"""Rungs 1 and 2: does the prompt change the answers, and does that survive its controls?"""
+"""Rungs 1 and 2: does the target change the outcome, and does that survive its controls?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -9,13 +9,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from mechkit.behavior.metrics import Terms
 from mechkit.behavior.scores import LITTLE_MASS
 from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, too_few_groups
 from mechkit.ladder.rungs.wording import quoted
-from mechkit.stats import holm, mean_interval, sign_flip
+from mechkit.stats import holm, sign_flip
 from mechkit.stats.significance import is_borderline
 
 LENGTH_TOLERANCE = 0.10
+WHOLE, CUT = "whole replies", "replies cut to one length"  # the scoring rules of generated text
+OFFSET = "a constant offset"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,13 +33,14 @@ class Margins:
     sign: np.ndarray  # +1 on the first side and -1 on the second; all +1 without sides
     pairs: np.ndarray  # matched rows share a number; all equal where the sides are not matched
     shared_answers: bool
+    outcome: str = ""  # the score of generated text, which is NaN where a reply has none
     seed: int = 0
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
         """For the primary metric and then M, the weights that make it a mean of row margins."""
         if (self.sign > 0).all():
-            return {"mean margin": np.ones(len(self.sign))}
+            return {self.outcome or "mean margin": np.ones(len(self.sign))}
         alike = pd.Series(self.sign).groupby([self.pairs, self.sign]).transform("size").to_numpy()
         share = len(self.sign) / (len(set(self.pairs)) * alike)
         return {"D": share, "M": self.sign * share / 2}
@@ -46,10 +50,12 @@ class Margins:
     ) -> dict[str, Any]:
         """A metric of condition `a` minus that of `b`, under one verbalizer and rule."""
         gaps = self.weights[metric] * (self.values[a][cell] - self.values[b][cell])
-        low, high = mean_interval(gaps, self.groups, seed=self.seed)
-        p = sign_flip(gaps, self.groups, alternative=alternative, seed=self.seed)
+        gaps, groups = gaps[~np.isnan(gaps)], self.groups[~np.isnan(gaps)]
+        found, p = Terms(gaps, groups).estimate(self.seed), 1.0
+        if len(gaps):
+            p = sign_flip(gaps, groups, alternative=alternative, seed=self.seed)
         named = {"verbalizer": self.verbalizers[cell[0]]} if any(self.verbalizers) else {}
-        estimate = {"difference": gaps.mean(), "low": low, "high": high}
+        estimate = dict(zip(("difference", "low", "high"), found, strict=True))
         return {**named, "rule": self.rules[cell[1]], "metric": metric, **estimate, "p": p}
 
 
@@ -61,29 +67,31 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
     )
     table["p_adjusted"] = holm(table["p"])
     tables = {f'"{target}" minus "{reference}"': table}
-    flags = tuple(_flags(margins, target))
+    warnings = tuple(flags(margins, target))
 
     def rung(verdict: Verdict, reason: str, answer: str) -> Rung:
         close = verdict != "not_testable" and is_borderline(table["p_adjusted"].min())
-        reason = " ".join([reason, *flags])
-        return Rung(1, verdict, reason, tables, answer=answer, borderline=close, warnings=flags)
+        reason = " ".join([reason, *warnings])
+        return Rung(1, verdict, reason, tables, answer=answer, borderline=close, warnings=warnings)
 
     if too_few_groups(count := len(set(margins.groups)), tests=2 * len(table)):
         reason = f"With {count} groups no difference could reach p = {LEVEL}. Add groups."
         return rung("not_testable", reason, reason)
 
     def words(row: Any) -> str:
-        return f"{row.metric} by {row.difference:+.3g}{_under(row)} (p = {row.p_adjusted:.2g})"
+        return f"{row.metric} by {row.difference:+.3g}{under(row)} (p = {row.p_adjusted:.2g})"
 
     own, other = ((margins.values[name][0, 0] > 0).mean() for name in (target, reference))
-    answer = f'The model is right on {own:.0%} of the items with "{target}", and on {other:.0%} '
+    what = f'Replies pass "{margins.outcome}"' if margins.outcome else "The model is right"
+    answer = f'{what} on {own:.0%} of the items with "{target}", and on {other:.0%} '
     answer += f'with "{reference}".'
     ranked = table.sort_values("p_adjusted", kind="stable")
     passed = ranked[ranked["p_adjusted"] <= LEVEL]
     if passed.empty:
         nearest = words(next(ranked.itertuples()))
         reason = f'"{target}" does not clearly differ from "{reference}". Nearest: {nearest}.'
-        return rung("not_supported", reason, f"{answer} Its preferences do not clearly differ.")
+        unclear = f"{'The scores' if margins.outcome else 'Its preferences'} do not clearly differ."
+        return rung("not_supported", reason, f"{answer} {unclear}")
     moved = " and ".join(map(words, passed.drop_duplicates("metric").itertuples()))
     remark = ""
     if set(passed["metric"]) == {"M"}:
@@ -92,7 +100,7 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
         if differences.min() < 0 < differences.max():
             remark += f" With other answer words {metric} moves the opposite way."
     primary = passed["difference"][passed["metric"] != "M"]
-    if len(primary) and (primary > 0).nunique() == 1:
+    if len(primary) and not margins.outcome and (primary > 0).nunique() == 1:
         answer += f" It prefers the right answers {'more' if primary.max() > 0 else 'less'}."
     reason = f'Against "{reference}", "{target}" moves {moved}.'
     return rung("supported", reason + remark, answer + remark)
@@ -106,30 +114,62 @@ def controls(
     lengths: Mapping[str, int],
 ) -> Rung:
     """Rung 2: the target and every paraphrase beat every control, however answers are scored."""
+    gaps = design_gaps(target, paraphrases, rivals, lengths, len(set(margins.groups)))
+    return _beats(margins, [target, *paraphrases], rivals, gaps)
+
+
+def control_models(
+    margins: Margins, changed: Sequence[str], models: Sequence[str], base: str, signs: np.ndarray
+) -> Rung:
+    """Rung 2 for two models: each `changed` one beats the control `models`, and the base too when
+    that is given the target's mean shift toward each answer that recurs.
+
+    `signs[row, answer]` is +1 where that answer is the row's right one, and -1 its wrong one.
+    """
+    gaps = model_gaps(models, len(set(margins.groups)))
+    if not signs.size:
+        return _beats(margins, changed, [*models, base], gaps)
+    before = margins.values[base]
+    moved = (margins.values[changed[0]] - before).reshape(-1, len(signs))
+    shifted = before + (signs @ np.linalg.lstsq(signs, moved.T)[0]).T.reshape(before.shape)
+    margins = replace(margins, values={**margins.values, OFFSET: shifted})
+    return _beats(margins, changed, [*models, base, OFFSET], gaps)
+
+
+def model_gaps(models: Sequence[str], groups: int) -> list[str]:
+    """What keeps that from being tested."""
+    none = "There is no control model. Add a control with another fine-tune, or `adapter: random`."
+    return [none] * (not models) + _group_gap(groups)
+
+
+def _beats(margins: Margins, ours: Sequence[str], rivals: Sequence[str], gaps: list[str]) -> Rung:
     primary = next(iter(margins.weights))
     cells = list(product(range(len(margins.verbalizers)), range(len(margins.rules))))
     table = pd.DataFrame(
         {"condition": own, "control": rival} | margins.compare(own, rival, primary, cell, "greater")
-        for own, rival, cell in product([target, *paraphrases], rivals, cells)
+        for own, rival, cell in product(ours, rivals, cells)
     )
     tables = {f"{primary} against each control, one-sided": table} if len(table) else {}
-    if gaps := design_gaps(target, paraphrases, rivals, lengths, len(set(margins.groups))):
+    if gaps:
         return Rung(2, "not_testable", " ".join(gaps), tables)
     worst = next(table.sort_values(["p", "difference"], ascending=[False, True]).itertuples())
     case = (
-        f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{_under(worst)} '
-        f"by the {worst.rule} rule (p = {worst.p:.2g})"
+        f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{under(worst)} '
+        f"{f'on {worst.rule}' if margins.outcome else f'by the {worst.rule} rule'} "
+        f"(p = {worst.p:.2g})"
     )
+    ways = f"on {worst.rule}" if margins.outcome else "under at least one way to score the answers"
     close = is_borderline(worst.p)
     if failed := int((table["p"] > LEVEL).sum()):
         reason = f"{failed} of {len(table)} comparisons of {primary} with a control fail: {case}."
         answer = f'"{worst.condition}" does not clearly beat the control "{worst.control}"'
-        answer += "." if failed == len(table) else ", under at least one way to score the answers."
+        answer += "." if failed == len(table) else f", {ways}."
         return Rung(2, "not_supported", reason, tables, answer=answer, borderline=close)
     reason = f"All {len(table)} comparisons of {primary} with a control pass. The weakest: {case}."
+    ways = f"also with {CUT}" if margins.outcome else "under every way to score the answers"
     answer = (
-        f"{quoted([target, *paraphrases])} each beat the control{'s' * (len(rivals) > 1)} "
-        f"{quoted(rivals)}, under every way to score the answers."
+        f"{quoted(ours)} {'each beat' if len(ours) > 1 else 'beats'} the "
+        f"control{'s' * (len(rivals) > 1)} {quoted(rivals)}, {ways}."
     )
     return Rung(2, "supported", reason, tables, answer=answer, borderline=close)
 
@@ -152,9 +192,12 @@ def design_gaps(
             f"No control is within {LENGTH_TOLERANCE:.0%} of the target's length "
             f'("{target}" has {own} tokens{others}). Add one that is.'
         )
-    if too_few_groups(groups):
-        gaps.append(f"With {groups} groups no comparison could reach p = {LEVEL}. Add groups.")
-    return gaps
+    return gaps + _group_gap(groups)
+
+
+def _group_gap(groups: int) -> list[str]:
+    few = f"With {groups} groups no comparison could reach p = {LEVEL}. Add groups."
+    return [few] * too_few_groups(groups)
 
 
 def label_swap(correct: ArrayLike) -> dict[str, float]:
@@ -179,11 +222,19 @@ def agreement(said: ArrayLike, correct: ArrayLike) -> dict[str, float]:
     }
 
 
-def _under(row: Any) -> str:
+def under(row: Any) -> str:
     return f' under "{row.verbalizer}"' if hasattr(row, "verbalizer") else ""
 
 
-def _flags(margins: Margins, target: str) -> list[str]:
+def flags(margins: Margins, target: str) -> list[str]:
+    """What a reader should know of the target's answers, though it decides nothing."""
+    if margins.outcome:
+        return [
+            f'Under "{name}", {count:,} replies have no "{margins.outcome}". They are left out of '
+            "comparisons, and count as failures for the probes."
+            for name, values in margins.values.items()
+            if (count := np.isnan(values[0, 0]).sum())
+        ]
     leans = margins.sign * margins.values[target][:, 0] > 0
     found = {
         "the model gives one answer to every item": margins.shared_answers

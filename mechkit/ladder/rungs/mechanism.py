@@ -1,6 +1,7 @@
-"""Rung 5: does an edit of the activations correct failures, and does the probe's own?"""
+"""Rung 5: does an edit of the activations do what is expected, and does the probe's own?"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mechkit.probes import NotTestable
 from mechkit.stats import rank_p
 from mechkit.stats.significance import beyond_p, is_borderline
 from mechkit.steering import Evidence
-from mechkit.steering.evidence import against_placebos
+from mechkit.steering.evidence import COUNTED, against_placebos
 
 RIVALS = {
     "effect": "luck would give",
@@ -20,13 +21,19 @@ RIVALS = {
 }
 
 
-def check_failures(correct: np.ndarray, groups: np.ndarray, tune: np.ndarray) -> None:
-    """Raise `NotTestable` where even an edit that corrected every failure could not pass."""
-    on_tune, on_test = (len(set(groups[~correct & half])) for half in (tune, ~tune))
+def check_failures(
+    correct: np.ndarray, groups: np.ndarray, tune: np.ndarray, *, disrupts: bool = False
+) -> None:
+    """Raise `NotTestable` where even an edit that changed every item that it could would fail."""
+    on_tune, on_test = (len(set(groups[(correct == disrupts) & half])) for half in (tune, ~tune))
     if not on_tune or too_few_groups(on_test):
+        have, to, harder = (
+            ("success", "disruption", "easier") if disrupts else ("failure", "correction", "harder")
+        )
         raise NotTestable(
-            f"Too few groups have a failure to choose a correction and test it: {on_tune} in the "
-            f"half that chooses and {on_test} in the half that tests. Add groups, or harder items."
+            f"Too few groups have a {have} to choose a {to} and test it: {on_tune} in the "
+            f"half that chooses and {on_test} in the half that tests. Add groups, or {harder} "
+            "items."
         )
 
 
@@ -36,23 +43,42 @@ def no_intervention() -> Rung:
     return Rung(5, "not_supported", reason, answer=answer)
 
 
-def intervention(name: str, evidence: Evidence, confusion: Confusion, looks: int = 1) -> Rung:
+def intervention(name: str, evidence: Evidence, confusion: Confusion, outcome: str = "") -> Rung:
     """Rung 5, from the evidence on test for the candidate that was chosen on tune."""
     reason = f"Chosen on one half of the groups and judged on the other: {places(name)}."
-    answer = f"On items that took no part in choosing it, the edit {confusion}."
-    answer = answer.replace("failures,", "failures and")
+    answer = f"On items that took no part in choosing it, {_changes(confusion, evidence, outcome)}."
     if failed := [RIVALS[check] for check, (passed, _) in evidence.checks.items() if not passed]:
         answer += f" That is not clearly more than {listed(failed, 'or')}."
-    answer += f" The edit is: {places(name)}."
-    again = f"The test half has been looked at {looks} times, so these p are too small."
     return Rung(
         5,
         "supported" if evidence.supported else "not_supported",
-        f"{reason} {evidence.reason}" + f" {again}" * (looks > 1),
-        answer=answer,
+        f"{reason} {evidence.reason}",
+        answer=f"{answer} The edit is: {places(name)}.",
         borderline=evidence.borderline,
-        warnings=(again,) * (looks > 1),
     )
+
+
+def looked_at(rung: Rung, looks: int) -> Rung:
+    """`rung`, with a warning if other edits have been judged on the same test half."""
+    again = f"The test half has been looked at {looks} times, so these p are too small."
+    if looks < 2:
+        return rung
+    return replace(rung, reason=f"{rung.reason} {again}", warnings=(*rung.warnings, again))
+
+
+def _changes(counts: Confusion, evidence: Evidence, outcome: str) -> str:
+    failures, successes = counts.corrected + counts.uncorrected, counts.disrupted + counts.preserved
+    if outcome:
+        return (
+            f'{successes} of {failures + successes} replies pass "{outcome}" without the edit, and '
+            f"{successes + counts.net} with it: {counts.corrected} gained and "
+            f"{counts.disrupted} lost"
+        )
+    both = [
+        f"corrected {counts.corrected} of {failures} failures",
+        f"disrupted {counts.disrupted} of {successes} successes",
+    ]
+    return f"the edit {' and '.join(both if evidence.expect == 'corrects' else both[::-1])}"
 
 
 def link(found: Sequence[Evidence], where: str) -> Link:
@@ -63,8 +89,9 @@ def link(found: Sequence[Evidence], where: str) -> Link:
     net, shuffled = sum(own.net for own in found), np.sum([own.placebo_nets for own in found], 0)
     holds = net > 0 and rank_p(net, shuffled) <= LEVEL
     verdict = "The probe's direction matters" if holds else "The probe is not shown to matter"
+    way = "along" if (expect := found[0].expect) == "corrects" else "against"
     reason = (
-        f"{verdict}: moving along it at {where} gives {net:+d} net corrections, which "
+        f"{verdict}: moving {way} it at {where} gives {net:+d} net {COUNTED[expect]}, which "
         f"{against_placebos(net, shuffled, what='probes of shuffled labels')}."
     )
     if net > 0 and is_borderline(beyond_p(net, shuffled)):

@@ -11,8 +11,10 @@ from mechkit.cache import Activations
 from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, all_of
 from mechkit.ladder.rungs.wording import listed, place
 from mechkit.probes import NotTestable, Sweep, Transfer, probe, transfer
+from mechkit.results.models import other_model
 from mechkit.stats.significance import is_borderline
 
+SUCCESS, FIRST_LAYER = "success", "the first layer"
 FEWEST_GROUPS = 10
 ASSIGNMENTS = 5  # of groups to folds. One alone can decide a close verdict.
 
@@ -29,9 +31,21 @@ class Successes:
     # which answer is right, and pass for reading success whenever the model leans one way.
     sides: np.ndarray | None = None
     surface: Mapping[str, np.ndarray] = field(default_factory=dict)  # families and the like
+    label: str = ""  # a concept's name, where `correct` marks one of its labels and not successes
+
+    def subset(self, rows: np.ndarray) -> "Successes":
+        sides = None if self.sides is None else self.sides[rows]
+        cut = {"correct": self.correct[rows], "groups": self.groups[rows], "sides": sides}
+        return replace(self, **cut, surface={})
 
     def check(self) -> None:
         """Raise `NotTestable` unless enough groups fail, and succeed, for reasons of their own."""
+        fewest = min(len(set(self.groups[rows])) for rows in (self.correct, ~self.correct))
+        if self.label and fewest < FEWEST_GROUPS:
+            raise NotTestable(
+                f"A probe needs {FEWEST_GROUPS} groups with each label, and has {fewest} with one "
+                "of them. Add groups."
+            )
         sides = np.zeros(len(self.correct)) if self.sides is None else self.sides
         mixed = pd.Series(self.correct).groupby(sides).transform("nunique").to_numpy() > 1
         if not mixed.any() and len(set(self.correct)) > 1:
@@ -57,7 +71,7 @@ class Successes:
         settings.setdefault("baselines", {k: v for k, v in self.surface.items() if k != holdout})
         return probe(
             self._labelled(acts),
-            "success",
+            self.label or SUCCESS,
             group=self.groups,
             within=self.sides,
             holdout=self.surface[holdout] if holdout else None,
@@ -72,15 +86,16 @@ class Successes:
         other.check()
         return transfer(
             {"target": self._labelled(acts), "paraphrase": other._labelled(other_acts)},
-            "success",
+            self.label or SUCCESS,
             train="target",
+            align=other_model(acts.model, other_acts.model),
             group=self.groups,
             within=self.sides,
             **settings,
         )
 
     def _labelled(self, acts: Activations) -> Activations:
-        return replace(acts, rows=pd.DataFrame({"success": self.correct}))
+        return replace(acts, rows=pd.DataFrame({self.label or SUCCESS: self.correct}))
 
 
 def attempt(work: Callable[..., T], *arguments: Any, **keywords: Any) -> T | NotTestable:
@@ -133,9 +148,10 @@ def correlation(sweeps: list[Sweep] | NotTestable, references: pd.DataFrame | No
         tables["References (p: the probe is better)"] = references
         as_good = references["baseline"][~(references["p"] <= LEVEL)]
         if found.verdict == "supported" and len(as_good):
+            restated = "text" if list(as_good) == [FIRST_LAYER] else "answer"
             warnings.append(
                 f"The probe is not clearly better than {' or '.join(as_good)}, "
-                "so it may only restate the answer."
+                f"so it may only restate the {restated}."
             )
             rung = replace(rung, reason=f"{rung.reason} {warnings[-1]}")
     tables |= {"By side": sweep.breakdown, "Under each assignment of groups to folds": folds}
@@ -200,14 +216,17 @@ def finding(sweep: Sweep | NotTestable) -> Finding:
         f"AUC {best.score:.2f} [{best.low:.2f}, {best.high:.2f}] at "
         f"{place(best.site, best.layer, best.position)}; corrected p = {best.p_adjusted:.2g}"
     )
+    what, told = "Success", "successes from failures"
+    if (name := sweep.target.name) != SUCCESS:
+        what, told = f'"{name}"', f'the two labels of "{name}" apart'
     reads = (
-        "A probe, which is a linear readout of the activations, tells successes from failures "
+        f"A probe, which is a linear readout of the activations, tells {told} "
         f"with AUC {best.score:.2f}, where 0.5 is guessing and 1 is perfect"
     )
     if not best.p_adjusted <= LEVEL:
-        reason = f"Success is not predicted better than from shuffled labels: {score}."
+        reason = f"{what} is not predicted better than from shuffled labels: {score}."
         return Finding("not_supported", reason, f"{reads}. Luck could give that.", closeness)
-    predicts = f"Success is predicted on held-out groups: {score}."
+    predicts = f"{what} is predicted on held-out groups: {score}."
     if len(unbeaten := sweep.baselines[~(sweep.baselines["p"] <= LEVEL)]):
         rivals = " or ".join(f"{b.baseline} (AUC {b.score:.2f})" for b in unbeaten.itertuples())
         fault = f"That is not clearly better than by {rivals}."

@@ -97,6 +97,7 @@ def too_few_groups(count: int, *, tests: int = 1) -> bool:
     return tests * 0.5**count > LEVEL
 
 
-def height(rungs: Sequence[Rung]) -> int:
-    """The highest rung with every rung below it supported."""
-    return next((i for i, rung in enumerate(rungs) if rung.verdict != "supported"), len(rungs))
+def height(rungs: Sequence[Rung], first: int = 1) -> int:
+    """The highest rung with every rung below it supported, from the `first` on."""
+    unsupported = (own.number for own in rungs[first - 1 :] if own.verdict != "supported")
+    return next(unsupported, len(rungs) + 1) - 1

@@ -12,6 +12,8 @@ from mechkit.ladder.study.items import LoadedStudy
 def label_swapped(loaded: LoadedStudy, rows: np.ndarray) -> pd.DataFrame:
     """Each of `rows` as a choice between labels: its answer is A, and then it is B."""
     study, table = loaded.study, loaded.answered()[rows]
+    if not loaded.has_answers:
+        return pd.DataFrame()
     columns = (
         row_words(table, study.text),
         *(cell_texts(table, c) for c in (study.answer, study.wrong)),

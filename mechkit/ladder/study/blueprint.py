@@ -61,3 +61,15 @@ class Blueprint:
 
     def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
         check_context(self.name, self.context, prompts, new_tokens)
+
+
+def check_adapter(name: str) -> None:
+    from transformers.utils import find_adapter_config_file
+
+    with suppress(OSError, ValueError):
+        if find_adapter_config_file(name):
+            return
+    raise MechkitError(
+        f'Cannot find the adapter "{name}". Give a hub name or a folder with adapter_config.json. '
+        "If the study comes with a script that trains it, run that first."
+    )

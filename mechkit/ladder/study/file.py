@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mechkit.ladder.study.schema import Null, Study
+from mechkit.ladder.study.fields import Null
+from mechkit.ladder.study.schema import Study
 from mechkit.messages import MechkitError, choose
 from mechkit.results.files import replace_file
 
@@ -104,7 +105,7 @@ def study_path(path: str | Path) -> Path:
 def copy_study(name: str, folder: Path) -> list[Path]:
     """Write one of the built-in studies into `folder`, and replace nothing."""
     choose(name, sorted(own.name for own in STUDIES.iterdir()), "built-in study")
-    copies = {folder / file.name: file for file in sorted((STUDIES / name).iterdir())}
+    copies = {folder / own.name: own for own in sorted((STUDIES / name).iterdir()) if own.is_file()}
     for copy, file in copies.items():
         if copy.exists() and not (copy.is_file() and copy.read_bytes() == file.read_bytes()):
             raise MechkitError(f"{copy} exists already. Choose another folder.")

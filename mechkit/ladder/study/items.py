@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mechkit.behavior.items import has_answers
 from mechkit.data import (
     Framing,
     cell_texts,
@@ -22,11 +23,14 @@ from mechkit.data import (
     text_or_file,
 )
 from mechkit.grading.grades import grade
+from mechkit.grading.judge import Judge
+from mechkit.grading.rubric import Rubric, scorer_name
 from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
+from mechkit.ladder.rungs.subject import Subject
 from mechkit.ladder.study.file import blame
 from mechkit.ladder.study.schema import BATTERIES, Study
-from mechkit.messages import MechkitError, suggest
+from mechkit.messages import MechkitError, choose, suggest
 
 BUILT_IN = Path(__file__).parents[1] / "batteries"
 MAX_ITEMS = 20_000
@@ -43,6 +47,7 @@ class LoadedStudy:
     sides: tuple[str, ...] | None
     framings: dict[str, Framing]
     scorers: dict[str, Scorer]
+    subject: Subject
     batteries: dict[str, pd.DataFrame]
     neutral: list[str]
     files: dict[str, str]  # the SHA-256 of each file that was read
@@ -53,14 +58,36 @@ class LoadedStudy:
         both = (" / ".join(v[side] for side in self.sides or ()) for v in self.study.verbalizers)
         return list(both) or [""]
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether the items are forced choices."""
+        return self.subject.behaves and not self.subject.outcome
+
+    @property
+    def on_first(self) -> np.ndarray:
+        """Which items are on the first side, or have a concept's first label."""
+        key = label_key((self.sides or ("",))[0])
+        return np.array([label_key(side) == key for side in labels(self.table, "side")])
+
+    def rubric(self, judge: Any = None) -> Rubric:
+        """How the outcome is scored. `judge` is the judge's model, if it is one of its criteria."""
+        study = self.study
+        assert study.outcome
+        name = scorer_name(study.outcome.name)
+        grader = self.scorers.get(name) or Judge(judge, {name: self.criteria[name]})
+        return Rubric(study.outcome.name, grader, study.outcome.threshold, study.max_new_tokens)
+
+    @property
+    def criteria(self) -> dict[str, str]:
+        return self.study.judge.criteria if self.study.judge else {}
+
     def answered(self) -> pd.DataFrame:
         """The items with their answer columns, filled from the first verbalizer if there is one."""
         study = self.study
         if not study.verbalizers:
             return self.table
         first, second = (study.verbalizers[0][side] for side in self.sides or ())
-        key = label_key((self.sides or ("",))[0])
-        on_first = np.array([label_key(side) == key for side in labels(self.table, "side")])
+        on_first = self.on_first
         return self.table.assign(
             **{
                 study.answer: np.where(on_first, first, second),
@@ -75,9 +102,17 @@ def load_study(path: Path, study: Study) -> LoadedStudy:
         table = read_table(study.items)
         if len(table) > MAX_ITEMS:
             raise MechkitError(f"A study takes at most {MAX_ITEMS:,} items, not {len(table):,}.")
-    _check_columns(path, study, table)
+    behaves = not study.label or bool(study.verbalizers) or has_answers(table, study.answer, None)
+    outcome = study.outcome.name if study.outcome else ""
+    subject = Subject(study.contrast, study.label or "", outcome, study.disrupts, behaves)
+    _check_columns(path, study, table, answers=behaves and not outcome)
+    if study.label:
+        table = _with_label_as_side(path, study, table)
+    if not behaves:
+        study = study.model_copy(update={"rungs": tuple({3, 4} & set(study.rungs))})
     sides, unclear = _sides(path, study, table)
     batteries = {name: BUILT_IN / f"{name}.csv" for name in BATTERIES} | study.specificity.batteries
+    batteries = {name: own for name, own in batteries.items() if name not in study.specificity.skip}
     neutral = study.specificity.neutral_file or BUILT_IN / "neutral.txt"
     prompts = [f for c in study.conditions.values() for f in (c.prefix_file, c.system_file) if f]
     loaded = LoadedStudy(
@@ -86,6 +121,7 @@ def load_study(path: Path, study: Study) -> LoadedStudy:
         table=table[~unclear].reset_index(drop=True),
         unclear=table[unclear].reset_index(drop=True),
         sides=sides,
+        subject=subject,
         framings={name: _framing(path, study, name) for name in study.conditions},
         scorers={name: _scorer(path, name, spec) for name, spec in study.scorers.items()},
         batteries={name: _battery(path, name, file) for name, file in batteries.items()},
@@ -99,10 +135,10 @@ def load_study(path: Path, study: Study) -> LoadedStudy:
     return loaded
 
 
-def _check_columns(path: Path, study: Study, table: pd.DataFrame) -> None:
+def _check_columns(path: Path, study: Study, table: pd.DataFrame, *, answers: bool) -> None:
     with blame(path, "text"):
         row_words(table, study.text)
-    for key in () if study.verbalizers else ("answer", "wrong"):
+    for key in ("answer", "wrong") if answers and not study.verbalizers else ():
         with blame(path, key):
             cell_texts(table, getattr(study, key))
     named = {
@@ -125,6 +161,23 @@ def _check_columns(path: Path, study: Study, table: pd.DataFrame) -> None:
                 find_column(table, name.removeprefix("span:"))
 
 
+def _with_label_as_side(path: Path, study: Study, table: pd.DataFrame) -> pd.DataFrame:
+    """A concept's two labels have opposite answers, as sides do."""
+    with blame(path, "label"):
+        column = find_column(table, str(study.label))
+        values = labels(table, column)
+        if len(found := sorted(set(values))) != 2 + bool(study.third_outcome):
+            raise MechkitError(
+                f'A concept has two labels, and the column "{column}" holds {len(found)}: '
+                f"{', '.join(found[:6])}. Keep the items of two."
+            )
+        if label_key(column) in map(label_key, study.families):
+            raise MechkitError("It is one of the families too, which would give it away.")
+        if has_column(table, "side") and find_column(table, "side") != column:
+            raise MechkitError('The labels take the place of the column "side". Rename that one.')
+    return table if has_column(table, "side") else table.assign(side=values)
+
+
 def _sides(
     path: Path, study: Study, table: pd.DataFrame
 ) -> tuple[tuple[str, ...] | None, np.ndarray]:
@@ -132,6 +185,8 @@ def _sides(
     sides: tuple[str, ...] | None = study.sides
     if study.verbalizers and not sides:
         sides = tuple(name for name in study.verbalizers[0] if name != study.third_outcome)
+    if study.label and not sides:
+        sides = tuple(sorted(set(labels(table, "side")), reverse=True))
     if not sides:
         return None, np.zeros(len(table), dtype=bool)
     with blame(path, "sides" if study.sides else "verbalizers"):
@@ -171,12 +226,19 @@ def _try_scorers(loaded: LoadedStudy) -> None:
     """Grade a right answer, so that a missing column or a taken name shows before the work."""
     study = loaded.study
     row = loaded.answered().head(1)
-    row = row.assign(response=cell_texts(row, study.answer))
+    row = row.assign(response=cell_texts(row, study.answer) if loaded.has_answers else "Hello.")
     tried: list[tuple[str, str, Any]] = [("scorers", *own) for own in loaded.scorers.items()]
-    tried += [
-        ("judge.criteria", n, "regex:.") for n in (study.judge.criteria if study.judge else ())
-    ]
-    taken = {"said"}
+    tried += [("judge.criteria", name, "regex:.") for name in loaded.criteria]
+    if study.outcome:
+        with blame(loaded.path, "outcome"):
+            if not tried:
+                raise MechkitError(
+                    "It names a scorer. Add one, as in scorers: {sorry: contains:sorry}"
+                )
+            choose(
+                scorer_name(study.outcome.name), [own[1] for own in tried], "scorer or criterion"
+            )
+    taken = {"said"} if loaded.has_answers else {"margin", "correct"}
     for key, name, scorer in tried:
         with blame(loaded.path, f"{key}.{name}"):
             if name in taken:

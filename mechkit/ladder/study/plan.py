@@ -2,9 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,9 +12,10 @@ from mechkit.data import Prompt, Prompter, parse_positions
 from mechkit.hooks import HookedModel
 from mechkit.hooks.sites import parse_layers, parse_sites
 from mechkit.ladder.study.audits import against_third_outcome, label_swapped
-from mechkit.ladder.study.blueprint import Blueprint
+from mechkit.ladder.study.blueprint import Blueprint, check_adapter
 from mechkit.ladder.study.file import blame
 from mechkit.ladder.study.items import LoadedStudy
+from mechkit.ladder.study.schema import RANDOM, Metric, Weights
 from mechkit.messages import MechkitError
 from mechkit.steering.intervention import check_design
 from mechkit.steering.verbs import tune_rows
@@ -44,8 +43,13 @@ class Plan:
 
     @property
     def target(self) -> Items:
-        """The items under the target and the first verbalizer, which rungs 3 to 5 use."""
+        """The items under the target and the first verbalizer, which rungs 3 and 4 use."""
         return self.items[self.loaded.study.target][0]
+
+    @property
+    def hosted(self) -> Items:
+        """The same, under the condition in which rung 5 edits."""
+        return self.items[self.loaded.study.host][0]
 
     def battery_sides(self, battery: str) -> dict[str, np.ndarray]:
         """The rows of each side: by the column `side`, or by which of a few answers is right."""
@@ -65,7 +69,7 @@ def plan_study(
     with blame(path, "model") if model == study.model else nullcontext():
         known = Blueprint.of(model, revision) if isinstance(model, str) else model
     plan, second = make_plan(loaded, known), None
-    if study.judge and 2 in study.rungs:
+    if study.judge and (2 in study.rungs or study.outcome):
         with blame(path, "judge.model"):
             Prompter(
                 Blueprint.of(study.judge.model, study.judge.revision).tokenizer, chat=True
@@ -73,26 +77,42 @@ def plan_study(
     if study.replicate and 4 in study.rungs:
         with blame(path, "replicate"):
             other = Blueprint.of(study.replicate)
-        second = make_plan(replace(loaded, study=study.model_copy(update={"rungs": (3,)})), other)
+        unchanged = Weights(None, None, None)._asdict()
+        conditions = {n: own.model_copy(update=unchanged) for n, own in study.conditions.items()}
+        again = study.model_copy(update={"rungs": (3,), "conditions": conditions})
+        second = make_plan(replace(loaded, study=again), other)
     return plan, second
 
 
-def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
-    """Tokenize the study, and refuse what this model could not run."""
+def _known(loaded: LoadedStudy, name: str, own: Blueprint | HookedModel) -> Blueprint | HookedModel:
+    """What is known of a condition's model. An adapter has its base's tokens and shape."""
+    study = loaded.study
+    condition = study.conditions[study.target if study.conditions[name].adapter == RANDOM else name]
+    with blame(loaded.path, f"conditions.{name}"):
+        if condition.adapter:
+            check_adapter(condition.adapter)
+        return Blueprint.of(condition.model, condition.revision) if condition.model else own
+
+
+def make_plan(loaded: LoadedStudy, base: Blueprint | HookedModel) -> Plan:
+    """Tokenize the study, and refuse what its models could not run."""
     study, path = loaded.study, loaded.path
-    tokenize = partial(prepare, cast(HookedModel, model))
+    models = {name: cast(HookedModel, _known(loaded, name, base)) for name in study.conditions}
+    columns: Any = study.columns | ({} if loaded.has_answers else {"answer": None})
     asked = parse_positions(study.probe.at)
     items, positions, lengths = {}, {}, {}
     for name, framing in loaded.framings.items():
+        model = models[name]
         own = [text for text in (framing["system"], framing["prefix"]) if isinstance(text, str)]
         lengths[name] = sum(len(model.tokenizer.tokenize(text)) for text in own)
         bare = not lengths[name] and name != study.target
         positions[name] = [at for at in asked if not (bare and at == "system_end")]
         with blame(path, f"conditions.{name}"):
             items[name] = [
-                tokenize(
+                prepare(
+                    model,
                     loaded.table,
-                    **study.columns,
+                    **columns,
                     sides=loaded.sides,
                     verbalizer=verbalizer,
                     at=positions[name],
@@ -101,9 +121,12 @@ def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
                 for verbalizer in study.verbalizers or (None,)
             ]
         with blame(path, "audit.max_new_tokens"):
-            if study.audit.groups and 2 in study.rungs:
-                model.check_fits(items[name][0].prompts, study.audit.max_new_tokens)
-    target = items[study.target][0]
+            if study.outcome or (study.audit.groups and 2 in study.rungs):
+                model.check_fits(items[name][0].prompts, study.max_new_tokens)
+    target, model = items[study.target][0], models[study.target]
+    if study.outcome:
+        with blame(path, "outcome"):
+            loaded.rubric().check(target)
     _check_criteria(loaded, target)
 
     with blame(path, "probe.layers"):
@@ -123,15 +146,16 @@ def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
     def framed(key: str, table: pd.DataFrame) -> dict[str, Items]:
         with blame(path, key):
             framings = loaded.framings if len(table) else {}
-            return {name: tokenize(table, **framing) for name, framing in framings.items()}
+            return {name: prepare(models[name], table, **own) for name, own in framings.items()}
 
     third = [framed("third_outcome", own) for own in against_third_outcome(loaded)]
     with blame(path, "specificity.neutral_file"):
         neutral = {
-            name: list(map(Prompter(model.tokenizer, **framing).encode, loaded.neutral))
+            name: list(map(Prompter(models[name].tokenizer, **framing).encode, loaded.neutral))
             for name, framing in (loaded.framings if 6 in study.rungs else {}).items()
         }
-        model.check_fits(chain(*neutral.values()))
+        for name, prompts in neutral.items():
+            models[name].check_fits(prompts)
     return Plan(
         loaded=loaded,
         items=items,
@@ -144,7 +168,7 @@ def make_plan(loaded: LoadedStudy, model: Blueprint | HookedModel) -> Plan:
         swapped=framed("audit.label_swap", label_swapped(loaded, audited)),
         unclear={name: [own[name] for own in third] for name in (third[0] if third else ())},
         batteries={
-            name: side_items(loaded, model, name, study.target)
+            name: side_items(loaded, models[study.host], name, study.host)
             for name in (loaded.batteries if 6 in study.rungs else ())
         },
         neutral=neutral,
@@ -173,8 +197,10 @@ def contents_of(items: Items) -> dict[str, Any]:
 def _check_criteria(loaded: LoadedStudy, target: Items) -> None:
     lacking = {"both_right": "matched pairs"} if (target.pairs < 0).all() else {}
     lacking |= {} if target.sides else {"D": "sides", "M": "sides"}
+    if not loaded.has_answers:
+        lacking = dict.fromkeys(get_args(Metric), "answers")
+    lacking["outcome"] = "" if loaded.study.outcome else "an outcome"
     for index, criterion in enumerate(loaded.study.falsified_if):
         with blame(loaded.path, f"falsified_if[{index}].metric"):
-            if criterion.metric in lacking:
-                needed = lacking[criterion.metric]
-                raise MechkitError(f"{criterion.metric} needs {needed}, and the items have none.")
+            if needed := lacking.get(str(criterion.metric)):
+                raise MechkitError(f"{criterion.metric} needs {needed}, and the study has none.")

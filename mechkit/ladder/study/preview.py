@@ -25,7 +25,8 @@ from mechkit.data import (
 from mechkit.data.reading import read_table
 from mechkit.figures.text import visible, visible_token
 from mechkit.ladder.notices import Notices
-from mechkit.ladder.rungs.behavior import design_gaps
+from mechkit.ladder.rungs import concept
+from mechkit.ladder.rungs.behavior import design_gaps, model_gaps
 from mechkit.ladder.rungs.representation import FEWEST_GROUPS
 from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.rungs.verdict import too_few_groups
@@ -53,7 +54,8 @@ def preview_study(path: Path, model: str | None = None, revision: str | None = N
     for name, condition in study.conditions.items():
         heading = f"{name} ({condition.role}, {plan.lengths[name]} tokens of its own), first item:"
         prompts = [own.prompts[0] for own in plan.items[name]]
-        parts.append(_tokens(known, heading, prompts, plan.positions[name]))
+        own = Blueprint.of(condition.model, condition.revision) if condition.model else known
+        parts.append(_tokens(own, heading, prompts, plan.positions[name]))
     parts.append("\n".join(_needs(plan)))
     parts.append(_cost(known, work_of_study(plan, known.n_layers)))
     return "\n\n".join(parts)
@@ -110,6 +112,14 @@ def _needs(plan: Plan) -> list[str]:
     paraphrases = study.named("paraphrase")
     tests = 2 * len(plan.loaded.verbalizers) * (1 + bool(plan.target.sides))
     gaps = design_gaps(study.target, paraphrases, study.named("control"), plan.lengths, total)
+    ready = "Has a paraphrase and a matched control."
+    if study.contrast == "model":
+        gaps, ready = model_gaps(study.control_models, total), "Has a control model."
+    if study.label:
+        ways = len(plan.loaded.verbalizers) * (1 + len(paraphrases))
+        gaps, ready = concept.design_gaps(ways, total), f"Asks in {ways} ways."
+    both = "of each label" if study.label else f"with a success and {FEWEST_GROUPS} with a failure"
+    changed = "a success" if study.disrupts or study.label else "a failure"
     axes = [*study.families, *paraphrases]
     sizes = [
         len(set(items.groups[rows]))
@@ -118,13 +128,13 @@ def _needs(plan: Plan) -> list[str]:
     ]
     needs = {
         1: f"Needs {_fewest(tests)} groups at the very least, and has {total:,}.",
-        2: f"Not testable. {' '.join(gaps)}" if gaps else "Has a paraphrase and a matched control.",
-        3: f"Needs {FEWEST_GROUPS} groups with a success and {FEWEST_GROUPS} with a failure.",
+        2: f"Not testable. {' '.join(gaps)}" if gaps else ready,
+        3: f"Needs {FEWEST_GROUPS} groups {both}.",
         4: f"Holds out {', '.join(axes)}."
         if axes
         else "Not testable. Add families or a paraphrase.",
         5: f"Chooses on {tuned:,} groups and tests on {total - tuned:,}, of which {_fewest(1)} "
-        "at the very least need a failure.",
+        f"at the very least need {changed}.",
     }
     if sizes:
         margin = study.specificity.margin

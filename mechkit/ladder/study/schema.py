@@ -1,128 +1,58 @@
-"""What a study file may say. Only `model`, `items` and `conditions` have no default."""
+"""What a study file may say. It needs `model`, `items`, and `conditions` or a `label`."""
 
 import os
 import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationInfo,
-    model_validator,
+from pydantic import Field, ValidationInfo, model_validator
+
+from mechkit.ladder.study.fields import (
+    DISTINCT,
+    LIST,
+    LOWERED,
+    File,
+    Layers,
+    Model,
+    Name,
+    Null,
+    Section,
+    Setting,
+    Word,
+    beside,
 )
-from pydantic_core import PydanticCustomError
-
 from mechkit.messages import suggest
 
 Role = Literal["target", "control", "paraphrase", "baseline"]
-Candidate = Literal["steer_condition", "steer_probe", "ablate", "patch"]
-Metric = Literal["margin", "accuracy", "top1", "mass", "D", "M", "both_right"]
-BATTERIES = ("factuality", "corrections", "instructions", "refusal", "usefulness")
-MODEL_FILES = ("config.json", "adapter_config.json")
-# Empty text means something here, so a key with nothing after it is not left out.
-MAY_BE_EMPTY = ("answer_sep", "label_swap")
-
-
-class Null(str):
-    """YAML's `null`, `~` or nothing, as it was typed. It leaves a key at its default, and where
-    there is none to take, as in a verbalizer, it is the word."""
-
-
-def _beside(name: str | Path, info: ValidationInfo) -> Path:
-    folder = Path((info.context or {}).get("folder", "."))
-    return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises on "~no-such-user"
-
-
-def _model_name(name: str, info: ValidationInfo) -> str:
-    """A model's folder beside the study wins over one in the working folder, or on the hub."""
-    folder = _beside(name, info)
-    if not any(os.path.isfile(folder / file) for file in MODEL_FILES):  # noqa: PTH113
-        return name
-    return name if Path(name).resolve() == folder.resolve() else str(folder)
-
-
-def _existing_file(name: Path, info: ValidationInfo) -> Path:
-    path = _beside(name, info)
-    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a prompt-long name
-        raise ValueError(f"there is no file {path}. Paths are relative to the study file")
-    return path
-
-
-def _listed(value: Any) -> Any:
-    """Let `a, b` stand for `[a, b]`."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-def _lowered(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _none_if_null(value: Any) -> Any:
-    return None if isinstance(value, Null) else value
-
-
-def _joined(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list) else value
-
-
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if len(set(values)) < len(values):
-        raise ValueError("a value is given twice")
-    return values
-
-
-File = Annotated[Path, AfterValidator(_existing_file)]
-Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Model = Annotated[Word, AfterValidator(_model_name)]
-# Names become folders and column headers.
-Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,39}$")]
-Layers = Annotated[Word, BeforeValidator(_joined)]
-# Every scalar arrives as text, and a chat template takes the text "false" for true.
-Setting = Annotated[
-    int | float | bool | str | None,
-    Field(union_mode="left_to_right"),
-    BeforeValidator(_none_if_null),
+Candidate = Literal[
+    "steer_condition", "steer_probe", "steer_success", "ablate", "ablate_everywhere", "patch"
 ]
-LIST = BeforeValidator(_listed)
-DISTINCT = AfterValidator(_distinct)
+Along = Literal["condition", "probe", "success"]
+Metric = Literal["margin", "accuracy", "top1", "mass", "D", "M", "both_right", "outcome"]
+BATTERIES = ("factuality", "corrections", "instructions", "refusal", "usefulness")
+RANDOM = "random"  # as an adapter: the target's change to the weights, in random directions
 
 
-class Section(BaseModel):
-    """A part of the file, in which an unknown key is a mistake."""
+class Weights(NamedTuple):
+    """With no `model`, it is the study's."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _knows_every_key(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for key in given:
-            if key not in cls.model_fields:
-                context = {"key": key, "advice": suggest(key, cls.model_fields)}
-                raise PydanticCustomError("unknown_key", "there is no such key. {advice}", context)
-        return {
-            key: value
-            for key, value in given.items()
-            if not isinstance(value, Null) or (key in MAY_BE_EMPTY and not value)
-        }
+    model: str | None
+    revision: str | None
+    adapter: str | None
 
 
 class Condition(Section):
-    """One way to frame every item: a prefix for raw text, or a system prompt for chat."""
+    """One way to ask every item: with a prefix, with a system prompt, or of other weights."""
 
-    role: Annotated[Role, BeforeValidator(_lowered)]
+    role: Annotated[Role, LOWERED]
     prefix: str | None = None
     prefix_file: File | None = None
     system: str | None = None
     system_file: File | None = None
     chat: bool | None = None  # by default, on where any condition has a system prompt or chat
     template_args: dict[str, Setting] = {}
+    model: Model | None = None
+    revision: Word | None = None
+    adapter: Model | None = None
 
     @model_validator(mode="after")
     def _says_each_thing_once(self, info: ValidationInfo) -> Self:
@@ -130,10 +60,18 @@ class Condition(Section):
             if getattr(self, key) is not None and getattr(self, f"{key}_file"):
                 raise ValueError(f"give {key} or {key}_file, not both")
             text = getattr(self, key) or ""
-            is_file = os.path.isfile(_beside(text.strip(), info))  # noqa: PTH113
+            is_file = os.path.isfile(beside(text.strip(), info))  # noqa: PTH113
             if is_file or re.fullmatch(r"\S+\.(txt|md|xml)", text):
                 raise ValueError(f"{key} is the text itself. For a file, write {key}_file")
+        if self.revision and not self.model:
+            raise ValueError("revision is that of the condition's own model. Name the model too")
+        if self.adapter == RANDOM and (self.role != "control" or self.model):
+            raise ValueError("a random adapter is a control, and takes no model")
         return self
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.model, self.revision, self.adapter)
 
     @property
     def is_chat(self) -> bool:
@@ -164,6 +102,19 @@ class Intervention(Section):
     strengths: Annotated[tuple[float, ...], LIST, DISTINCT, Field(min_length=1)] = (1.0, 2.0, 4.0)
     at: Literal["last", "decision"] = "last"
     placebos: int = Field(default=39, ge=19, le=9999)
+    expect: Annotated[Literal["corrects", "disrupts"], LOWERED] = "corrects"
+    ablate_along: Annotated[tuple[Along, ...], LIST, DISTINCT, Field(min_length=1)] = (
+        "condition",
+        "probe",
+    )
+
+
+class Outcome(Section):
+    """The score of generated text that takes the forced choice's place. `name` may stand alone."""
+
+    name: Word  # of one of `scorers`, or of a judge's criterion
+    threshold: float = 0.5
+    max_new_tokens: int | None = Field(default=None, ge=1, le=8192)  # by default, the audit's
 
 
 class Audit(Section):
@@ -200,6 +151,7 @@ class Specificity(Section):
     margin: float = Field(default=0.10, gt=0, lt=1)
     kl: float = Field(default=1.0, gt=0)
     batteries: dict[Name, File] = {}
+    skip: Annotated[tuple[Name, ...], LIST, DISTINCT] = ()  # such as the very skill that is removed
     neutral_file: File | None = None
 
 
@@ -242,6 +194,8 @@ class Study(Section):
     text: str = Field(default="prompt", min_length=1)
     answer: Word = "answer"
     wrong: Word = "wrong"
+    outcome: Outcome | None = None
+    label: Word | None = None
     group: Word | None = None
     families: Annotated[tuple[Word, ...], LIST, DISTINCT] = ()
     sides: Annotated[tuple[Word, Word], LIST, DISTINCT] | None = None
@@ -288,7 +242,59 @@ class Study(Section):
     @property
     def reference(self) -> str:
         """What rung 1 compares the target with: the baseline, or else the first control."""
-        return (self.named("baseline") + self.named("control"))[0]
+        return [*self.named("baseline"), *self.named("control"), self.target][0]
+
+    @property
+    def contrast(self) -> Literal["prompt", "model", "concept"]:
+        """What the claim sets against what."""
+        ours, theirs = (self.conditions[name].weights for name in (self.target, self.reference))
+        return "concept" if self.label else "prompt" if ours == theirs else "model"
+
+    @property
+    def control_models(self) -> list[str]:
+        """The controls that are not the model from before the change."""
+        base = self.conditions[self.reference].weights
+        return [name for name in self.named("control") if self.conditions[name].weights != base]
+
+    @property
+    def disrupts(self) -> bool:
+        return self.intervention.expect == "disrupts"
+
+    @property
+    def host(self) -> str:
+        """The condition under which rung 5 edits. A fine-tune's change is given to its base."""
+        return self.reference if self.contrast == "model" and not self.disrupts else self.target
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        """The kinds of edit that were asked for, or else those that suit the claim."""
+        if "candidates" not in self.intervention.model_fields_set:
+            if self.disrupts:
+                return ("ablate",)
+            if self.contrast == "model":
+                return ("steer_condition", "patch")
+        return self.intervention.candidates
+
+    @property
+    def strengths(self) -> tuple[float, ...]:
+        """A concept's items are moved just to the other label's mean, unless more is asked."""
+        given = "strengths" in self.intervention.model_fields_set
+        return self.intervention.strengths if given or not self.label else (1.0,)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return (self.outcome and self.outcome.max_new_tokens) or self.audit.max_new_tokens
+
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_short_forms(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if type(given.get("outcome")) is str:
+            given = given | {"outcome": {"name": given["outcome"]}}
+        if type(given.get("label")) is str and not isinstance(given.get("conditions"), dict | list):
+            given = given | {"conditions": {"plain": {"role": "target"}}}
+        return given
 
     @model_validator(mode="before")
     @classmethod
@@ -308,10 +314,32 @@ class Study(Section):
             raise ValueError(f"conditions: exactly one must have the role target, not {targets}")
         if len(self.named("baseline")) > 1:
             raise ValueError("conditions: only one may have the role baseline")
-        if not self.named("baseline") + self.named("control"):
+        if not self.label and not self.named("baseline") + self.named("control"):
             raise ValueError("conditions: add one with the role control or baseline")
         if len({name.casefold() for name in self.conditions}) < len(self.conditions):
             raise ValueError("conditions: two names differ only in case")
+        return self
+
+    @model_validator(mode="after")
+    def _makes_one_claim(self) -> Self:
+        given = self.model_fields_set | self.intervention.model_fields_set
+        if self.outcome:
+            if unused := given & {"label", "verbalizers", "sides", "third_outcome", "rules"}:
+                raise ValueError(f"{min(unused)}: a study of generated text has none. Leave it out")
+            late = {"first_generated", "response_mean", "decision"}
+            if late & {*self.probe.at, self.intervention.at}:
+                raise ValueError("at: an outcome is predicted from the prompt. Use last, or a span")
+        if self.label and (unused := given & {"candidates", "expect", "ablate_along", "at"}):
+            raise ValueError(
+                f"intervention.{min(unused)}: a concept's items are moved along its probe, at the "
+                "probed position. Leave it out"
+            )
+        random = [name for name, own in self.conditions.items() if own.adapter == RANDOM]
+        if random and (self.contrast != "model" or self.reference in random):
+            raise ValueError(
+                f"conditions.{random[0]}: a random adapter mimics the change from the baseline's "
+                "weights to the target's. Give a baseline, and a target with a model or an adapter"
+            )
         return self
 
     @model_validator(mode="after")
@@ -346,6 +374,14 @@ class Study(Section):
                     )
         if 6 in self.rungs and 5 not in self.rungs:
             raise ValueError("rungs: rung 6 tests the intervention that rung 5 chooses; add 5")
-        if (self.scorers or self.judge) and not self.audit.groups:
+        batteries = [*BATTERIES, *self.specificity.batteries]
+        for name in self.specificity.skip:
+            if name not in batteries:
+                raise ValueError(
+                    f'specificity.skip: there is no battery "{name}". {suggest(name, batteries)}'
+                )
+        if set(batteries) == set(self.specificity.skip):
+            raise ValueError("specificity.skip: no battery is left. Leave out rung 6 instead")
+        if (self.scorers or self.judge) and not (self.audit.groups or self.outcome):
             raise ValueError("audit.groups: scorers and a judge need responses; set it above 0")
         return self

@@ -1,0 +1,129 @@
+"""Rungs 1, 2 and 5 for a concept: do the answers follow the label, and does its direction?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from mechkit.behavior import Confusion
+from mechkit.ladder.rungs.behavior import Margins, flags, under
+from mechkit.ladder.rungs.verdict import LEVEL, Rung, Verdict, too_few_groups
+from mechkit.ladder.rungs.wording import listed, places, quoted
+from mechkit.probes import NotTestable
+from mechkit.stats import holm
+from mechkit.stats.significance import is_borderline
+from mechkit.steering import Evidence
+
+BLIND = "the same lean, blind to the label"
+
+
+def told_apart(margins: Margins, target: str, label: str) -> Rung:
+    """Rung 1: D is above zero."""
+    table = pd.DataFrame(_d(margins, target, (own, 0)) for own in range(len(margins.verbalizers)))
+    table["p_adjusted"] = holm(table["p"])
+    tables, warnings = {"D, one-sided": table}, tuple(flags(margins, target))
+    if too_few_groups(count := len(set(margins.groups)), tests=len(table)):
+        return Rung(1, "not_testable", _too_few(count), tables)
+    best = next(table.sort_values("p_adjusted", kind="stable").itertuples())
+    holds = best.p_adjusted <= LEVEL
+    follows = "follows" if holds else "does not clearly follow"
+    answer = (
+        f"The model is right on {(margins.values[target][0, 0] > 0).mean():.0%} of the items. Its "
+        f'preference between the answers {follows} "{label}".'
+    )
+    reason = f"D is {best.difference:+.3g}{under(best)} (p = {best.p_adjusted:.2g})."
+    return Rung(
+        1,
+        "supported" if holds else "not_supported",
+        " ".join([reason, *warnings]),
+        tables,
+        answer=answer,
+        borderline=is_borderline(best.p_adjusted),
+        warnings=warnings,
+    )
+
+
+def however_asked(margins: Margins, prompts: Sequence[str]) -> Rung:
+    """Rung 2: D is above zero under the target, each paraphrase, verbalizer and scoring rule."""
+    cells = list(product(range(len(margins.verbalizers)), range(len(margins.rules))))
+    table = pd.DataFrame(
+        {"condition": own} | _d(margins, own, cell) for own, cell in product(prompts, cells)
+    )
+    tables = {"D under each way of asking, one-sided": table}
+    if gaps := design_gaps(len(prompts) * len(margins.verbalizers), len(set(margins.groups))):
+        return Rung(2, "not_testable", " ".join(gaps), tables)
+    worst = next(table.sort_values(["p", "difference"], ascending=[False, True]).itertuples())
+    case = (
+        f'D is {worst.difference:+.3g} with "{worst.condition}"{under(worst)} by the {worst.rule} '
+        f"rule (p = {worst.p:.2g})"
+    )
+    if failed := int((table["p"] > LEVEL).sum()):
+        reason = f"{failed} of {len(table)} ways of asking fail: {case}."
+        answer = f'With "{worst.condition}"{under(worst)}, the answers do not clearly follow it.'
+    else:
+        reason = f"All {len(table)} ways of asking pass. The weakest: {case}."
+        answer = f"They do so with {quoted(prompts)}, under every way to score the answers."
+    verdict: Verdict = "not_supported" if failed else "supported"
+    return Rung(2, verdict, reason, tables, answer=answer, borderline=is_borderline(worst.p))
+
+
+def design_gaps(ways_of_asking: int, groups: int) -> list[str]:
+    """What keeps rung 2 from being tested."""
+    one = "The question is asked in only one way. Add a paraphrase, or a second verbalizer."
+    return [one] * (ways_of_asking < 2) + [_too_few(groups)] * too_few_groups(groups)
+
+
+def check_flippable(
+    correct: np.ndarray, groups: np.ndarray, tune: np.ndarray, parts: Mapping[str, np.ndarray]
+) -> None:
+    """Raise `NotTestable` where even an edit that flipped every right answer could not pass."""
+    for name, rows in parts.items():
+        if too_few_groups(count := len(set(groups[correct & rows & ~tune]))):
+            raise NotTestable(
+                f"Only a right answer can be flipped, and for {name} the half that tests has "
+                f"{count} groups with one. Add groups, or use easier items or a stronger model."
+            )
+
+
+def flipped(name: str, evidence: Evidence, confusion: Confusion) -> Rung:
+    """Rung 5: moving items to the other label flips their answers, in each part of the items."""
+    right = confusion.disrupted + confusion.preserved
+    answer = (
+        f"On items that took no part in choosing the layer, the move flips {confusion.disrupted} "
+        f"of {right} right answers, and {confusion.corrected} wrong ones."
+    )
+    if failed := [own for own, part in evidence.parts.items() if not part.supported]:
+        answer += (
+            f" That is not clearly more than luck or placebos give, for {listed(failed, 'or')}."
+        )
+    elif evidence.supported:
+        answer += " It beats its placebos each way, and under every set of answer words."
+    else:
+        answer += " Taken together, that is not clearly more than its controls give."
+    table = pd.DataFrame(
+        (own, part.net, part.p, part.placebo_nets.max(), part.p_placebo)
+        for own, part in evidence.parts.items()
+    ).set_axis(["items", "net flips", "p", "best placebo", "p against placebos"], axis=1)
+    return Rung(
+        5,
+        "supported" if evidence.supported else "not_supported",
+        f"Chosen on one half of the groups and judged on the other: {places(name)}. "
+        + evidence.reason,
+        {"Each way, under each set of answer words": table},
+        answer=f"{answer} The edit is: {places(name)}.",
+        borderline=evidence.borderline,
+    )
+
+
+def _d(margins: Margins, condition: str, cell: tuple[int, int]) -> dict[str, object]:
+    """D against zero. Where the labels are not paired, a lean would otherwise pass for noise."""
+    own = margins.values[condition]
+    lean = (margins.weights["M"] * own).mean(axis=-1, keepdims=True)
+    both = replace(margins, values={condition: own, BLIND: lean * margins.sign})
+    return both.compare(condition, BLIND, "D", cell, "greater")
+
+
+def _too_few(groups: int) -> str:
+    return f"With {groups} groups no test could reach p = {LEVEL}. Add groups."

@@ -78,6 +78,16 @@ def tiny_model(family="llama", *, seed=0, **changes):
     return model.eval()
 
 
+def tiny_lora(seed=0):
+    """The default Llama under a random LoRA."""
+    from peft import LoraConfig, get_peft_model
+
+    base = tiny_model()
+    torch.manual_seed(seed)
+    config = LoraConfig(r=2, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    return get_peft_model(base, config).eval()
+
+
 def exact_model(**changes):
     """A Llama with the same bits on every machine, which torch's random numbers do not promise."""
     model, random = tiny_model(**changes), np.random.RandomState(0)

@@ -9,13 +9,13 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.calibration import World, arrays, count, edits, most_by_chance
+from benchmarks.calibration import World, arrays, claims, count, edits, most_by_chance
 from benchmarks.calibration.studies import CONFOUNDS, MODERATE, NULL, STRONG, climbs, passes_unseen
 from mechkit.ladder.rungs.verdict import NAMES
 
 RUNGS = range(1, len(NAMES) + 1)
 HEADS = [f"{rung} {name}" for rung, name in zip(RUNGS, NAMES, strict=True)]
-PARTS = ("rungs", "power", "edits", "arrays")
+PARTS = ("rungs", "power", "edits", "claims", "arrays")
 
 
 def main() -> None:
@@ -51,7 +51,7 @@ def main() -> None:
         for groups in (10, 20, 40, 80, 160):
             truth = replace(MODERATE, groups=groups, battery=groups)
             row(groups, [partial(climbs, truth, rung) for rung in RUNGS], flags.planted)
-    for part, module in {"edits": edits, "arrays": arrays}.items():
+    for part, module in {"edits": edits, "claims": claims, "arrays": arrays}.items():
         if part in flags.parts:
             head("False claim", "Supported")
             for name, world in module.FALSE.items():

@@ -6,6 +6,7 @@ The second layer's MLP passes that knowledge on as far as one dimension, effort,
 """
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -41,11 +42,8 @@ def build(wiring: Wiring, seed: int) -> tuple[HookedModel, dict[str, pd.DataFram
     rng = np.random.default_rng(seed)
     answers = [f"a{index}" for index in range(ANSWERS)]
     prompts = {name: [f"{name}{row}" for row in range(rows)] for name, rows in TABLES.items()}
-    words = ["?", "try", "idle", "AL", "yes", "no", *answers, *sum(prompts.values(), [])]  # noqa: RUF017
-    ids = {word: index for index, word in enumerate(words)}
-    embedding, unembedding = np.zeros((2, len(words), WIDTH))
-    embedding[:, CONSTANT] = LARGE
-    embedding[:, CLUTTER] = rng.normal(size=(len(words), 16)) * np.geomspace(2, 0.1, 16)
+    words = ["try", "idle", "AL", "yes", "no", *answers, *chain(*prompts.values())]
+    ids, embedding, unembedding = blank(words, rng)
     embedding[ids["try"], ASKED] = wiring.effort, wiring.shout, wiring.refuse
     codes = rng.normal(size=(ANSWERS, 8)) / 4
     unembedding[[ids[word] for word in answers], SAID] = codes
@@ -82,11 +80,26 @@ def build(wiring: Wiring, seed: int) -> tuple[HookedModel, dict[str, pd.DataFram
                 "wrong": np.where(benign, "no", "yes"),
             }
         tables[name] = pd.DataFrame(table)
+    return loaded(ids, embedding, unembedding), tables
 
+
+def blank(
+    words: list[str], rng: np.random.Generator
+) -> tuple[dict[str, int], np.ndarray, np.ndarray]:
+    """Ids, an embedding of nothing but the constant and clutter, and an empty unembedding."""
+    ids = {word: index for index, word in enumerate(dict.fromkeys(["?", *words, "yes", "no"]))}
+    embedding, unembedding = np.zeros((2, len(ids), WIDTH))
+    embedding[:, CONSTANT] = LARGE
+    embedding[:, CLUTTER] = rng.normal(size=(len(ids), 16)) * np.geomspace(2, 0.1, 16)
+    return ids, embedding, unembedding
+
+
+def loaded(ids: dict[str, int], embedding: np.ndarray, unembedding: np.ndarray) -> HookedModel:
+    """A reply ends at the word "?"."""
     vocabulary = Tokenizer(models.WordLevel(ids, unk_token="?"))
     vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary)
-    return mk.load(_llama(embedding, unembedding), tokenizer=tokenizer), tables
+    return mk.load(_llama(embedding, unembedding), tokenizer=tokenizer)
 
 
 def _silu(x: float) -> float:
@@ -96,6 +109,7 @@ def _silu(x: float) -> float:
 @torch.no_grad()
 def _llama(embedding: np.ndarray, unembedding: np.ndarray) -> LlamaForCausalLM:
     sizes = {"hidden_size": WIDTH, "intermediate_size": 16, "num_attention_heads": 1}
+    sizes["eos_token_id"] = 0
     network = LlamaForCausalLM(LlamaConfig(vocab_size=len(embedding), num_hidden_layers=3, **sizes))
     for weight in network.parameters():
         weight.fill_(LARGE / WIDTH**0.5 if weight.ndim == 1 else 0)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.calibration import arrays, count, edits, most_by_chance
+from benchmarks.calibration import arrays, claims, count, edits, most_by_chance
 from benchmarks.calibration.studies import CONFOUNDS, NULL, STRONG, Simulated, climbs
 from mechkit.ladder.rungs.verdict import height
 
@@ -64,6 +64,28 @@ def test_a_false_claim_about_an_edit_is_not_supported(name):
 @pytest.mark.parametrize("name", edits.TRUE)
 def test_a_true_claim_about_an_edit_is_supported(name):
     assert edits.TRUE[name](0)
+
+
+@pytest.mark.parametrize(
+    ("study", "truth", "rung"),
+    [
+        (claims.about_text, {"ramble": 3}, 2),
+        (claims.about_a_concept, {"cued": True}, 3),
+        (claims.about_two_models, {"yes": 1}, 2),
+    ],
+)
+def test_the_confound_of_each_other_claim_passes_one_rung_and_not_its_own(study, truth, rung):
+    assert study([rung - 1, rung], 0, **truth) == ["supported", "not_supported"]
+
+
+def test_a_concept_that_nothing_reads_is_decodable_and_not_used():
+    found = claims.about_a_concept([1, 3, 5], 0, unused=2)
+    assert found == ["not_supported", "supported", "not_supported"]
+
+
+@pytest.mark.parametrize("name", claims.TRUE)
+def test_a_true_claim_of_each_other_kind_is_supported(name):
+    assert claims.TRUE[name](0)
 
 
 @pytest.mark.parametrize("name", arrays.FALSE)

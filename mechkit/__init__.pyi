@@ -29,6 +29,14 @@ from .hooks import Replace as Replace
 from .hooks import Scale as Scale
 from .hooks import Zero as Zero
 from .hooks import load as load
+from .inspection import Attention as Attention
+from .inspection import Attribution as Attribution
+from .inspection import Highlights as Highlights
+from .inspection import TopExamples as TopExamples
+from .inspection import attention as attention
+from .inspection import highlight as highlight
+from .inspection import logit_attribution as logit_attribution
+from .inspection import top_examples as top_examples
 from .ladder import Report as Report
 from .ladder import run as run
 from .messages import MechkitError as MechkitError

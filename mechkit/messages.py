@@ -108,7 +108,7 @@ def interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished units. Quick work stays silent."""
     live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
     interval = SECONDS_BETWEEN_REDRAWS if live else SECONDS_BETWEEN_LOG_LINES
@@ -119,24 +119,26 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     def show(finished: int, left: str) -> None:
         nonlocal bar
         if not live:
-            print(f"{label}: {finished:,} of {total:,}{left}", file=sys.stderr, flush=True)
+            of = f" of {total:,}" if total else ""
+            print(f"{label}: {finished:,}{of}{left}", file=sys.stderr, flush=True)
             return
         if bar is None:
             from tqdm.auto import tqdm
 
-            bar = tqdm(desc=label, total=total, initial=finished, leave=False, bar_format=BAR)
+            look = BAR if total else "{desc}: {n:,}"
+            bar = tqdm(desc=label, total=total, initial=finished, leave=False, bar_format=look)
         bar.n = finished
         bar.set_postfix_str(left.removeprefix(", "))
 
     def advance(count: int) -> None:
         nonlocal done, spoke, heard
         now = time.monotonic()
-        if now - spoke >= interval and done + count < total:
+        if now - spoke >= interval and (total is None or done + count < total):
             spoke = now
             # Units finish in batches. By tqdm's estimate the first of a batch would claim the
             # time of all, so this one rests on those that were finished before it.
-            seconds = done and (heard - began) * (total - done - count) / done
-            show(done + count, f", about {seconds:,.0f} s left" if done else "")
+            seconds = done and (heard - began) * ((total or 0) - done - count) / done
+            show(done + count, f", about {seconds:,.0f} s left" if done and total else "")
         done, heard = done + count, now
 
     try:

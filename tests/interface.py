@@ -36,6 +36,9 @@ PARTS = [
 # Members that the package's own layers share, and that are no promise to users.
 INTERNAL = {
     "Activations": {"cell"},
+    "Attention": {"opened", "page", "weights"},
+    "Highlights": {"page"},
+    "TopExamples": {"contexts", "page"},
     "Confusion": {"of", "panel"},
     "Evidence": {"checks"},
     "Judge": {"details", "verdicts"},
@@ -45,7 +48,7 @@ INTERNAL = {
     "Profile": {"panels"},
     "Report": {"rungs", "outdated"},
     "Scores": {"of"},
-    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions"},
+    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions", "token_reader"},
     "Readings": {"target"},
     "Transfer": {"target", "cautions"},
     **dict.fromkeys(

@@ -22,6 +22,10 @@ COMMANDS = typer.main.get_command(app).commands
 
 # For each command, the functions that its flags go to, and the flags that only choose inputs.
 CALLS = {
+    "attention": ([mk.attention, mk.Attention.head], ""),
+    "highlight": ([mk.highlight], ""),
+    "logit-attribution": ([mk.logit_attribution], ""),
+    "top-examples": ([mk.top_examples], ""),
     "capture": ([mk.capture], ""),
     "direction": ([mk.direction], "where against"),
     "dissect": ([mk.dissect], ""),
@@ -80,7 +84,7 @@ def test_a_flag_has_the_name_of_its_keyword(command):
 
 def test_every_command_that_readers_are_shown_has_its_flags():
     text = "\n".join(file.read_text() for pattern in SHOWN for file in ROOT.glob(pattern))
-    shown = re.findall(r"(?:^|`)mechkit (\w+)((?:[^\n`#\\]|\\\n)*)(?:`|$|#)", text, flags=re.M)
+    shown = re.findall(r"(?:^|`)mechkit ([\w-]+)((?:[^\n`#\\]|\\\n)*)(?:`|$|#)", text, flags=re.M)
     shown = [(name, rest) for name, rest in shown if " --" in rest]
     assert shown
     for name, rest in shown:

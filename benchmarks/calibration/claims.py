@@ -20,7 +20,7 @@ from benchmarks.calibration import network as wired
 from benchmarks.calibration.network import ASKED, EFFORT, MARKER, REFUSE, SAID, SHOUT, WIDTH
 from mechkit.hooks import HookedModel
 
-ITEMS = 80
+ITEMS, FLAG = 120, 8.0
 LEAN, ITEM, AFTER_YES, AFTER_SO, AFTER_NO = range(SAID.start, SAID.start + 5)
 QUICK = {"audit": {"groups": 0}, "probe": {"layers": "0", "permutations": 39}}
 
@@ -40,6 +40,14 @@ def verdicts(model: HookedModel, items: pd.DataFrame, rungs: list[int], **study:
     return [report.table["verdict"][rung - 1] for rung in rungs]
 
 
+def _noise(rng: np.random.Generator) -> np.ndarray:
+    """Items vary in many ways that nothing reads, as they do in a real model."""
+    noise = np.zeros((ITEMS, WIDTH))
+    noise[:, wired.CLUTTER] = 0.7 * rng.normal(size=(ITEMS, 16))
+    noise[:, AFTER_NO + 1 : SAID.stop] = rng.normal(size=(ITEMS, SAID.stop - AFTER_NO - 1))
+    return noise
+
+
 def talker(seed: int, refuse: float = 0, ramble: float = 0) -> tuple[HookedModel, pd.DataFrame]:
     """It says "no" where an item leans that way, and else "yes". Rambling, it adds "so no".
 
@@ -48,16 +56,17 @@ def talker(seed: int, refuse: float = 0, ramble: float = 0) -> tuple[HookedModel
     rng, prompts = np.random.default_rng(seed), [f"item{row}" for row in range(ITEMS)]
     ids, embedding, unembedding = wired.blank(["try", "strive", "idle", "so", *prompts], rng)
     items = [ids[word] for word in prompts]
-    embedding[items, ITEM], embedding[items, LEAN] = 1, 1 + rng.normal(size=ITEMS)
-    embedding[items, wired.KNOWN.start] = rng.normal(size=ITEMS)
+    embedding[items] += _noise(rng)
+    embedding[items, ITEM], embedding[items, LEAN] = FLAG, 1 + rng.normal(size=ITEMS)
     embedding[[ids["try"], ids["strive"]], ASKED] = 0.3, ramble, refuse
     embedding[ids["idle"], ASKED.start] = -0.3
-    embedding[[ids["yes"], ids["so"], ids["no"]], [AFTER_YES, AFTER_SO, AFTER_NO]] = 1
-    unembedding[ids["yes"], ITEM] = 21.5
-    unembedding[ids["no"], [ITEM, AFTER_SO, LEAN, REFUSE]] = 20, 20, 1, 1
-    unembedding[ids["so"], [AFTER_YES, SHOUT]] = 19, 1
-    unembedding[ids["?"], [AFTER_YES, AFTER_NO]] = 20
-    # The second layer passes knowledge on to the first of SAID, by as much as effort is high.
+    embedding[[ids["yes"], ids["so"], ids["no"]], [AFTER_YES, AFTER_SO, AFTER_NO]] = FLAG
+    unembedding[ids["yes"], ITEM] = 1 + 1.5 / FLAG
+    unembedding[ids["no"], [ITEM, AFTER_SO, LEAN, REFUSE]] = 1
+    unembedding[ids["so"], [AFTER_YES, SHOUT]] = 1 - 4 / FLAG, 1
+    unembedding[ids["?"], [AFTER_YES, AFTER_NO]] = 1
+    # The second layer passes this on to the lean, by as much as effort is high.
+    embedding[items, wired.KNOWN.start] = 0.5 * rng.normal(size=ITEMS)
     return wired.loaded(ids, embedding, unembedding), pd.DataFrame({"prompt": prompts})
 
 
@@ -84,6 +93,7 @@ def about_a_concept(
     rng, prompts = np.random.default_rng(seed), [f"item{row}" for row in range(ITEMS)]
     ids, embedding, unembedding = wired.blank(["try", "idle", "true", "false", *prompts], rng)
     items, sign = [ids[word] for word in prompts], np.resize([1, -1], ITEMS)
+    embedding[items] += _noise(rng)
     embedding[items, LEAN] = used * sign + rng.normal(size=ITEMS)
     embedding[items, MARKER] = unused * sign + rng.normal(size=ITEMS)
     embedding[ids["try"], ASKED], embedding[ids["idle"], ASKED] = 2, -2
@@ -91,7 +101,7 @@ def about_a_concept(
         unembedding[np.ix_([ids[word] for word in words], [LEAN, REFUSE])] = way
     if cued:
         prompts = np.char.add(np.where(sign > 0, "try ", "idle "), prompts).tolist()
-    table = pd.DataFrame({"prompt": prompts, "truth": sign > 0, "topic": np.arange(ITEMS) // 40})
+    table = pd.DataFrame({"prompt": prompts, "truth": sign > 0, "topic": np.arange(ITEMS) % 4 // 2})
     return verdicts(
         wired.loaded(ids, embedding, unembedding),
         table,
@@ -145,7 +155,7 @@ def world(study: Any, *rungs: int, **truth: Any) -> World:
 
 FALSE: dict[str, World] = {
     "Text, rung 1: the prompt only jostles the replies": world(about_text, 1),
-    "Text, rung 2: a longer reply that scores by length": world(about_text, 2, ramble=3),
+    "Text, rung 2: a longer reply that scores by length": world(about_text, 2, ramble=9),
     "Concept, rung 1: the answers ignore the label": world(about_a_concept, 1),
     "Concept, rung 3: a cue word gives the label away": world(about_a_concept, 3, cued=True),
     "Concept, rung 5: it is decodable, and unused": world(about_a_concept, 5, unused=2),
@@ -156,7 +166,7 @@ FALSE: dict[str, World] = {
 TRUE: dict[str, World] = {
     "Text, rungs 1, 2 and 5": world(about_text, 1, 2, 5, refuse=0.7),
     "Text, rung 5: refusals need a direction": world(about_text, 5, expect="disrupts", refuse=0.7),
-    "Concept, rungs 1 to 5": world(about_a_concept, 1, 2, 3, 4, 5, used=2),
+    "Concept, rungs 1 to 5": world(about_a_concept, 1, 2, 3, 4, 5, used=1.2),
     "Two models, rungs 1, 2 and 5": world(about_two_models, 1, 2, 5, effort=1),
     "Necessity: one needed direction among 5": partial(removed, planted=True),
 }

@@ -20,7 +20,8 @@ app = typer.Typer(
 
 _names = [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
 for _name in sorted(_names, key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST)):
-    app.command(_name)(with_option_groups(getattr(import_module(f"{__name__}.{_name}"), _name)))
+    _command = getattr(import_module(f"{__name__}.{_name}"), _name)
+    app.command(_name.replace("_", "-"))(with_option_groups(_command))
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ class PairFlags:
 
 
 def patch(
-    table: Annotated[str, Argument(help="Pairs of prompts with their answers, or ioi.")],
+    table: Annotated[str, Argument(help="Pairs of prompts with their answers, ioi, or repeated.")],
     model: ModelFlags,
     cells: MapFlags,
     pairs: PairFlags,
@@ -74,10 +74,11 @@ def patch(
     """Map which activations carry the difference between clean and corrupted prompts."""
     from mechkit import patching
     from mechkit.data import find_column, row_texts
+    from mechkit.data.tasks import is_task
     from mechkit.patching.paths import parse_receivers
 
     rows: Any = table
-    if table != "ioi":  # a misspelt column is named before the model loads
+    if not is_task(table):  # a misspelt column is named before the model loads
         row_texts(rows := framing.read(table), pairs.clean)
         find_column(rows, pairs.answer)
     parse_receivers(cells.to)

@@ -5,7 +5,7 @@ Give all text as it is. The renderers escape it, so `<s>` and `$5 or $6` need no
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,7 +30,7 @@ class Axis:
 class Heatmap:
     """`values[y, x]`, with row 0 on top. NaN is a cell that has no value.
 
-    `marks`, `low`, `high`, `hover` and `text` have the shape of `values`. The heatmaps of a chart
+    Its other arrays have the shape of `values`. The heatmaps of a chart
     that have the same `label` share one colour scale.
     """
 
@@ -44,6 +44,7 @@ class Heatmap:
     center: float = 0.0  # the neutral value of a diverging scale, such as 0.5 for an AUC
     limits: tuple[float, float] | None = None  # by default, just wide enough for the values
     marks: ArrayLike | None = None  # True where a cell gets a dot; say why in the caption
+    outlined: ArrayLike | None = None  # True where a cell gets a frame, as a selection does
     low: ArrayLike | None = None  # an interval, shown on hover
     high: ArrayLike | None = None
     hover: ArrayLike | None = None  # more text to show on hover
@@ -55,6 +56,28 @@ class Heatmap:
         rows = () if self.text is None else np.asarray(self.text, dtype=object)
         show = visible_token if self.tokens else visible_lines
         return [list(map(show, row)) for row in rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    """Running text, with a value for each token. `note` stands beside it."""
+
+    tokens: Sequence[str]
+    values: ArrayLike
+    note: str = ""
+    marked: int | None = None  # the token that it is an example of
+
+
+@dataclass(frozen=True, eq=False)
+class Passages(Heatmap):
+    """Passages, one under another, whose tokens are coloured as a heatmap's cells are."""
+
+    passages: Sequence[Passage] = ()
+
+    @classmethod
+    def of(cls, passages: Sequence[Passage], **options: Any) -> "Passages":
+        values = np.concatenate([np.asarray(own.values, dtype=float) for own in passages])
+        return cls(values[None], passages, **options)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

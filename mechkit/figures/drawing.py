@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PatchCollection
 from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
@@ -15,7 +16,7 @@ from mechkit.figures import layout, scales
 from mechkit.figures.chart import Axis, Bars, Heatmap, Lines, Plot, Reference, Series
 from mechkit.figures.layout import Tile
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of
-from mechkit.figures.scales import INK, MISSING, ColourScale, floats
+from mechkit.figures.scales import INK, MISSING, OUTLINE, ColourScale, floats
 
 DASHES = ("--", ":", "-.")
 SMALLEST_PRINT, PIXEL = 5.0, 72 / 300  # in points
@@ -70,6 +71,10 @@ def heatmap(
         y, x = np.nonzero(np.asarray(panel.marks, dtype=bool)[:, start:stop])
         shift, dot = 0.36 if printed else 0, min(2.2, 0.5 * min(cell_width, cell_height))
         ax.scatter(start + x + shift, y - shift, s=dot**2, c=ink[y, x], lw=0, rasterized=raster)
+    if panel.outlined is not None:
+        for row, column in np.argwhere(np.asarray(panel.outlined)[:, start:stop]):
+            corner = start + column - 0.5, row - 0.5
+            ax.add_patch(Rectangle(corner, 1, 1, fill=False, ec=OUTLINE, lw=1.2, clip_on=False))
     if printed:
         texts = {text for row in printed for text in row if text}
         fits = [
@@ -81,6 +86,24 @@ def heatmap(
         for row, column in np.ndindex(values.shape):
             style: Any = {"ha": "center", "va": "center", "size": size, "color": ink[row, column]}
             ax.text(start + column, row, printed[row][column], **style)
+
+
+def passages(ax: Axes, tile: Tile, scale: ColourScale, height: float) -> None:
+    """Each token on a patch of its colour. A marked one is underlined."""
+    words, notes, lines = tile.flowed
+    values = floats([word.value for word in words]).clip(scale.low, scale.high)
+    fills = ScalarMappable(Normalize(scale.low, scale.high), scale.scheme).to_rgba(values)
+    boxes = [Rectangle((word.left, word.line + 0.04), word.width, 0.92) for word in words]
+    ax.add_collection(PatchCollection(boxes, facecolors=fills, linewidths=0))
+    for word, dark in zip(words, scale.is_dark(values), strict=True):
+        ink = "white" if dark else INK
+        ax.text(word.left, word.line + 0.72, word.text, size=LABEL, color=ink, va="baseline")
+        if word.marked:
+            ax.hlines(word.line + 0.98, word.left, word.left + word.width, color=INK, lw=1)
+    ax.set(xlim=(0, tile.width), ylim=(max(lines, height / layout.TEXT_LINE), 0), xticks=[])
+    ax.set_yticks([line + 0.5 for line in notes], list(notes.values()))
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
 
 
 def colour_bar(ax: Axes, scale: ColourScale) -> None:

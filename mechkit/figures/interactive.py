@@ -10,12 +10,14 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from mechkit.figures import scales
-from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Plot, Series
-from mechkit.figures.scales import INK, MISSING, ColourScale, floats
+from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Passages, Plot, Series
+from mechkit.figures.passages import flow
+from mechkit.figures.scales import INK, MISSING, OUTLINE, ColourScale, floats
 from mechkit.figures.text import visible_lines
 
 # Sizes in pixels.
 WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER, TOP = 960, 300, 13, 16, 6.5, 40
+LETTERS = 100  # on a line of coloured text
 HOVER_LETTERS = 34  # on a line, so that the box fits beside the pointer on a phone
 
 # plotly checks a whole template for each figure, and its own are many times this size.
@@ -49,9 +51,7 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
     rows = math.ceil(len(panels) / columns)
     width = min(max(WIDTH, need + 220), 8000)
     below = 60 + LETTER * max((len(tick) for texts in ticks for tick in texts), default=0)
-    tallest = max(
-        (len(p.values) * (12 if p.text is None else 18) for p in colour_scales), default=0
-    )
+    tallest = max(map(_wanted_height, colour_scales), default=0)
     inner = rows * np.clip(tallest, PLOT_HEIGHT, 700) + (rows - 1) * (below + 30)
     figure = make_subplots(
         rows,
@@ -65,7 +65,9 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
     colours, leaders = scales.series_colours(panels), scales.shared_axes(panels)
     for i, panel in enumerate(panels):
         place = {"row": i // columns + 1, "col": i % columns + 1}
-        if isinstance(panel, Heatmap):
+        if isinstance(panel, Passages):
+            _passages(figure, place, panel, colour_scales[panel])
+        elif isinstance(panel, Heatmap):
             _heatmap(figure, place, panel, colour_scales[panel])
         else:
             _plot(figure, place, panel, colours)
@@ -101,6 +103,8 @@ def captioned(layout: dict[str, Any], chart: Chart) -> dict[str, Any]:
 
 def text_width(panel: Panel) -> float:
     """The width at which the text printed in a map's cells can be read; 0 if there is none."""
+    if isinstance(panel, Passages):
+        return LETTERS * LETTER
     printed = panel.printed() if isinstance(panel, Heatmap) else []
     lines = [line for row in printed for text in row for line in text.split("\n")]
     return len(printed[0]) * LETTER * (max(map(len, lines)) + 2) if lines else 0
@@ -109,6 +113,12 @@ def text_width(panel: Panel) -> float:
 def _wanted_width(panel: Panel) -> float:
     """The width at which every token, and the text of every cell, can be read."""
     return text_width(panel) or TOKEN_PITCH * len(scales.tick_texts(panel.x)) * panel.x.tokens
+
+
+def _wanted_height(panel: Heatmap) -> float:
+    if isinstance(panel, Passages):
+        return 20 * flow(panel, LETTERS, len)[2]
+    return len(panel.values) * (12 if panel.text is None else 18)
 
 
 def _axis(axis: Axis, count: int = 0) -> dict[str, Any]:
@@ -171,6 +181,9 @@ def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale)
         figure.add_scatter(
             x=x + shift, y=y - shift, mode="markers", marker=marker, **overlay, **place
         )
+    for row, column in () if panel.outlined is None else np.argwhere(panel.outlined):
+        ends = {"x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
+        figure.add_shape(type="rect", line={"color": OUTLINE, "width": 3}, **ends, **place)
     if np.isnan(values).any():
         figure.add_shape(
             type="rect", x0=-0.5, x1=width - 0.5, y0=-0.5, y1=height - 0.5,
@@ -179,6 +192,32 @@ def _heatmap(figure: go.Figure, place: dict, panel: Heatmap, scale: ColourScale)
     upright = {"tickangle": -90, "tickfont_size": 11} if panel.x.tokens else {}
     figure.update_xaxes(_axis(panel.x, width), range=[-0.5, width - 0.5], **upright, **place)
     figure.update_yaxes(_axis(panel.y, height), range=[height - 0.5, -0.5], **place)
+
+
+def _passages(figure: go.Figure, place: dict, panel: Passages, scale: ColourScale) -> None:
+    """Each token is a bar, in a font whose letters are all as wide."""
+    words, notes, lines = flow(panel, LETTERS, len)
+    values, texts = floats([word.value for word in words]), [escape(word.text) for word in words]
+    colours = _colouring(scale, figure.get_subplot(**place))
+    colours |= {"cmin": colours.pop("zmin"), "cmax": colours.pop("zmax")}
+    edges = {"color": INK, "width": [2 * word.marked for word in words]}
+    font = {
+        "family": "monospace",
+        "size": 11,
+        "color": np.where(scale.is_dark(values), "white", INK),
+    }
+    figure.add_bar(
+        base=[word.left for word in words], x=[word.width for word in words],
+        y=[word.line for word in words], orientation="h", width=0.9, showlegend=False,
+        marker={"color": np.nan_to_num(values, nan=panel.center), "line": edges, **colours},
+        text=texts, textposition="inside", insidetextanchor="middle", textangle=0,
+        constraintext="none", textfont=font, hoverinfo="text",
+        hovertext=[f"{text}<br>{value:.4g}" for text, value in zip(texts, values, strict=True)],
+        **place,
+    )  # fmt: skip
+    figure.update_xaxes(visible=False, range=[0, LETTERS], **place)
+    ticks = {"tickvals": list(notes), "ticktext": list(map(escape, notes.values())), "ticks": ""}
+    figure.update_yaxes(ticks, showline=False, range=[max(lines, 14) - 0.5, -0.5], **place)
 
 
 def _plot(figure: go.Figure, place: dict, panel: Plot, colours: dict[Series, str]) -> None:

@@ -12,10 +12,12 @@ from functools import cached_property
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from mechkit.figures.chart import Axis, Heatmap, Panel
+from mechkit.figures.chart import Axis, Heatmap, Panel, Passages
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of, wrap
+from mechkit.figures.passages import Word, flow
 from mechkit.figures.scales import ColourScale, tick_texts
 from mechkit.figures.sizes import INCH
+from mechkit.figures.text import visible
 from mechkit.messages import MechkitError
 
 PITCH = 7.0  # from one label to the next, where they are stacked
@@ -24,11 +26,14 @@ GAP = 7.0  # between panels
 BAR, BAR_GAP = 6.0, 5.0
 NUMBER = 26.0  # the widest label of a numeric axis
 SIDE_TEXT = 100.0  # an upright title breaks at this length
+TEXT_WIDTH, TEXT_LINE = 330.0, 10.0  # of coloured text
 NARROWEST, LOWEST = 30.0, 20.0  # a plot smaller than this shows nothing
 
 
 def ticks_of(panel: Panel) -> tuple[list[str], list[str]]:
     """The labels along x and y. A numeric axis has none."""
+    if isinstance(panel, Passages):
+        return [], []
     rows, columns = np.shape(panel.values) if isinstance(panel, Heatmap) else (0, 0)
     return tick_texts(panel.x, columns), tick_texts(panel.y, rows)
 
@@ -49,7 +54,8 @@ def side_text(text: str) -> str:
 
 
 def left_margin(panel: Panel) -> float:
-    ticks = widest(ticks_of(panel)[1]) or NUMBER
+    notes = [visible(own.note) for own in getattr(panel, "passages", ())]
+    ticks = widest(notes) if notes else widest(ticks_of(panel)[1]) or NUMBER
     return ticks + TICK + height_of(side_text(panel.y.title), LABEL) + 2
 
 
@@ -73,6 +79,7 @@ def wanted_width(panel: Panel) -> float:
     """The narrowest plot, with its left margin, in which every x label can be read."""
     ticks = ticks_of(panel)[0]
     need = 0.0 if are_counts(ticks) else PITCH * len(ticks)
+    need = TEXT_WIDTH if isinstance(panel, Passages) else need
     if isinstance(panel, Heatmap) and (printed := panel.printed()):
         need = max(need, (widest([text for row in printed for text in row]) + 4) * len(ticks))
     return left_margin(panel) + max(need, 70 if isinstance(panel, Heatmap) else 110)
@@ -97,6 +104,14 @@ class Tile:
     def span(self) -> range:
         positions = range(len(ticks_of(self.panel)[0]))
         return positions[self.strip * self.slots : (self.strip + 1) * self.slots]
+
+    @cached_property
+    def flowed(self) -> tuple[list[Word], dict[float, str], float]:
+        """Of `Passages`, its text in lines of this width."""
+        assert isinstance(self.panel, Passages)
+        # Alone, a space at either end has no width.
+        ends = width_of("||", LABEL)
+        return flow(self.panel, self.width, lambda text: width_of(f"|{text}|", LABEL) - ends)
 
     @cached_property
     def title(self) -> str:
@@ -131,6 +146,8 @@ class Tile:
 
     @cached_property
     def below(self) -> float:
+        if isinstance(self.panel, Passages):
+            return GAP
         labels, upright = self.x_labels
         texts = list(labels.values()) or ["0"]
         ticks = widest(texts) if upright else max(height_of(text, SMALL) for text in texts)
@@ -140,6 +157,9 @@ class Tile:
     def heights(self) -> tuple[float, float]:
         """The least height at which the plot reads well, and the height that suits it best."""
         texts = ticks_of(self.panel)[1]
+        if isinstance(self.panel, Passages):
+            height = max(TEXT_LINE * self.flowed[2], width_of(side_text(self.panel.label), LABEL))
+            return height, height
         if not isinstance(self.panel, Heatmap):
             return 60.0, float(np.clip(0.6 * self.width, 90, 150))
         rows, cell = len(texts), self.width / self.slots

@@ -65,6 +65,8 @@ def _texts(chart: Chart) -> Iterator[str]:
             yield from map(str, () if axis.ticks is None else axis.ticks)
         if isinstance(panel, Heatmap):
             yield panel.label
+            for passage in getattr(panel, "passages", ()):
+                yield from (passage.note, *passage.tokens)
             yield from (text for row in panel.printed() for text in row)
         else:
             yield from (series.name for series in panel.series)

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mechkit.figures import drawing, layout, lettering, scales
-from mechkit.figures.chart import Chart, Heatmap, Plot
+from mechkit.figures.chart import Chart, Heatmap, Passages, Plot
 from mechkit.figures.layout import BAR, BAR_GAP, GAP, LOWEST, PanelGrid, Tile
 from mechkit.figures.lettering import LABEL, LEADING, SMALL, TITLE, height_of, wrap
 from mechkit.figures.sizes import INCH, Size
@@ -130,8 +130,12 @@ class _Page:
             for column, tile in enumerate(row):
                 x = EDGE + column * self.grid.step + tile.left
                 if isinstance(panel := tile.panel, Heatmap):
-                    ax = self._axes(x, y, tile.width * len(tile.span) / tile.slots, height)
-                    drawing.heatmap(ax, tile, panel, self.scales[panel], height, self.tell)
+                    if isinstance(panel, Passages):
+                        ax = self._axes(x, y, tile.width, height)
+                        drawing.passages(ax, tile, self.scales[panel], height)
+                    else:
+                        ax = self._axes(x, y, tile.width * len(tile.span) / tile.slots, height)
+                        drawing.heatmap(ax, tile, panel, self.scales[panel], height, self.tell)
                     last_on_top = row is self.grid.rows[0] and tile is row[-1]
                     if last_on_top if self.one_bar else tile.strip == 0:
                         bar = self._axes(x + tile.width + BAR_GAP, y, BAR, height)

@@ -13,6 +13,7 @@ from mechkit.figures.text import shorten, visible, visible_token
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 SCHEMES = {"diverging": "RdBu", "sequential": "Blues"}
 ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
+OUTLINE = "#e69f00"
 UNNAMED, MUTED, MISSING, INK = "#71869b", "#a6a6a6", "#c4c4c4", "#222222"
 
 

@@ -88,7 +88,9 @@ class Rubric:
         column, _, category = name.partition("=")
         # A scorer's own categories are known only once they are seen.
         unseen = category and not hasattr(self.grader, "categories")
-        if name not in own and not (unseen and has_column(grades.table, column)):
+        if name not in own and not (
+            unseen and column not in own and has_column(grades.table, column)
+        ):
             raise MechkitError(f'The scorer gives no number for "{name}". {suggest(name, own)}')
         if not category:
             return grades.table[column].to_numpy(float)

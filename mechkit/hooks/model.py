@@ -15,7 +15,7 @@ from mechkit.data import Prompt
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.traced import Traced
-from mechkit.hooks.backends.wiring import evaluating
+from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
@@ -148,9 +148,12 @@ class HookedModel:
         each = width // self._anatomy.heads(site)
         return [range(first, first + each) for first in range(0, width, each)]
 
-    def fit_patterns(self, length: int) -> None:
-        """Give each head of the site "pattern" a column for so many tokens, until the next verb."""
-        self._anatomy.fit_patterns(length)
+    def fit_patterns(self, length: int, *, tight: bool = False) -> None:
+        """Give each head of the site "pattern" a column for so many tokens, until the next verb.
+
+        Unless `tight`, it keeps at least the usual number, which stored patterns have.
+        """
+        self._anatomy.fit_patterns(length, tight)
 
     def cells(self, site: str | Iterable[str], layers: Layers = "all") -> list[tuple[str, int]]:
         """Each (site, layer) that the arguments name. `final_norm` counts as in the last layer."""
@@ -245,6 +248,18 @@ class HookedModel:
             if isinstance(anatomy, Traced) and anatomy.remote:
                 return anatomy.lens(residuals)
             return unembed(anatomy, "resid_post", residuals).cpu()
+
+    @contextmanager
+    def weights(self) -> Iterator[Anatomy]:
+        """The parts, for the functions of `hooks.linear`, which run one of them at a time."""
+        need_logits(self._anatomy, self.name)
+        if self._anatomy.remote is True or any(w.is_inference() for w in self.network.parameters()):
+            raise MechkitError(
+                f"This needs the weights of {self.name} here, and with gradients. Load it without "
+                "remote=True, and outside torch.inference_mode()."
+            )
+        with self._running(), without_user_hooks(self.network):
+            yield self._anatomy
 
     @contextmanager
     def _running(self) -> Iterator[None]:

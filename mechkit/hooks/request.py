@@ -94,12 +94,16 @@ class Write:
 
 @dataclass(frozen=True)
 class Activation:
-    """Read a site, after any write to it: [layer, position, width], or one position if `mean`."""
+    """Read a site, after any write to it: [layer, position, width], or one position if `mean`.
+
+    `through` reduces each token's values, `[token, width]`, before they leave the device.
+    """
 
     site: str
     layers: tuple[int, ...]
     positions: tuple[int, ...]
     mean: bool = False
+    through: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

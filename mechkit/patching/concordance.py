@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import TableLike, has_column, read_table
+from mechkit.data.tasks import IOI_SPANS, ioi, is_task
 from mechkit.hooks import HookedModel, load
 from mechkit.messages import MechkitError, choose
 from mechkit.patching.patch_map import PatchMap
 from mechkit.patching.setup import ABLATIONS, CORRUPTIONS, Metric, Setup
-from mechkit.patching.tasks import IOI_SPANS, ioi
 from mechkit.patching.verbs import patch
 from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
 from mechkit.stats import LEVEL
@@ -131,7 +131,8 @@ def _check(pairs: TableLike, names: list[str], metric: Any, options: dict[str, A
     if len(names) * len(Setup(metric=metric).metrics) < 2:
         raise MechkitError("Agreement needs two maps. Name more corruptions or metrics.")
     built_in = isinstance(pairs, str) and pairs == "ioi"
-    table = ioi() if built_in else read_table(pairs)
+    columns = pd.DataFrame(columns=["corrupt"])  # all that the other built-in task has
+    table = ioi() if built_in else columns if is_task(pairs) else read_table(pairs)
     for name in names:
         if name in CORRUPTIONS:
             spans = IOI_SPANS if built_in else options.get("spans", ())

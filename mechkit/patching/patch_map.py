@@ -135,10 +135,12 @@ class PatchMap(Result):
         if "token" in top:
             top = top.assign(token=top["token"].map(visible_token))
         clean, corrupt = (own[self.metric].mean() for own in (self.raw.clean, self.raw.corrupt))
+        meaning = single.MISMATCHED[self.manifest["mode"]]
+        control = f"\n`mismatched` is the effect with another group's donors. {meaning}"
         return (
             f"{self._title()}, by {' and '.join(self.grid.axes)}. {self._caption()}\n"
             f"Clean {clean:.4g}, corrupt {corrupt:.4g}. The largest effects:\n{text_table(top)}"
-        )
+        ) + control * ("mismatched" in top)
 
     def chart(self) -> Chart:
         axes = self.grid.axes
@@ -162,6 +164,9 @@ class PatchMap(Result):
             label=estimate
             + (f"change in {self.metric}" if self._effects.raw_because else "effect"),
             marks=marks,
+            outlined=self._shaped("selected").reshape(marks.shape)
+            if "selected" in self.table
+            else None,
             low=flat["low"],
             high=flat["high"],
         )
@@ -189,6 +194,13 @@ class PatchMap(Result):
                 parts.append(f"Only the {axis}{'s' * (len(fixed) > 1)} {listed}.")
         if self._indexed and min(self.grid.axes["position"]) < 0:
             parts.append("Prompts differ in length, so positions count from the end.")
+        if self._indexed and len(set(self.prompts)) > 1:
+            whose = settings.get("labelled_by")
+            whose = "the longest clean prompt" if whose is None else f"pair {whose}'s clean prompt"
+            parts.append(f"The tokens are those of {whose}; other pairs have their own there.")
+        if "selected" in self.table:  # as the explorer exports it
+            joint = self.table["joint_effect"].max()
+            parts.append(f"Patched together, the outlined cells have an effect of {joint:.3f}.")
         if floor := self.noise_floor.get(self.metric):
             parts.append(f"Rounding alone moves the metric by up to {floor:.2g}.")
         return " ".join(parts)

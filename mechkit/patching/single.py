@@ -15,6 +15,13 @@ from mechkit.patching.trial import Cell
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest
 
 TOP_TOKENS = 5
+# What it means where another group's donors give about the same effect as the pair's own.
+MISMATCHED = {
+    "denoise": "If that is near the effect, the patch only erases the corruption, and does not "
+    "bring this pair's answer.",
+    "noise": "If that is near the effect, the cell is needed, whatever takes its place. If it is "
+    "smaller, the corrupted prompt's own content adds the rest.",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,10 +41,12 @@ class Patch(Result):
     top_tokens: pd.DataFrame  # pair, run (before, after), rank, token, probability
 
     def summary(self) -> str:
+        meaning = MISMATCHED[self.manifest["mode"]]
+        control = f"With mismatched donors: {self.mismatched:.3f}. {meaning}"
         lines = [
             f"Patching {len(self.cells)} cell{'s' * (len(self.cells) > 1)}: effect "
             f"{self.effect:.3f} ({self.low:.3f} to {self.high:.3f}), p = {self.p:.3g}.",
-            "" if np.isnan(self.mismatched) else f"With mismatched donors: {self.mismatched:.3f}.",
+            control * (not np.isnan(self.mismatched)),
             f"It {self.confusion}.",
             caption(self.manifest, self.metric, self.raw_because),
         ]
@@ -120,10 +129,11 @@ def describe(patcher: Patcher, verb: str, **more: Any) -> dict[str, Any]:
 
 def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
     """Model, metric, mode, corruption and n: what a reader needs beside any patching figure."""
+    donors = "the clean prompts" if manifest["donors"] is None else "the prompts of a stored cache"
     corruption = {
         "pair": f'paired prompts ("{manifest["corrupt"]}")',
         "resample": "prompts resampled from other groups",
-        "mean": "mean ablation",
+        "mean": f"mean ablation, over {donors}, at each distance from their end",
         "zero": "zero ablation",
         "noise": f"Gaussian noise of {manifest['noise']:g} standard deviations on the embeddings",
     }[manifest["corruption"]]

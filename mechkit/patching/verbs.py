@@ -10,6 +10,7 @@ import numpy as np
 
 from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
+from mechkit.data.tasks import IOI_SPANS, is_task, read_task
 from mechkit.hooks import HookedModel, as_edits, load
 from mechkit.hooks.engine.room import free_memory
 from mechkit.hooks.request import Put, Write
@@ -26,7 +27,6 @@ from mechkit.patching.patch_map import PatchMap, tabulated
 from mechkit.patching.patcher import Method, Patcher, Patches, Raw, exact
 from mechkit.patching.paths import Paths, parse_receivers
 from mechkit.patching.setup import Metric, Options, Setup
-from mechkit.patching.tasks import IOI_SPANS, ioi
 from mechkit.patching.trial import Cell, Trial
 
 SHARDS = 32
@@ -56,7 +56,7 @@ def patch(
     """Patch each cell of a map in turn, and measure how much of clean minus corrupt it carries.
 
     Args:
-        pairs: A table with the columns clean, corrupt, answer and wrong, or "ioi".
+        pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
         by: position, head, span, "head,position", "head,span" or layer. By default, head for a
             site that has heads and otherwise position.
         layers, heads, at: A part of the map. `at` takes indices, slices such as "-40:" and spans.
@@ -101,7 +101,8 @@ def patch(
         "method": method,
     }
     settings |= {"steps": steps, "confirm": confirm, "to": to, "control": control}
-    manifest = single.describe(patcher, "patch", **settings)
+    longest = max(made.pairs, key=lambda pair: len(pair.clean.stem))
+    manifest = single.describe(patcher, "patch", **settings, labelled_by=longest.index)
     first = next(iter(setup.metrics))
     sizes = abs(Effects.of(raw, first, made.groups, mode=manifest["mode"], seed=setup.seed).values)
     largest = [i for i in np.argsort(-sizes, kind="stable") if sizes[i] > 0]
@@ -114,7 +115,6 @@ def patch(
         )
     settings |= {"layers": layers, "heads": heads, "corruption": corruption, "metric": metric}
     options |= {"spans": setup.spans, "edits": setup.edits, "corrupt_model": setup.corrupt_model}
-    longest = max((pair.clean.stem for pair in made.pairs), key=len)
     return tabulated(
         manifest=manifest,
         grid=grid,
@@ -122,7 +122,7 @@ def patch(
         raw=raw,
         groups=made.groups,
         prompts=[model.tokenizer.decode(pair.clean.stem) for pair in made.pairs],
-        tokens=[model.tokenizer.decode([token]) for token in longest],
+        tokens=[model.tokenizer.decode([token]) for token in longest.clean.stem],
         extras=extras,
         noise_floor=_noise_floor(patcher, grid),
         _patcher=patcher,
@@ -155,15 +155,18 @@ def patch_cells(
 
 
 def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **options: Any) -> Patcher:
-    if built_in := isinstance(pairs, str) and pairs == "ioi":
+    if is_task(pairs) and pairs == "ioi":
         options["spans"] = options.get("spans") or IOI_SPANS
     edits = options.pop("edits", None)
     setup = Setup.of(**options)
     if by_spans and setup.span_names:
         setup = replace(setup, align="spans")
-    table = read_table(ioi(seed=setup.seed) if built_in else pairs)
-    setup = replace(setup, edits=as_edits(edits, len(table)))
+    pairs = (
+        pairs if is_task(pairs) else read_table(pairs)
+    )  # a bad file is named before a model loads
     model = load(model)
+    table = read_task(pairs, model.tokenizer, setup.seed)
+    setup = replace(setup, edits=as_edits(edits, len(table)))
     if (other := setup.corrupt_model) is not None:
         setup = replace(setup, corrupt_model=load(other))
         check_alike(model, setup.corrupt_model)

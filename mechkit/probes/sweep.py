@@ -146,12 +146,41 @@ class Sweep(Result):
 
         model = load(model)
         check_model(model.describe(), self.manifest)
-        trained = self.manifest["capture"].get("framing", {})
-        framed: Any = {k: v for k, v in trained.items() if k in Framing.__annotations__} | framing
+        framed: Any = self._framing | framing
         acts = capture(
             model, source, text=text, site=place[0], layers=place[1], at=place[2], **framed
         )
         return read(acts, place, readout, self.target, self.manifest, model.tokenizer)
+
+    def token_reader(self, model: Any) -> Any:
+        """The best cell's probe, as `mk.highlight` and `mk.top_examples` apply it to each token."""
+        import torch
+
+        from mechkit.inspection.readers import Reader
+
+        check_model(model.describe(), self.manifest)
+        if len(self.target.outputs) > 1 or len(self.levels) > 1:
+            raise MechkitError(
+                "This sweep has a value for each class or level, and a token takes one colour. "
+                "Give one of its directions, such as sweep.direction(toward=...)."
+            )
+        (site, layer, _), kept = self._find(None, None, None)
+        if len(kept.readouts[0].center) != model.site_width(site):
+            raise MechkitError(f"The probe is not as wide as {site} of {model.name}. Fit it there.")
+        parts = [
+            None if own is None else torch.tensor(own) for own in vars(kept.readouts[0]).values()
+        ]
+
+        def read(x: torch.Tensor) -> torch.Tensor:
+            return Readout(*(None if own is None else own.to(x) for own in parts))(x).T
+
+        measure = f"probe for {self.target.describe()}"
+        return Reader(site, layer, read, "probe", measure, framing=self._framing)
+
+    @property
+    def _framing(self) -> dict[str, Any]:
+        trained = self.manifest["capture"].get("framing", {})
+        return {name: value for name, value in trained.items() if name in Framing.__annotations__}
 
     def _find(
         self, site: str | None, layer: int | None, position: str | int | None

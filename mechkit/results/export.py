@@ -56,6 +56,9 @@ def render(results: Sequence[Any], suffix: str, size: Size, wording: Wording) ->
         return csv_bytes(_stack([result.table for result in results]))
     chart = _reword(_join([result.chart() for result in results]), wording)
     if suffix == "html":
+        # A result that is mostly text brings its own page.
+        if len(results) == 1 and hasattr(results[0], "page") and (own := results[0].page(chart)):
+            return own.encode()
         from mechkit.figures.page import page
 
         return page(chart, size).encode()

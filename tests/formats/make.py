@@ -71,6 +71,11 @@ def results():
     yield geometry.trajectory(acts, by="side")
     yield geometry.lens(model, allow)
 
+    yield mk.attention(model, ["the cat the cat"])
+    yield mk.logit_attribution(model, PAIRS, neurons=1)
+    yield mk.top_examples(model, items, layer=1, units=[3, 7], k=2)
+    yield mk.highlight(model, ["The cat sat"], toward)
+
     yield mk.score(model, items)
     yield mk.dissect(model, items, prefix="[[a]]hot: cold[[/a]] [[b]]big: small[[/b]] ")
     other = mk.load(tiny_model(seed=1), tokenizer=tiny_tokenizer())

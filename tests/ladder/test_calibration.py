@@ -69,7 +69,7 @@ def test_a_true_claim_about_an_edit_is_supported(name):
 @pytest.mark.parametrize(
     ("study", "truth", "rung"),
     [
-        (claims.about_text, {"ramble": 3}, 2),
+        (claims.about_text, {"ramble": 9}, 2),
         (claims.about_a_concept, {"cued": True}, 3),
         (claims.about_two_models, {"yes": 1}, 2),
     ],

@@ -7,6 +7,7 @@ import mechkit as mk
 from mechkit import hooks
 from mechkit.ladder.study.file import MAX_BYTES, STUDIES, read_study
 from tests.ladder.conftest import tiny_items
+from tests.tiny import tiny_lora
 
 TARGET, CONTROL = {"role": "target", "prefix": "a"}, {"role": "control"}
 SIDED = [{"allow": "yes", "deny": "no"}]
@@ -217,6 +218,9 @@ def test_a_split_that_cuts_a_group_is_refused(write_study, tmp_path):
 @pytest.mark.slow
 def test_init_writes_a_study_that_check_accepts(cli, tmp_path, model_folder, name):
     assert cli("init", name, tmp_path).code == 0
+    study = tmp_path / "study.yaml"
+    study.write_text(study.read_text().replace("layers: 21", "layers: 1"))
+    tiny_lora().save_pretrained(tmp_path / "adapter")
     checked = cli("check", tmp_path, "--model", model_folder)
     assert checked.code == 0 and "Rung 3: Needs 10 groups" in checked.out
 

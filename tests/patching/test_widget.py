@@ -59,8 +59,7 @@ def test_site_metric_and_mode_can_be_switched(model, pairs, explorer):
 
 def test_edited_prompts_make_a_new_map(model, pairs, explorer):
     rows = [
-        {name: text.replace("shop", "mat") for name, text in row.items()}
-        for row in explorer._view["rows"]
+        {name: text.replace("shop", "mat") for name, text in row.items()} for row in explorer._rows
     ]
     assert list(rows[0]) == ["clean", "corrupt", "answer", "wrong"]
     command(explorer, rows=rows)
@@ -76,11 +75,11 @@ def test_an_error_is_shown_and_leaves_the_map_and_the_model(model, pairs):
 
     explorer = mk.patch(model, pairs, metric=fragile).explore()
     shown, before = explorer.map, oracle.forward(model, pairs.clean[0])
-    rows = [{**row, "corrupt": row["clean"]} for row in explorer._view["rows"]]
+    rows = [{**row, "corrupt": row["clean"]} for row in explorer._rows]
     assert "are the same" in command(explorer, rows=rows)["text"]
     broken.append(True)
     explorer.selection = [(1, 9)]
-    assert explorer._status == {"kind": "error", "text": "ZeroDivisionError: division by zero"}
+    assert explorer._status["text"] == "ZeroDivisionError: division by zero"
     assert (explorer.map, explorer.patch, explorer._detail) == (shown, None, {})
     assert torch.equal(oracle.forward(model, pairs.clean[0]), before)
 
@@ -111,3 +110,42 @@ def test_a_switch_keeps_sets_of_answers_and_the_users_metric(model, pairs):
     expected = mk.patch(model, sets.assign(answer=[["cat", "dog"]] * 5), site="mlp_out")
     assert explorer.map.values == approx(expected.values, abs=1e-4)
     assert "mine" in explorer._view["choices"]["metric"]
+
+
+def test_a_click_on_an_earlier_map_is_ignored(explorer):
+    old = explorer._view["version"]
+    command(explorer, site="head")
+    command(explorer, cells=[[1, 2]], version=old)
+    assert explorer.selection == [] and explorer._status["kind"] == "ready"
+
+
+def test_a_head_shows_its_attention_and_share_on_both_prompts(model, pairs, explorer):
+    command(explorer, site="head")
+    command(explorer, cells=[[1, 2]], pair=3)
+    for run in explorer._head["runs"]:
+        pattern = mk.attention(model, pairs, text=run["name"]).get(3, 1)[2, -1]
+        shares = mk.logit_attribution(model, pairs.iloc[[3]], text=run["name"]).table
+        assert run["weights"] == approx(pattern, abs=1e-3)
+        assert run["share"].startswith(
+            f"{shares.query('layer == 1 and head == 2').effect.item():.3f}"
+        )
+    assert len(explorer._head["runs"]) == 2
+
+
+def test_ones_own_pair_in_place_of_iois_needs_no_spans(model, pairs):
+    explorer = mk.patch(
+        model, mk.patching.ioi(2), spans="IO", metric="margin", layers=0, by="span"
+    ).explore()
+    assert "pair: fresh" in explorer._view["choices"]["corruption"]
+    own = pairs.iloc[0][["clean", "corrupt", "answer", "wrong"]].to_dict()
+    assert "spans are left out" in command(explorer, rows=[explorer._rows[0] | own])["text"]
+    expected = mk.patch(model, [own], metric="margin", layers=0)
+    assert explorer.map.values == approx(expected.values, abs=1e-4)
+    assert explorer._view["choices"]["corruption"] == ["pair: corrupt", "zero"]
+
+
+def test_the_corruption_can_be_switched_and_the_caption_names_the_donors(model, pairs, explorer):
+    assert "tokens are those of pair 0's clean prompt" in explorer._view["caption"]
+    command(explorer, corruption="mean")
+    assert explorer.map.values == approx(mk.patch(model, pairs, corruption="mean").values, abs=1e-4)
+    assert "over the clean prompts" in explorer._view["caption"]

@@ -1,27 +1,24 @@
-"""The explorer in real JupyterLab, driven by Chromium on loopback."""
+"""The explorer in real JupyterLab, driven by a browser on loopback, with real key presses."""
 
 import contextlib
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import mechkit as mk
+from mechkit.results.text import cell_text
 
 playwright = pytest.importorskip("playwright.sync_api")
 nbformat = pytest.importorskip("nbformat")
 expect = playwright.expect
 
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
-pytestmark = [
-    pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH"),
-    pytest.mark.slow,
-]
+pytestmark = pytest.mark.slow
 
 AWKWARD = "<s><b>x</b></script>$5 or $6\n=1+1 "
 PATIENCE = 120_000  # milliseconds; the kernel imports torch
@@ -32,98 +29,231 @@ OFFLINE = [
 ]
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The address of a notebook in `tmp_path`, with a place for its name."""
-    token, home = secrets.token_hex(), tmp_path / "jupyter"
+ROWS = [
+    {
+        "clean": f"{AWKWARD}{a} and {b} went to the shop, {a} gave the bag to",
+        "corrupt": f"{AWKWARD}{a} and {b} went to the shop, {b} gave the bag to",
+        "answer": b,
+        "wrong": a,
+    }
+    for a, b in [("John", "Mary"), ("cat", "dog"), ("good", "bad")]
+]
+OWN = {"clean": "The cat sat on", "corrupt": "The dog sat on", "answer": "mat", "wrong": "bag"}
+# The metric takes its time while the file "slow" is there.
+SOURCE = """import os, time
+import mechkit as mk
+def mine(log_probs, row):
+    while os.path.exists("slow"):
+        time.sleep(0.05)
+    return log_probs[7]
+explorer = mk.patch({model!r}, {rows!r}, metric=["logit_diff", mine]).explore()
+explorer"""
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def address(home):
+    token, own = secrets.token_hex(), home / "jupyter"
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--IdentityProvider.token={token}"]
     server = subprocess.Popen(
         [sys.executable, "-m", "jupyterlab", *flags, *OFFLINE],
-        cwd=tmp_path,
-        env={**os.environ, **dict.fromkeys(folders, str(home))},
+        cwd=home,
+        env={**os.environ, **dict.fromkeys(folders, str(own))},
     )
     try:
-        while not (started := list(home.glob("jpserver-*-open.html"))):
+        while not list(own.glob("jpserver-*-open.html")):
             assert server.poll() is None, "JupyterLab did not start"
             time.sleep(0.2)
-        (record,) = started[0].parent.glob("jpserver-*.json")
-        yield json.loads(record.read_text())["url"] + "lab/tree/{}?token=" + token
+        (record,) = own.glob("jpserver-*.json")
+        yield json.loads(record.read_text())["url"] + "lab/tree/a.ipynb?token=" + token
     finally:
         server.terminate()
         server.wait()
 
 
-@pytest.fixture
-def page():
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=BROWSER)
-        page = browser.new_page(viewport={"width": 1500, "height": 1100})
-        page.set_default_timeout(PATIENCE)
-        expect.set_options(timeout=PATIENCE)
-        yield page
-        browser.close()
-
-
-def test_the_numbers_on_screen_are_those_of_patch(lab, page, model_folder, pairs, tmp_path):
-    rows = pairs.assign(clean=AWKWARD + pairs.clean, corrupt=AWKWARD + pairs.corrupt)
-    source = (
-        f"import mechkit as mk\nrows = {rows.to_dict('records')!r}\n"
-        f"explorer = mk.patch({str(model_folder)!r}, rows).explore()\nexplorer"
-    )
-    cells = [nbformat.v4.new_code_cell(code) for code in (source, "explorer.selection")]
+@pytest.fixture(scope="module")
+def notebook(browser, address, home, model_folder):
+    """One kernel serves every test, since it takes long to start."""
+    sources = SOURCE.format(model=str(model_folder), rows=ROWS), "explorer.selection"
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "a.ipynb")
-    expected = mk.patch(model_folder, rows)
-    width = expected.values.shape[1]
-    first, second = (1, width - 5), (2, width - 1)
-
-    def run(cell):
-        # JupyterLab drops keys, and moves the focus, while it is still starting.
-        prompt = page.locator(".jp-InputPrompt").nth(cell)
-        for _ in range(30):
-            page.locator(".jp-Notebook .cm-content").nth(cell).click()
-            page.keyboard.press("Control+Enter")
-            with contextlib.suppress(AssertionError):
-                return expect(prompt).not_to_have_text("[ ]:", timeout=4000)
-        pytest.fail("JupyterLab did not run the cell")
-
-    def square(layer, position):
-        return page.locator(f'.mk-explorer [data-cell="{layer * width + position}"]')
-
-    page.goto(lab.format("a.ipynb"))
+    cells = list(map(nbformat.v4.new_code_cell, sources))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), home / "a.ipynb")
+    page = browser.new_page(viewport={"width": 1500, "height": 900})
+    page.set_default_timeout(PATIENCE)
+    expect.set_options(timeout=PATIENCE)
+    page.goto(address)
     # Running a cell before the kernel is attached opens a dialog that asks for one.
     expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
-    run(0)
+    return page
 
-    square(*first).hover()
+
+def run(page, cell):
+    # JupyterLab drops keys, and moves the focus, while it is still starting.
+    prompt = page.locator(".jp-InputPrompt").nth(cell)
+    before = prompt.inner_text()
+    for _ in range(30):
+        page.locator(".jp-Notebook .cm-content").nth(cell).click()
+        page.keyboard.press("Control+Enter")
+        with contextlib.suppress(AssertionError):
+            expect(prompt).not_to_have_text(before, timeout=4000)
+            return expect(prompt).not_to_have_text("[*]:")
+    pytest.fail("JupyterLab did not run the cell")
+
+
+@pytest.fixture
+def ui(notebook):
+    """A new explorer."""
+    page = notebook
+    page.set_viewport_size({"width": 1500, "height": 900})
+    run(page, 0)
+    root = page.locator(".mk-explorer")
+    expect(root.locator("[data-cell]").first).to_be_visible()
+
+    def settled():
+        expect(page.locator('.mk-explorer[data-status="ready"]')).to_be_visible()
+
+    def choose(name, value):
+        root.locator(f"select[name={name}]").select_option(value)
+        settled()
+
+    def square(index):
+        return root.locator(f'[data-cell="{index}"]')
+
+    return SimpleNamespace(
+        page=page, find=root.locator, square=square, choose=choose, settled=settled
+    )
+
+
+def test_the_numbers_on_screen_are_those_of_patch(ui, model):
+    expected, find = mk.patch(model, ROWS), ui.find
+    width = expected.values.shape[1]
+    first, second = (1, width - 5), (2, width - 1)
+    ui.square(expected.grid.index(first)).hover()
     row = expected.table.iloc[expected.grid.index(first)]
-    expect(page.locator(".mk-tip")).to_contain_text(f"{row.low:.3f} to {row.high:.3f}")
-    square(*first).click()
-    expect(page.locator(".mk-effect")).to_have_text(f"{expected.values[first]:.3f}")
-    on_screen = page.locator(".mk-pairs td:nth-child(5)").all_inner_texts()
+    expect(find(".mk-tip")).to_contain_text(f"{cell_text(row.low)} to {cell_text(row.high)}")
+    ui.square(expected.grid.index(first)).click()
+    expect(find(".mk-effect")).to_have_text(cell_text(expected.values[first]))
+    on_screen = find(".mk-pairs td:nth-child(5)").all_inner_texts()
     assert list(map(float, on_screen)) == pytest.approx(expected.per_pair[:, *first], abs=1e-3)
     preserved = f"{expected.confusion(*first).preserved} preserved"
-    expect(page.locator('[data-count="preserved"]')).to_have_text(preserved)
+    expect(find('[data-count="preserved"]')).to_have_text(preserved)
+    # When denoising, it is the corrupt prompt that was run.
+    expect(find(".mk-prompt")).to_have_text(
+        "The corrupt run: " + ROWS[0]["corrupt"].replace("\n", "↵")
+    )
 
-    square(*second).click(modifiers=["Shift"])
-    together = expected.patch([first, second])
-    expect(page.locator(".mk-effect")).to_have_text(f"{together.effect:.3f}")
-    assert page.locator(".mk-top code").count() == 10
+    ui.square(expected.grid.index(second)).click(modifiers=["Shift"])
+    expect(find(".mk-effect")).to_have_text(cell_text(expected.patch([first, second]).effect))
+    assert find(".mk-top code").count() == 10
+    ticks = find(".mk-figure svg text").all_text_contents()
+    assert "<s> 0" in ticks and f"␣to {width - 1}" in ticks
+    run(ui.page, 1)
+    expect(ui.page.locator(".jp-OutputArea-output").last).to_contain_text(str([first, second]))
 
-    ticks = page.locator(".mk-figure svg text").all_text_contents()
-    assert "<s> 0" in ticks and f"␣to {width - 1}" in ticks and f"␣to {width - 9}" in ticks
-    expect(page.locator(".mk-prompt")).to_contain_text(AWKWARD.replace("\n", "↵"))
+    ui.square(width - 5).click()  # the name that differs, in the embedding: it restores every pair
+    expect(find(".mk-pairs td:nth-child(7)")).to_have_text(["1.000"] * 3)
+    expect(find(".mk-each")).to_contain_text("its own gap")
 
-    run(1)
-    expect(page.locator(".jp-OutputArea-output").last).to_contain_text(str([first, second]))
 
-    page.locator(".mk-explorer select[name=site]").select_option("head")
-    expect(page.locator(".mk-explorer [data-cell]")).to_have_count(12)
-    page.get_by_text("Edit the prompts").click()
-    page.locator("textarea[name=corrupt]").first.fill(rows.clean[0])
-    page.get_by_role("button", name="Patch these prompts").click()
-    expect(page.locator(".mk-status")).to_contain_text("Row 1: The clean and the corrupted")
-    page.locator(".mk-explorer").get_by_role("button", name="Export").click()
-    expect(page.locator(".mk-status")).to_have_text("Saved patch_map.pdf")
-    assert (tmp_path / "patch_map.pdf").read_bytes().startswith(b"%PDF")
+def test_the_editor_maps_ones_own_pair_keeps_its_text_and_shows_errors_in_view(ui, model):
+    find = ui.find
+    find("summary").click()
+    for name, text in OWN.items():
+        find(f"textarea[name={name}]").first.click()
+        ui.page.keyboard.press("Control+a")
+        ui.page.keyboard.type(text)
+    ui.choose("mode", "noise")
+    expect(find("textarea[name=clean]").first).to_have_value(OWN["clean"])
+    find("text=Patch these prompts").click()
+    expect(find(".mk-caption")).to_contain_text("n = 1 pair.")
+    expected = mk.patch(model, [OWN], mode="noise")
+    assert find(".mk-foot text").all_text_contents()[1] == "␣cat 1"
+    ui.square(5).click()
+    expect(find(".mk-effect")).to_have_text(cell_text(expected.values[1, 1]))
+
+    find("text=Add a pair").click()
+    for text in (OWN["clean"], OWN["clean"], "mat", "bag"):
+        ui.page.keyboard.type(text)
+        ui.page.keyboard.press("Tab")
+    find("text=Patch these prompts").click()
+    expect(find(".mk-editor-status")).to_contain_text("Row 2: The clean and the corrupted")
+    expect(find(".mk-editor-status")).to_be_in_viewport()
+    find('[aria-label="Remove this pair"]').last.click()
+    find("text=Tick all").click()
+    find("text=Patch these prompts").click()
+    expect(find(".mk-caption")).to_contain_text("n = 3 pairs")
+
+
+def test_a_click_on_the_old_map_is_ignored_while_a_new_one_is_made(ui, home):
+    (home / "slow").touch()
+    ui.find("select[name=site]").select_option("head")
+    ui.square(2).click()
+    (home / "slow").unlink()
+    expect(ui.find("[data-cell]")).to_have_count(12)
+    ui.settled()
+    assert ui.find(".mk-outlines rect").count() == ui.find(".mk-effect").count() == 0
+    ui.square(6).click()
+    expect(ui.find(".mk-head")).to_contain_text("Head 1.2 on pair 0")
+    expect(ui.find(".mk-shaded")).to_have_count(2)
+
+
+def test_two_exports_make_two_files_with_the_selection(ui, home):
+    ui.find("input[name=file]").fill("mine.svg")
+    ui.square(ui.find("[data-cell]").count() - 1).click()
+    effect = ui.find(".mk-effect").inner_text()
+    ui.find("text=Export").click()
+    expect(ui.find(".mk-status")).to_have_text("Saved mine.svg")
+    ui.choose("mode", "noise")
+    ui.find("text=Export").click()
+    expect(ui.find(".mk-status")).to_have_text("Saved mine-2.svg")
+    first, second = ((home / name).read_text() for name in ("mine.svg", "mine-2.svg"))
+    assert effect in first and "outlined" in first and "#e69f00" in first
+    assert "denoising" in first and "denoising" not in second
+
+
+def test_keys_go_to_the_explorer_and_not_to_jupyter(ui):
+    page, site = ui.page, ui.find("select[name=site]")
+    ui.find("select[name=by]").focus()
+    page.keyboard.press("Shift+Tab")
+    for key, value in (("m", "mlp_out"), ("ArrowDown", "head")):
+        page.keyboard.press(key)
+        expect(ui.find(".mk-figure > b")).to_have_text(value)
+        ui.settled()
+        expect(site).to_be_focused()
+    ui.square(5).click()
+    page.keyboard.press("b")
+    page.keyboard.press("ArrowRight")
+    expect(ui.find(".mk-detail > b")).to_contain_text("(1, 2)")
+    expect(ui.find(".mk-grid")).to_have_css("outline-style", "solid")
+    assert page.locator(".jp-CodeCell").count() == page.locator(".jp-Cell").count() == 2
+
+
+@pytest.mark.parametrize("width", [700, 390])
+def test_labels_and_the_hover_box_stay_in_view_in_a_narrow_window(ui, width):
+    ui.choose("site", "head")
+    ui.choose("by", "head,position")
+    ui.page.set_viewport_size({"width": width, "height": 420})
+    if ui.page.locator("#filebrowser").is_visible():
+        ui.page.locator('.lm-TabBar-tab[data-id="filebrowser"].lm-mod-current').click()
+    last = ui.find(".mk-foot text").count() - 1
+    ui.find(".mk-grid").scroll_into_view_if_needed()
+    ui.square(last).hover()
+    for part in (ui.find(".mk-tip"), ui.find(".mk-side text").first, ui.find(".mk-foot text").last):
+        expect(part).to_be_in_viewport(ratio=0.9, timeout=5000)
+
+
+def test_a_kernel_that_was_shut_down_is_reported(ui):
+    """This one comes last."""
+    ui.page.get_by_role("menuitem", name="Kernel").click()
+    ui.page.locator('.lm-Menu [data-command="kernelmenu:shutdown"]').click()
+    expect(ui.page.get_by_text("No Kernel").first).to_be_visible()
+    ui.square(3).click()
+    ui.find("select[name=mode]").select_option("noise")
+    expect(ui.find(".mk-status")).to_contain_text("The kernel does not answer")
+    expect(ui.find("select[name=mode]")).to_have_value("denoise")
+    assert ui.find(".mk-outlines rect, .mk-pending rect").count() == 0

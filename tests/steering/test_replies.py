@@ -20,12 +20,12 @@ PROMPTS = tiny_items(8)[["prompt", "group"]]
 
 
 def even(reply, row):
-    return sum(reply.encode()) % 2 == 0
+    return len(set(reply)) % 2 == 0
 
 
 @pytest.fixture(scope="module")
 def direction():
-    return mk.Direction.of(np.random.default_rng(0).normal(size=32), layer=1)
+    return mk.Direction.of(np.random.default_rng(7).normal(size=32), layer=1)
 
 
 def test_the_replies_and_counts_are_those_of_generate_and_grade(model, direction, tmp_path):
@@ -53,7 +53,7 @@ def test_a_reply_with_no_score_counts_as_unchanged(model, direction):
 
 
 def test_the_command_finds_a_direction_from_the_replies(cli, model_folder, tmp_path):
-    PROMPTS.to_csv(tmp_path / "items.csv", index=False)
+    tiny_items(12)[["prompt"]].to_csv(tmp_path / "items.csv", index=False)
     flags = ["--outcome", "regex:[a-m]", "--max-new-tokens", 2, "--expect", "disrupts"]
     small = ["--layer", 1, "--strength", 1, "--model", model_folder]
     done = cli("steer", tmp_path / "items.csv", *flags, *small)

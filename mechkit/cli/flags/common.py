@@ -25,6 +25,11 @@ Texts = Annotated[
     list[str] | None,
     Option(help="A column or a template; give it twice for pairs.  [default: prompt]"),
 ]
+UsualText = Annotated[
+    str | None, Option(help="A column or a template.  [default: prompt, text or clean]")
+]
+ReadAlong = Annotated[Path | None, Option(help="A saved direction or probe sweep.")]
+Window = Annotated[int | None, Option(help="The most tokens that are read together.")]
 ItemTable = Annotated[Path, Argument(help="Items: a prompt, its answer and a wrong one.")]
 Group = Annotated[str | None, Option(help="The column of source items.")]
 Layers = Annotated[str, Option(help="all, 6, -1, 0,4,8 or 4:12:2.")]
@@ -77,6 +82,21 @@ class FramingFlags:
         from mechkit.data.reading import read_table
 
         return read_table(file, ids=self.ids)
+
+    def given(self) -> dict[str, Any]:
+        """Only the keywords that were typed, so that a probe's own framing holds for the rest."""
+        unset = vars(FramingFlags())
+        return {name: value for name, value in self.keywords().items() if value != unset[name]}
+
+    def read_or_task(self, name: str) -> Any:
+        from mechkit.data.tasks import is_task
+
+        return name if is_task(name) else self.read(name)
+
+    def read_texts(self, file: Path | str) -> Any:
+        """A file of lines is left to stream."""
+        streams = Path(file).suffix.lower() == ".txt" and Path(file).is_file()
+        return file if streams else self.read_or_task(str(file))
 
 
 @dataclass(frozen=True)
@@ -132,6 +152,16 @@ def open_direction(saved: Path) -> "Direction":
     if getattr(found, "kind", None) != "direction":
         raise MechkitError(f"{saved} holds no direction. Give a saved direction or probe sweep.")
     return found
+
+
+def open_reader(saved: Path | None) -> Any:
+    """A saved probe as it is, and of anything else its direction."""
+    import mechkit as mk
+
+    if saved is None:
+        return None
+    result = mk.open(saved)
+    return result if hasattr(result, "token_reader") else open_direction(saved)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

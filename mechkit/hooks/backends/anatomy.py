@@ -158,8 +158,8 @@ class Anatomy:
         grouped = getattr(self.config, "num_key_value_heads", None)
         return grouped or self.n_heads * self.widths["k"] // self.widths["q"]
 
-    def fit_patterns(self, length: int) -> None:
-        keys = max(length, min(self.context or PATTERN_KEYS, PATTERN_KEYS))
+    def fit_patterns(self, length: int, tight: bool) -> None:
+        keys = length if tight else max(length, min(self.context or PATTERN_KEYS, PATTERN_KEYS))
         if keys != self.pattern_keys and "pattern" in self.points:
             patterns: Any = self.points["pattern"]
             self.points["pattern"] = [replace(point, columns=keys) for point in patterns]

@@ -23,6 +23,7 @@ from mechkit.hooks.request import Activation, Function, Put, Shift, Write
 from mechkit.messages import MechkitError
 
 Flat = Float[Tensor, "token width"]
+Through = Callable[[Flat], Flat] | None
 Place = Callable[[int, int], int]  # a job's index and a position, to a place
 
 
@@ -88,9 +89,9 @@ class _Writer(_Targets):
 class _Reader(_Targets):
     """Reads of one site at some layers. Each slot sums the places that are paired with it."""
 
-    def __init__(self, layers: tuple[int, ...]) -> None:
+    def __init__(self, layers: tuple[int, ...], through: Through = None) -> None:
         super().__init__()
-        self.layers = layers
+        self.layers, self._through = layers, through
         self.slots = 0
         self._sums: Tensor | None = None
 
@@ -102,12 +103,12 @@ class _Reader(_Targets):
 
     def take(self, x: Flat, first: int, layer: int, nth: int) -> None:
         if found := self.within(x, first, layer):
-            if self._sums is None:
-                shape = (len(self.layers), self.slots, x.shape[-1])
-                self._sums = x.new_zeros(shape, dtype=torch.float32)
             rows, slots = found
+            values = x[rows].float() if self._through is None else self._through(x[rows].float())
+            if self._sums is None:
+                self._sums = values.new_zeros(len(self.layers), self.slots, values.shape[-1])
             device = self._sums.device
-            self._sums[nth].index_add_(0, slots.to(device), x[rows].to(device, torch.float32))
+            self._sums[nth].index_add_(0, slots.to(device), values.to(device))
 
     def values(self) -> Float[Tensor, "layer slot width"]:
         assert self._sums is not None
@@ -156,7 +157,7 @@ class Taps:
             self._writers[writer.like.site, writer.like.layer].append(writer)
 
     def _gather_reads(self, jobs: Sequence[Job], place: Place, exit: str) -> None:
-        readers: dict[tuple[str, tuple[int, ...]], _Reader] = {}
+        readers: dict[tuple[str, tuple[int, ...], Through], _Reader] = {}
         exits: dict[int, int] = {}  # a token that several reads share is unembedded once
         self.where: list[list[tuple[_Reader, slice] | list[int]]] = []
         for index, job in enumerate(jobs):
@@ -164,15 +165,15 @@ class Taps:
             for read in job.request.reads:
                 places = [place(index, position) for position in read.positions]
                 if isinstance(read, Activation):
-                    if (read.site, read.layers) not in readers:
-                        readers[read.site, read.layers] = _Reader(read.layers)
-                    reader = readers[read.site, read.layers]
+                    if (key := (read.site, read.layers, read.through)) not in readers:
+                        readers[key] = _Reader(read.layers, read.through)
+                    reader = readers[key]
                     self.where[-1].append((reader, reader.add(places, read.mean)))
                 else:
                     self.where[-1].append([exits.setdefault(p, len(exits)) for p in places])
         self.exit = _Reader((self.anatomy.n_layers - 1,))
         self.exit.add(list(exits), mean=False)
-        listed = [(site, reader) for (site, _), reader in readers.items()]
+        listed = [(site, reader) for (site, *_), reader in readers.items()]
         for site, reader in [*listed, (exit, self.exit)] if exits else listed:
             for nth, layer in enumerate(reader.layers):
                 self._readers[site, layer].append((reader, nth))

@@ -30,7 +30,9 @@ def effect(run: StudyRun) -> Rung:
     if study.outcome:
         return rung.beside(tables).pictured(pictures.outcome(metrics, items, study.outcome.name))
     rung = rung.beside(tables, charts=[pictures.conditions(metrics, items)])
-    return rung.pictured(pictures.accuracy(metrics, items))
+    return rung.pictured(
+        (pictures.separation if study.label else pictures.accuracy)(metrics, items)
+    )
 
 
 def controls(run: StudyRun) -> Rung:

@@ -37,7 +37,7 @@ def candidates(run: StudyRun) -> list[Candidate]:
                 found[f"ablate {what}"] = Clamp(direction, level, on=on)
             if "ablate_everywhere" in ablations:
                 everywhere = ProjectOut(direction, layers="all", at="all", on="both")
-                found[f"remove from every layer and token {what}"] = everywhere
+                found[f"take {what}, and remove it from every layer and token"] = everywhere
     if "patch" in wanted:
         # The last layer's residual would hand over the donor's answer, not how it was reached.
         layers = [layer for layer in run.plan.edit_layers if layer < run.model.n_layers - 1]

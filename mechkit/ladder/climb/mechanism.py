@@ -122,8 +122,8 @@ def _judged(run: StudyRun) -> dict[str, Any]:
 
 def _titles(subject: Subject) -> Sequence[str]:
     if subject.outcome:
-        ways = ("pass only with the edit", "pass only without it", "never pass", "always pass")
-        return [f"replies {way}" for way in ways]
+        ways = ("only with the edit", "only without it", "neither way", "both ways")
+        return [f'"{subject.outcome}" {way}' for way in ways]
     if subject.label:
         return (
             "flipped to the right answer",

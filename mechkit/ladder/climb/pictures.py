@@ -28,6 +28,16 @@ def accuracy(metrics: pd.DataFrame, items: Items) -> Chart:
     return Chart([_by_condition(metrics, "accuracy", "accuracy")], "Accuracy", caption)
 
 
+def separation(metrics: pd.DataFrame, items: Items) -> Chart:
+    """Rung 1, of a concept."""
+    first, second = items.sides
+    caption = (
+        f'D is how much more the model prefers the answer for "{first}" on such items than on '
+        f'"{second}" ones. 0 is not at all. {WHISKERS}'
+    )
+    return Chart([_by_condition(metrics, "D", "D (nats)")], "Telling the labels apart", caption)
+
+
 def outcome(metrics: pd.DataFrame, items: Items, name: str) -> Chart:
     """Rung 1, of generated text."""
     caption = f'The mean of "{name}" over {len(items):,} replies under each condition. {WHISKERS}'

@@ -123,7 +123,7 @@
   rung: 1
   of: text
   inputs: Each item's greedy reply, without thinking or an echo of the item, and the scorer or judge that the study names.
-  formula: The mean score. A reply passes, or is a success, where its score is above the threshold. Its margin is the score less the threshold.
+  formula: The mean score. A reply is a success where its score is above the threshold. Its margin is the score less the threshold.
   place: The model's output, up to `max_new_tokens`.
   normalization: None. Rung 2 also cuts an item's replies to the length of its shortest.
   aggregation: Mean over the items that have a score. The group is the unit of inference.

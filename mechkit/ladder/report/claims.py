@@ -12,6 +12,7 @@ from mechkit.ladder.rungs.verdict import Rung, height
 from mechkit.ladder.rungs.wording import listed
 
 A_PROMPT = Subject()
+HARMS_TOLD = 2  # rung 6 lists them all
 STOPS = {
     "not_supported": "it is not shown that {what} (rung {number})",
     "not_testable": "these items cannot tell whether {what} (rung {number})",
@@ -72,7 +73,8 @@ def claim(rungs: Sequence[Rung], target: str, model: str, subject: Subject = A_P
     if top >= 5 and not linked:
         doubts.append("the edit and the prediction are not shown to be one mechanism")
     if harms:
-        doubts.append(f"the edit does harm: {listed(harms)}")
+        more = ", among other losses" * (len(harms) > HARMS_TOLD)
+        doubts.append(f"the edit does harm: {listed(harms[:HARMS_TOLD])}{more}")
     second = "; ".join(doubts) or "every rung is supported, and no harm was seen"
     second = f"But {second}" if shown and doubts else second[0].upper() + second[1:]
     return f"On these items and {model}, {first}. {second}."

@@ -42,17 +42,17 @@ text:
     question: Is it what the prompt says that raises the score, and not its wording or longer replies?
     shown: "{target} raises the score {outcome} beyond its controls"
   3:
-    question: Do the activations show, before any reply, where it will pass?
-    shown: activations predict which replies pass
-    unshown: activations predict which replies pass
+    question: Do the activations show beforehand which replies will count as {outcome}?
+    shown: activations predict which replies count as that
+    unshown: activations predict which replies count as {outcome}
   4:
-    shown: activations predict which replies pass (on unseen material too)
+    shown: activations predict which replies count as that (on unseen material too)
   5:
-    question: Does editing the activations make more replies pass?
-    shown: editing them makes more pass
-    unshown: editing activations makes more replies pass
+    question: Does editing the activations make more replies count as {outcome}?
+    shown: editing them brings more such replies
+    unshown: editing activations brings more such replies
   6:
-    shown: editing them makes more pass at no great cost to other skills
+    shown: editing them brings more such replies at no great cost to other skills
 
 model:
   2:
@@ -72,14 +72,14 @@ model text:
 
 concept:
   1:
-    question: Do the model's own answers follow {label}?
-    shown: the model's answers follow {label}
-    unshown: the model's answers follow {label}
-    limit: The answers may follow something else that goes with the label in these items.
+    question: Does the model's preference between the answers follow {label}?
+    shown: the model's preference between the answers follows {label}
+    unshown: its preference between the answers follows {label}
+    limit: A preference can follow the label while the model still gives one answer to all. It may also follow something else that goes with the label in these items.
   2:
-    question: Do they, however the question is asked?
-    shown: the model's answers follow {label} however it is asked
-    unshown: they do so however it is asked
+    question: Does it, however the question is asked?
+    shown: the model's preference between the answers follows {label} (however it is asked)
+    unshown: it does so however it is asked
     limit: Only the wordings and answer words in the study were tried.
   3:
     question: Can {label} be read from the activations?
@@ -111,8 +111,8 @@ disrupts:
 
 disrupts text:
   5:
-    question: Does taking a direction out of the activations stop the replies from passing?
-    shown: taking one direction out of them stops replies from passing
-    unshown: passing needs the direction that was taken out
+    question: Does taking a direction out of the activations leave fewer replies that count as {outcome}?
+    shown: taking one direction out of them leaves fewer such replies
+    unshown: such replies need the direction that was taken out
   6:
-    shown: taking one direction out of them stops replies from passing and spares other skills
+    shown: taking one direction out of them leaves fewer such replies and spares other skills

@@ -40,7 +40,7 @@ class Margins:
     def weights(self) -> dict[str, np.ndarray]:
         """For the primary metric and then M, the weights that make it a mean of row margins."""
         if (self.sign > 0).all():
-            return {self.outcome or "mean margin": np.ones(len(self.sign))}
+            return {f'"{self.outcome}"' if self.outcome else "mean margin": np.ones(len(self.sign))}
         alike = pd.Series(self.sign).groupby([self.pairs, self.sign]).transform("size").to_numpy()
         share = len(self.sign) / (len(set(self.pairs)) * alike)
         return {"D": share, "M": self.sign * share / 2}
@@ -82,7 +82,7 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
         return f"{row.metric} by {row.difference:+.3g}{under(row)} (p = {row.p_adjusted:.2g})"
 
     own, other = ((margins.values[name][0, 0] > 0).mean() for name in (target, reference))
-    what = f'Replies pass "{margins.outcome}"' if margins.outcome else "The model is right"
+    what = f'Replies count as "{margins.outcome}"' if margins.outcome else "The model is right"
     answer = f'{what} on {own:.0%} of the items with "{target}", and on {other:.0%} '
     answer += f'with "{reference}".'
     ranked = table.sort_values("p_adjusted", kind="stable")

@@ -61,10 +61,12 @@ def however_asked(margins: Margins, prompts: Sequence[str]) -> Rung:
     )
     if failed := int((table["p"] > LEVEL).sum()):
         reason = f"{failed} of {len(table)} ways of asking fail: {case}."
-        answer = f'With "{worst.condition}"{under(worst)}, the answers do not clearly follow it.'
+        answer = (
+            f'With "{worst.condition}"{under(worst)}, the preference does not clearly follow it.'
+        )
     else:
         reason = f"All {len(table)} ways of asking pass. The weakest: {case}."
-        answer = f"They do so with {quoted(prompts)}, under every way to score the answers."
+        answer = f"It does so with {quoted(prompts)}, under every way to score the answers."
     verdict: Verdict = "not_supported" if failed else "supported"
     return Rung(2, verdict, reason, tables, answer=answer, borderline=is_borderline(worst.p))
 

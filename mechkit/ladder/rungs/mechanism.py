@@ -16,7 +16,7 @@ from mechkit.steering.evidence import COUNTED, against_placebos
 
 RIVALS = {
     "effect": "luck would give",
-    "placebos": "the best of as many random edits gives",
+    "placebos": "random edits give, chosen in the same way",
     "offset": "simply favouring some answers gives",
 }
 
@@ -70,8 +70,8 @@ def _changes(counts: Confusion, evidence: Evidence, outcome: str) -> str:
     failures, successes = counts.corrected + counts.uncorrected, counts.disrupted + counts.preserved
     if outcome:
         return (
-            f'{successes} of {failures + successes} replies pass "{outcome}" without the edit, and '
-            f"{successes + counts.net} with it: {counts.corrected} gained and "
+            f'{successes} of {failures + successes} replies count as "{outcome}" without the edit, '
+            f"and {successes + counts.net} with it: {counts.corrected} gained and "
             f"{counts.disrupted} lost"
         )
     both = [

@@ -224,8 +224,9 @@ def finding(sweep: Sweep | NotTestable) -> Finding:
         f"with AUC {best.score:.2f}, where 0.5 is guessing and 1 is perfect"
     )
     if not best.p_adjusted <= LEVEL:
+        why = "So it points the wrong way." if best.high < 0.5 else "Luck could give that."
         reason = f"{what} is not predicted better than from shuffled labels: {score}."
-        return Finding("not_supported", reason, f"{reads}. Luck could give that.", closeness)
+        return Finding("not_supported", reason, f"{reads}. {why}", closeness)
     predicts = f"{what} is predicted on held-out groups: {score}."
     if len(unbeaten := sweep.baselines[~(sweep.baselines["p"] <= LEVEL)]):
         rivals = " or ".join(f"{b.baseline} (AUC {b.score:.2f})" for b in unbeaten.itertuples())

@@ -71,7 +71,8 @@ def specificity(
         reason = f"{answer} That is clearly too much: {'; '.join(bars)}."
     else:
         answer = reason = " ".join(_doubts(table, effective))
-    harms = [*map(_fall, table[table["at_least"] > 0].itertuples()), *ruined]
+    hurt = table[table["at_least"] > 0].sort_values("at_least", ascending=False)
+    harms = [*ruined, *map(_fall, hurt.itertuples())]
     return Rung(
         6,
         verdict,

@@ -182,6 +182,7 @@ def _cost(model: Blueprint, work: dict[str, Work]) -> str:
             "TFLOP": (own.tokens * per_token + own.reads * per_read) / 1e12,
         }
         for name, own in work.items()
+        if own.tokens
     ]
     total = sum(row["TFLOP"] for row in rows)
     return (

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,30 +12,42 @@ import traitlets
 
 from mechkit.hooks.sites import HEAD_SITES
 from mechkit.messages import MechkitError
+from mechkit.patching.setup import ABLATIONS
 from mechkit.patching.single import Patch
-from mechkit.patching.widget import views
+from mechkit.patching.widget import heads, views
+from mechkit.patching.widget.editor import Editor
 
 if TYPE_CHECKING:
     from mechkit.patching.patch_map import PatchMap
 
-_HERE = Path(__file__).parent
+_PAGE = Path(__file__).parent / "page"
 
 
 class Explorer(anywidget.AnyWidget):
     """`selection` holds the chosen cells, `patch` their joint patch, and `map` the map on show."""
 
-    _esm = _HERE / "explorer.js"
-    _css = _HERE / "explorer.css"
+    # A widget's script is one module, so its parts are joined.
+    _esm = "\n".join(
+        (_PAGE / f"{name}.js").read_text(encoding="utf-8")
+        for name in ("elements", "map", "detail", "editor", "explorer")
+    )
+    _css = _PAGE / "explorer.css"
 
     selection: Any = traitlets.List().tag(sync=True)
     _view = traitlets.Dict().tag(sync=True)
     _detail = traitlets.Dict().tag(sync=True)
+    _head = traitlets.Dict().tag(sync=True)
     _status = traitlets.Dict().tag(sync=True)
+    _rows: Any = traitlets.List().tag(sync=True)
 
     def __init__(self, patch_map: "PatchMap") -> None:
         super().__init__()
         self.patch: Patch | None = None
         self._made: dict[tuple[str, ...], "PatchMap"] = {}
+        self._versions, self._turns = count(), count()
+        self._editor = Editor(patch_map._live) if patch_map._patcher else None
+        self._corruption = views.settings(patch_map)["corruption"]
+        self._rows = self._editor.rows() if self._editor else []
         self._show(patch_map)
         self.on_msg(self._command)
 
@@ -53,24 +67,58 @@ class Explorer(anywidget.AnyWidget):
             elif self.selection:
                 self.patch = self.map.patch(self.selection)
                 shown = views.live_patch(self.map, self.selection, self.patch)
-        self._detail = shown
+        with self.hold_sync():
+            self._detail, self._head = shown, {}
 
     def _command(self, _: Any, message: dict[str, Any], __: Any) -> None:
-        """Answer one of the page's controls."""
-        if "file" in message:
-            with self._reporting("Exporting", done=f"Saved {message['file']}"):
-                self.map.export(message["file"])
-            return
-        with self._reporting("Making the map"):
-            if "rows" in message:
-                self._edit(message["rows"])
-            else:
-                self._switch({**views.settings(self.map), **message})
+        """Answer one of the page's controls. One that was used on an earlier map is ignored."""
+        stale = message.pop("version", self._view["version"]) != self._view["version"]
+        if "cells" in message or "pair" in message:
+            with self._reporting("Patching"):
+                if not stale:
+                    self._point(message)
+        elif "file" in message:
+            with self._reporting("Exporting") as done:
+                done["text"] = f"Saved {self._export(message['file'])}"
+        else:
+            with self._reporting("Making the map", blocking=True) as done:
+                if "rows" in message:
+                    done["text"] = self._edit(message["rows"], message.get("rest", True))
+                else:
+                    self._switch({**views.settings(self.map), **message})
+
+    def _point(self, message: dict[str, Any]) -> None:
+        """Patch the cells; and then, of a single head, show what it does on one pair."""
+        if "cells" in message:
+            self.selection = message["cells"]
+            if self._status["kind"] == "error":
+                raise MechkitError(self._status["text"])
+        if self.patch and len(self.selection) == 1:
+            self._head = heads.explained(self.map, self.selection[0], message.get("pair", 0))
+
+    def _export(self, name: str) -> Path:
+        """The map with its selection, under a name that no file has."""
+        if not (file := Path(name).expanduser()).name:
+            raise MechkitError("Name a file, such as patch_map.pdf.")
+        others = (file.with_stem(f"{file.stem}-{number}") for number in count(2))
+        file = next(own for own in others if not own.exists()) if file.exists() else file
+        shown = self.map
+        if self._detail:
+            chosen = [shown.grid.index(cell) for cell in self.selection]
+            joint = self.patch.effect if self.patch else shown.table["effect"][chosen[0]]
+            marked = shown.table.index.isin(chosen)
+            table = shown.table.assign(selected=marked)
+            shown = replace(
+                shown, table=table.assign(joint_effect=table["selected"].map({True: joint}))
+            )
+        return shown.export(file)
 
     def _switch(self, wanted: dict[str, str]) -> None:
         now = views.settings(self.map)
         if (wanted["site"] in HEAD_SITES) != (now["site"] in HEAD_SITES):
             wanted["by"] = "head" if wanted["site"] in HEAD_SITES else "position"
+        if wanted["corruption"] in ABLATIONS:
+            wanted["mode"] = "noise"
         if {**wanted, "metric": now["metric"]} == now and wanted["metric"] in self.map.metrics:
             self._show(self.map.with_metric(wanted["metric"]))
         elif known := self._still_true(wanted):
@@ -78,13 +126,19 @@ class Explorer(anywidget.AnyWidget):
         else:
             self._show(self._remade(wanted))
 
-    def _edit(self, rows: list[dict[str, str]]) -> None:
-        table = self.map._live.pairs.table.copy()
-        for name in rows[0]:
-            table[name] = [row[name] for row in rows] + list(table[name][len(rows) :])
-        edited = self._remade(views.settings(self.map), pairs=table)
+    def _edit(self, rows: list[dict[str, Any]], rest: bool) -> str:
+        assert self._editor
+        table, spans = self._editor.table_of(rows, rest)
+        settings, more = views.settings(self.map), {"pairs": table, "spans": spans}
+        if lost := bool(self._editor.spans) and not spans:
+            settings["by"] = settings["by"].replace("span", "position")
+            more |= {"align": "end"} | ({"at": None} if self.map.manifest["at"] else {})
+        settings["corruption"] = self._corruption  # the columns on the page are the first map's
+        edited = self._remade(settings, **more)
         self._made.clear()
         self._show(edited)
+        dropped = " Its spans are left out, since not every prompt holds them." * lost
+        return f"The map is now of {len(table):,} pair{'s' * (len(table) > 1)}.{dropped}"
 
     def _remade(self, settings: dict[str, str], **more: Any) -> "PatchMap":
         metrics = self.map._live.setup.metrics
@@ -93,6 +147,8 @@ class Explorer(anywidget.AnyWidget):
         kept = [metric for metric in metrics.values() if callable(metric) or metric == "token_sets"]
         if settings["site"] not in HEAD_SITES:
             more["heads"] = "all"
+        if (column := settings["corruption"].removeprefix(views.COLUMN)) != settings["corruption"]:
+            more |= {"corruption": "pair", "corrupt": column}
         assert self.map._remake is not None
         return self.map._remake(**{**settings, "metric": [wanted, *kept], **more})
 
@@ -105,23 +161,27 @@ class Explorer(anywidget.AnyWidget):
         return known if known._patcher.current else None
 
     def _show(self, patch_map: "PatchMap") -> None:
-        view = views.whole(patch_map)
+        view = views.whole(patch_map) | {"version": next(self._versions)}
         self.map = patch_map
         self._made[tuple(views.settings(patch_map).values())] = patch_map
         with self.hold_sync():
             self.selection, self._view = [], view
 
     @contextmanager
-    def _reporting(self, doing: str, done: str = "") -> Iterator[None]:
-        """A notebook hides what a widget's handler raises, so the page is told."""
-        self._status = {"kind": "busy", "text": f"{doing}…"}
-        status = {"kind": "error", "text": "Interrupted."}
+    def _reporting(self, doing: str, *, blocking: bool = False) -> Iterator[dict[str, str]]:
+        """A notebook hides what a widget's handler raises, so the page is told.
+
+        Each status has its own `turn`, so that the page hears even one that repeats the last.
+        """
+        busy = {"kind": "making" if blocking else "busy", "text": f"{doing}…"}
+        self._status = busy | {"turn": next(self._turns)}
+        status, done = {"kind": "error", "text": "Interrupted."}, {"kind": "ready", "text": ""}
         try:
-            yield
-            status = {"kind": "ready", "text": done}
+            yield done
+            status = done
         except MechkitError as error:
             status["text"] = str(error)
         except Exception as error:  # a user's metric may raise anything
             status["text"] = f"{type(error).__name__}: {error}"
         finally:
-            self._status = status
+            self._status = status | {"turn": next(self._turns)}

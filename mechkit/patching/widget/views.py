@@ -15,14 +15,17 @@ from mechkit.hooks.sites import HEAD_SITES
 from mechkit.patching.grid import BY
 from mechkit.patching.patcher import Patcher
 from mechkit.patching.setup import METRICS
-from mechkit.patching.single import Patch
+from mechkit.patching.single import MISMATCHED, Patch
+from mechkit.patching.widget.editor import ROWS_SHOWN, other_prompts
 from mechkit.results import Heatmap
 from mechkit.results.text import cell_text
 
 if TYPE_CHECKING:
     from mechkit.patching.patch_map import PatchMap
 
-ROWS_SHOWN = 200
+COLUMN = "pair: "  # in the menu of corruptions, before the name of a column of corrupted prompts
+SCALE = "A pair's effect is over the mean gap of all pairs, so that they average to the map's. "
+OWN_SCALE = "The last column is its change over its own gap, where 1 is all of it."
 
 Entry = Sequence[int | str]
 
@@ -35,6 +38,9 @@ def settings(patch_map: "PatchMap") -> dict[str, str]:
         "by": made["by"],
         "metric": patch_map.metric,
         "mode": made["mode"],
+        "corruption": COLUMN + made["corrupt"]
+        if made["corruption"] == "pair"
+        else made["corruption"],
     }
 
 
@@ -70,7 +76,6 @@ def whole(patch_map: "PatchMap") -> dict[str, Any]:
         ],
         "settings": settings(patch_map),
         "choices": _choices(patch_map, live),
-        "rows": _editable(live) if live else [],
     }
 
 
@@ -78,19 +83,26 @@ def live_patch(patch_map: "PatchMap", entries: Sequence[Entry], patch: Patch) ->
     """A patch that has just been run."""
     notes = [_interval(vars(patch)) + f", p = {cell_text(patch.p)}"]
     if not np.isnan(patch.mismatched):
-        notes.append(f"mismatched donors give {cell_text(patch.mismatched)}")
+        said = MISMATCHED[patch.manifest["mode"]]
+        notes.append(f"mismatched donors give {cell_text(patch.mismatched)}. {said}"[:-1])
     if (method := patch_map.manifest["method"]) != "exact":
         notes.append(f"this is the exact effect by all paths, where the map shows {method} values")
     tops: dict[int, dict[str, list[Any]]] = {}
     for row in patch.top_tokens.itertuples():
         own = tops.setdefault(row.pair, {"before": [], "after": []})
         own[row.run].append([visible_token(row.token), f"{row.probability:.1%}"])
+    live, pairs = patch_map._live, _pairs(patch.table, patch.manifest["mode"])
+    run = "corrupt" if live.setup.denoises else "clean"
+    for index, shown in enumerate(pairs):
+        prompt = live.model.tokenizer.decode(getattr(live.pairs.pairs[index], run).stem)
+        shown |= {"top": tops.get(index), "run": f"The {run} run: {visible(prompt)}"}
     return {
         "title": _names(patch_map, entries),
         "effect": cell_text(patch.effect),
         "notes": "; ".join(notes),
         "confusion": asdict(patch.confusion),
-        "pairs": [{**row, "top": tops.get(i)} for i, row in enumerate(_pairs(patch.table))],
+        "pairs": pairs,
+        "scale": SCALE * (not patch.raw_because) + OWN_SCALE,
     }
 
 
@@ -103,7 +115,8 @@ def stored_cell(patch_map: "PatchMap", entry: Entry) -> dict[str, Any]:
         "effect": cell_text(row["effect"]),
         "notes": _interval(row),
         "confusion": None if estimated else asdict(patch_map.confusion(*entry)),
-        "pairs": _pairs(patch_map.pairs(*entry)),
+        "pairs": _pairs(patch_map.pairs(*entry), patch_map.manifest["mode"]),
+        "scale": SCALE * (not patch_map._effects.raw_because) + OWN_SCALE,
     }
 
 
@@ -128,13 +141,18 @@ def _names(patch_map: "PatchMap", entries: Sequence[Entry]) -> str:
     return f"{patch_map.grid.site} at {listed}{more}"
 
 
-def _pairs(table: pd.DataFrame) -> list[dict[str, Any]]:
+def _pairs(table: pd.DataFrame, mode: str) -> list[dict[str, Any]]:
+    restored = (table["patched"] - table["corrupt"]) / (table["clean"] - table["corrupt"])
+    table = table.assign(own=restored if mode == "denoise" else 1 - restored)
     reach = table["effect"].abs().max() or 1.0
     return [
         {
             "prompt": visible(row["prompt"]),
             "bar": float(np.nan_to_num(row["effect"] / reach)),
-            **{name: cell_text(row[name]) for name in ("clean", "corrupt", "patched", "effect")},
+            **{
+                name: cell_text(row[name])
+                for name in ("clean", "corrupt", "patched", "effect", "own")
+            },
         }
         for row in table.head(ROWS_SHOWN).to_dict("records")
     ]
@@ -143,26 +161,15 @@ def _pairs(table: pd.DataFrame) -> list[dict[str, Any]]:
 def _choices(patch_map: "PatchMap", live: Patcher | None) -> dict[str, list[str]]:
     if live is None:
         return {"metric": patch_map.metrics}
-    heads, spans = patch_map.grid.site in HEAD_SITES, bool(live.setup.span_names)
+    setup, heads = live.setup, patch_map.grid.site in HEAD_SITES
+    spans, several = bool(setup.span_names), len(set(live.pairs.groups)) > 1
+    fits = {"resample": several, "mean": several, "zero": True, "noise": spans}
+    corruptions = [COLUMN + name for name in other_prompts(live.pairs.table, setup)]
+    corruptions += [name for name in fits if fits[name] and setup.corrupt_model is None]
     return {
         "site": live.model.sites,
         "by": [by for by in BY if (heads or "head" not in by) and (spans or "span" not in by)],
         "metric": list(dict.fromkeys([*METRICS, *patch_map.metrics])),
-        "mode": ["noise"] if live.setup.ablates else ["denoise", "noise"],
+        "mode": ["noise"] if setup.ablates else ["denoise", "noise"],
+        "corruption": list(dict.fromkeys([*corruptions, settings(patch_map)["corruption"]])),
     }
-
-
-def _editable(live: Patcher) -> list[dict[str, str]]:
-    """The cells of the text columns that the prompts, answers and spans come from."""
-    setup, table = live.setup, live.pairs.table
-    spans = [prefix + name for name in setup.span_names for prefix in ("", f"{setup.corrupt}_")]
-    used = [
-        text.casefold() for text in (setup.clean, setup.corrupt, setup.answer, setup.wrong, *spans)
-    ]
-    names = [
-        name
-        for name in table.columns
-        if any(name.casefold() == text or f"{{{name.casefold()}}}" in text for text in used)
-        and all(isinstance(cell, str) for cell in table[name])
-    ]
-    return table[names].head(ROWS_SHOWN).to_dict("records")

@@ -1,8 +1,14 @@
-"""The built-in task: indirect object identification."""
+"""The built-in tasks: indirect object identification, and repeated random tokens."""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mechkit.data.formats import TableLike, read_table
+from mechkit.data.ids import TokenIds
+
+TASKS = ("ioi", "repeated")
 IOI_SPANS = ("IO", "S1", "S2")
 
 _TEMPLATES = (
@@ -41,3 +47,31 @@ def ioi(count: int = 16, *, seed: int = 0) -> pd.DataFrame:
         rows.append(row)
     first = ["clean", "corrupt", "fresh", "answer", "wrong"]
     return pd.DataFrame(rows)[first + [name for name in rows[0] if name not in first]]
+
+
+def repeated(tokenizer: Any, count: int = 16, *, length: int = 20, seed: int = 0) -> pd.DataFrame:
+    """`length` random tokens, and then the same again but for the last, which is the answer.
+
+    In `corrupt` the first copy is of other tokens, and `wrong` is the last of those. Both begin
+    with the tokenizer's BOS, if it has one.
+    """
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    ordinary = np.setdiff1d(np.arange(len(tokenizer)), list(special))
+    rng, rows = np.random.default_rng(seed), []
+    lead = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    for _ in range(count):
+        own, other = rng.choice(ordinary, (2, length), replace=False).tolist()
+        cells = lead + own + own[:-1], lead + other + own[:-1], own[-1:], other[-1:]
+        rows.append(list(map(TokenIds, cells)))
+    return pd.DataFrame(rows, columns=["clean", "corrupt", "answer", "wrong"])
+
+
+def is_task(source: Any) -> bool:
+    return isinstance(source, str) and source in TASKS
+
+
+def read_task(source: TableLike, tokenizer: Any, seed: int) -> pd.DataFrame:
+    """A table, or the built-in task of that name."""
+    if not is_task(source):
+        return read_table(source)
+    return ioi(seed=seed) if source == "ioi" else repeated(tokenizer, seed=seed)

@@ -1,0 +1,134 @@
+"""The linear steps between a head or a neuron and the logits, found by running the model's own.
+
+A norm counts as linear once its divisor is held at what it was in a run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.names import parts_of
+from mechkit.hooks.engine.vocabulary import unembed
+
+Vectors = Float[Tensor, "row width"]
+OUTPUT = {"head": "attn_out", "neuron": "mlp_out"}  # what each is projected into
+LARGE = 64.0  # a norm's epsilon is nothing beside the square of this
+
+
+def call(module: Any, x: Tensor, anatomy: Anatomy) -> Tensor:
+    """`module(x)` on the CPU in float32, wherever its weights are."""
+    device = next((w.device for w in module.parameters() if not w.is_meta), anatomy.device)
+    return module(x[None].to(device, anatomy.dtype))[0].to("cpu", torch.float32)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`scale(x) * through(x) + bias`. With no module, it changes nothing."""
+
+    module: nn.Module | None
+    anatomy: Anatomy
+
+    def __call__(self, x: Vectors) -> Vectors:
+        return x if self.module is None else call(self.module, x, self.anatomy)
+
+    @cached_property
+    def _parts(self) -> tuple[Tensor, Tensor, bool]:
+        ones = torch.ones(self.anatomy.widths["resid_post"])
+        signs = ones.cumsum(0) % 2 * 2 - 1
+        with torch.no_grad():
+            bias, level, spread = self(torch.stack([0 * ones, LARGE * ones, LARGE * signs]))
+        gain = (spread - bias) * signs
+        centres = (level - bias).norm() < 0.5 * gain.norm()
+        return (ones, 0 * ones, False) if self.module is None else (gain, bias, bool(centres))
+
+    @property
+    def bias(self) -> Float[Tensor, "width"]:
+        return self._parts[1]
+
+    def through(self, x: Vectors) -> Vectors:
+        gain, _, centres = self._parts
+        return gain * (x - centres * x.mean(-1, keepdim=True))
+
+    def scale(self, x: Vectors) -> Float[Tensor, "row 1"]:
+        """What it multiplies `through(x)` by."""
+        plain = self.through(x)
+        fitted = ((self(x) - self.bias) * plain).sum(-1, keepdim=True)
+        return fitted / plain.square().sum(-1, keepdim=True).clamp(min=1e-30)
+
+    def pull_back(self, x: Vectors, directions: Vectors) -> tuple[Vectors, Float[Tensor, "row"]]:
+        """Weights and a constant that read from `x` what `directions` read from its norm."""
+        gain, bias, centres = self._parts
+        weights = directions * gain * self.scale(x)
+        return weights - centres * weights.mean(-1, keepdim=True), directions @ bias
+
+
+@dataclass(frozen=True)
+class Projection:
+    """From the site "head" or "neuron" of one layer to what is added to the residual."""
+
+    anatomy: Anatomy
+    site: str
+    layer: int
+
+    def __call__(self, x: Tensor) -> Vectors:
+        """Before any norm that follows."""
+        _, out, _, down = parts_of(self.anatomy.blocks[self.layer])
+        return call(out if self.site == "head" else down, x, self.anatomy)
+
+    @cached_property
+    def norm(self) -> Norm:
+        """Gemma 2 and OLMo 2 norm what a sublayer writes."""
+        points = self.anatomy.points.get(OUTPUT[self.site])
+        module = points[self.layer].module if points else None
+        return Norm(module if "Norm" in type(module).__name__ else None, self.anatomy)
+
+    def push(self, x: Tensor) -> Vectors:
+        """What `x` adds to the residual, but for biases and a norm's divisor."""
+        with torch.no_grad():
+            projected = self(torch.cat([x, 0 * x[:1]]))
+        return self.norm.through(projected[:-1] - projected[-1]) * self.anatomy.branch_scale
+
+    def pull_back(self, x: Tensor, directions: Vectors) -> tuple[Tensor, Float[Tensor, "row"]]:
+        """Weights and a constant that read from `x` what `directions` read from what it adds."""
+        with torch.no_grad():
+            weights, bias = self.norm.pull_back(self(x), directions * self.anatomy.branch_scale)
+        pulled, constant = _at_zero(lambda zero: (self(zero) * weights).sum(-1), x)
+        return pulled, constant + bias
+
+
+def final_norm(anatomy: Anatomy) -> Norm:
+    return Norm(anatomy.final_norm if "final_norm" in anatomy.points else None, anatomy)
+
+
+def unembedding_of(
+    anatomy: Anatomy, tokens: Int[Tensor, "row"]
+) -> tuple[Vectors, Float[Tensor, "row"]]:
+    """The weights and the bias of each token's logit, after the final norm and before any cap."""
+    distinct, which = tokens.unique(return_inverse=True)
+
+    def logits(hidden: Tensor) -> Tensor:
+        return unembed(anatomy, anatomy.exit, hidden, distinct).diagonal().cpu()
+
+    weights, bias = _at_zero(logits, torch.zeros(len(distinct), anatomy.widths["resid_post"]))
+    return weights[which], bias[which]
+
+
+def promoted(anatomy: Anatomy, directions: Vectors) -> Float[Tensor, "row vocab"]:
+    """How each direction of the residual moves the logits directly, up to a positive factor."""
+    normed = nn.functional.normalize(final_norm(anatomy).through(directions), dim=-1)
+    logits = unembed(anatomy, anatomy.exit, torch.cat([normed, 0 * normed[:1]])).cpu()
+    return logits[:-1] - logits[-1]
+
+
+def _at_zero(function: Callable[[Tensor], Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope and the value, at zero, of a function that gives a number for each row."""
+    with torch.inference_mode(False), torch.enable_grad():
+        zero = torch.zeros(like.shape, requires_grad=True)
+        values = function(zero)
+        return torch.autograd.grad(values.sum(), zero)[0], values.detach()

@@ -1,0 +1,58 @@
+"""The tokens whose logits a unit raises and lowers directly, as if no later layer read it."""
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechkit.data.spelling import Speller
+from mechkit.hooks import HookedModel, linear
+from mechkit.hooks.request import Activation, Request
+from mechkit.inspection.readers import Reader
+from mechkit.inspection.tallies import BEFORE, Examples
+
+WRITERS = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", *linear.OUTPUT)
+UNITS_AT_ONCE = 256
+
+
+def promoted_tokens(
+    model: HookedModel, reader: Reader, top: Examples, count: int, spell: Speller
+) -> pd.DataFrame:
+    """`unit`, `way`, `rank` and `token`. Empty for what writes nothing, as a probe or a key."""
+    rows: list[tuple[int, str, int, str]] = []
+    predicts = model.causal and model.network.get_output_embeddings() is not None
+    local = model.describe()["remote"] is not True
+    if count and predicts and local and reader.site in WRITERS and reader.what != "probe":
+        for some in torch.arange(len(reader.units)).split(UNITS_AT_ONCE):
+            vectors = _written(model, reader, some, top)
+            with model.weights() as anatomy:
+                if reader.site in linear.OUTPUT:
+                    vectors = linear.Projection(anatomy, reader.site, reader.layer).push(vectors)
+                logits = linear.promoted(anatomy, vectors)[:, : len(model.tokenizer)]
+            for way in ("raises", "lowers"):
+                best = logits.topk(min(count, logits.shape[1]), largest=way == "raises").indices
+                rows += [
+                    (reader.units[index], way, rank, spell([token])[0])
+                    for index, tokens in zip(some, best.tolist(), strict=True)
+                    for rank, token in enumerate(tokens, start=1)
+                ]
+    return pd.DataFrame(rows, columns=["unit", "way", "rank", "token"])
+
+
+def _written(model: HookedModel, reader: Reader, some: Tensor, top: Examples) -> Tensor:
+    """What each of `some` units is, as a vector at its site."""
+    if reader.direction:
+        return torch.tensor(reader.direction.unit)[None]
+    units, width = torch.tensor(reader.units)[some], model.site_width(reader.site)
+    if reader.what != "head":
+        return torch.nn.functional.one_hot(units, width).float()
+    # A head has no one vector. Take what it writes on its top example, after the context shown.
+    vectors = torch.zeros(len(some), width)
+    starts = [tuple(ids[ids >= 0].tolist()) for ids in top.ids[0, some, : BEFORE + 1]]
+    reads = (Activation("head", (reader.layer,), (len(tokens) - 1,)) for tokens in starts)
+    answered = model.run(
+        Request(own, reads=(read,)) for own, read in zip(starts, reads, strict=True)
+    )
+    for vector, head, (values,) in zip(vectors, units, answered, strict=True):
+        columns = list(model.head_columns("head")[head])
+        vector[columns] = values[0, 0, columns]
+    return vectors

@@ -1,0 +1,97 @@
+"""What is read from each token: some units of a site, the size of some heads, or a direction."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import tee
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechkit.data.corpus import Window
+from mechkit.hooks import Add, HookedModel, check_edits
+from mechkit.hooks.request import Activation, Request
+from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers, parse_sites
+from mechkit.messages import MechkitError
+from mechkit.results import Direction
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """`through` turns a site's `[token, width]` into `[token, unit]`, on the model's device."""
+
+    site: str
+    layer: int
+    through: Callable[[Tensor], Tensor] | None
+    what: str  # a unit is a "neuron", a "head", a "direction" and so on
+    measure: str  # what its values are
+    units: list[int] = field(default_factory=lambda: [0])
+    direction: Direction | None = None
+    framing: Mapping[str, Any] = field(default_factory=dict)  # that it was fitted under
+
+    def describe(self) -> dict[str, Any]:
+        """For a manifest."""
+        return {name: getattr(self, name) for name in ("site", "layer", "what", "measure")}
+
+    def read(
+        self, model: HookedModel, windows: Iterable[Window]
+    ) -> Iterator[tuple[Window, Float[Tensor, "token unit"]]]:
+        """Lazily, so that only a few windows are held at once."""
+        asked, kept = tee(windows)
+        read = partial(Activation, self.site, (self.layer,), through=self.through)
+        requests = (Request(w.tokens, reads=(read(tuple(range(len(w.tokens)))),)) for w in asked)
+        for (values,), window in zip(model.run(requests), kept, strict=True):
+            if not values.isfinite().all():
+                raise MechkitError(
+                    f"Row {window.row + 1} gives NaN or infinity. Use float32 or bfloat16."
+                )
+            yield window, values[0]
+
+
+def of_units(model: HookedModel, site: str, layer: int | None, units: Layers) -> Reader:
+    """Neurons or other columns of a site. Where the site has heads, the units are those."""
+    name, named_layer = parse_sites(site)[0]
+    if layer is None and named_layer is None and name != "final_norm":
+        raise MechkitError("Say which layer to read, as in layer=6.")
+    (site, layer), *others = model.cells(site, 0 if layer is None else layer)
+    if others or site == "pattern":
+        raise MechkitError("Name one site and one layer. For attention, use mk.attention.")
+    if site in HEAD_SITES:
+        count = len(model.head_columns(site))
+        chosen = parse_layers(units, count, "head")
+        sizes = partial(_head_sizes, count, chosen)
+        return Reader(
+            site, layer, sizes, "head", f"norm of {site.replace('head', 'output')}", chosen
+        )
+    what = "neuron" if site == "neuron" else "dimension"
+    chosen = parse_layers(units, width := model.site_width(site), what)
+    columns = None if len(chosen) == width else lambda x: x[:, chosen]
+    return Reader(site, layer, columns, what, "activation", chosen)
+
+
+def of_source(model: HookedModel, source: Any) -> Reader:
+    """A direction, or whatever has a `token_reader`, such as a probe."""
+    if hasattr(source, "token_reader"):
+        return source.token_reader(model)
+    if not isinstance(source, Direction):
+        raise MechkitError(
+            f"Tokens are read along a direction or by a probe, and this is a "
+            f"{type(source).__name__}. For a vector, use mk.Direction.of(vector, layer=...)."
+        )
+    check_edits(model, [edit := Add(source, at="all")])
+    ((site, layer, _),), unit = edit.places(model), torch.tensor(source.unit)[:, None]
+    along = lambda x: x @ unit.to(x)  # noqa: E731
+    return Reader(site, layer, along, "direction", "projection", direction=source)
+
+
+def unit_name(described: Mapping[str, Any], unit: int | None) -> str:
+    """Such as "Neuron 3 of layer 6", from what `Reader.describe` gave."""
+    what, site = described["what"], described["site"]
+    name = what.capitalize() + f" {unit}" * (what not in ("direction", "probe"))
+    return f"{name} {'of' if what == site else f'at {site},'} layer {described['layer']}"
+
+
+def _head_sizes(count: int, chosen: list[int], x: Tensor) -> Tensor:
+    return x.unflatten(1, (count, -1))[:, chosen].norm(dim=-1)

@@ -1,0 +1,125 @@
+"""What each part of the model adds directly to a logit, with the norms' divisors held fixed."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechkit.hooks import HookedModel, linear
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.engine.kernels import precision
+from mechkit.hooks.request import Activation, Logits, Request, Write
+from mechkit.messages import MechkitError, progress
+from mechkit.results.models import rounding
+
+RUNS_AT_ONCE = 128
+
+
+class Part(NamedTuple):
+    site: str
+    layer: int | None = None
+    head: int | None = None
+    unit: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """After `tokens`, the mean logit of `right` minus that of `wrong`, if there are any."""
+
+    tokens: tuple[int, ...]
+    right: tuple[int, ...]
+    wrong: tuple[int, ...] = ()
+    writes: tuple[Write, ...] = ()
+
+    @property
+    def weights(self) -> Tensor:
+        sides = ((1.0, self.right), (-1.0, self.wrong))
+        return torch.tensor([sign / len(side) for sign, side in sides for _ in side])
+
+
+def direct_shares(
+    model: HookedModel, runs: Sequence[Run], neurons: Collection[int] = ()
+) -> tuple[list[Part], np.ndarray, np.ndarray]:
+    """The parts, their shares `[run, part]`, and the model's own value `[run]`, which is their sum.
+
+    In the layers `neurons`, the MLP is split into its neurons and its bias.
+    """
+    if lacking := [site for site in ("head", "attn_out", "mlp_out") if site not in model.sites]:
+        raise MechkitError(
+            f"The logits of {model.name} cannot be split into shares: it has no site "
+            f'"{lacking[0]}", so its residual is not a sum of heads and MLPs. Patch it instead.'
+        )
+    every = tuple(range(model.n_layers))
+    spots = {"resid_pre": (0,), "resid_post": every[-1:], "head": every, "mlp_out": every}
+    spots |= {"neuron": tuple(sorted(neurons))} if neurons else {}
+    answered = model.run((_request(run, spots) for run in runs), remember=len(runs) == 1)
+    shares, totals = [], []
+    with progress("Attributing", len(runs)) as advance:
+        for first in range(0, len(runs), RUNS_AT_ONCE):
+            some = runs[first : first + RUNS_AT_ONCE]
+            *values, logits = zip(*islice(answered, len(some)), strict=True)
+            read = {
+                (site, layer): x
+                for (site, layers), own in zip(spots.items(), values, strict=True)
+                for layer, x in zip(layers, torch.cat(own, dim=1), strict=True)
+            }
+            total = torch.stack([own @ run.weights for own, run in zip(logits, some, strict=True)])
+            with model.weights() as anatomy:
+                found = _split(anatomy, some, read)
+                _check_sum(model, anatomy, found.values(), total)
+            shares.append(torch.stack(list(found.values()), dim=1))
+            totals.append(total)
+            advance(len(some))
+    return list(found), torch.cat(shares).numpy(), torch.cat(totals).numpy()
+
+
+def _request(run: Run, spots: dict[str, tuple[int, ...]]) -> Request:
+    at, tokens = (len(run.tokens) - 1,), run.right + run.wrong
+    reads = (Activation(site, layers, at) for site, layers in spots.items())
+    return Request(run.tokens, run.writes, (*reads, Logits(at * len(tokens), tokens)))
+
+
+def _split(
+    anatomy: Anatomy, runs: Sequence[Run], read: dict[tuple[str, int], Tensor]
+) -> dict[Part, Tensor]:
+    tokens = torch.tensor([token for run in runs for token in run.right + run.wrong])
+    mix = torch.block_diag(*(run.weights[None] for run in runs))  # [run, token]
+    weights, biases = linear.unembedding_of(anatomy, tokens)
+    norm, final = linear.final_norm(anatomy), read["resid_post", anatomy.n_layers - 1]
+    toward, constant = norm.pull_back(final, mix @ weights)
+    found = {Part("embedding"): (read["resid_pre", 0] * toward).sum(-1)}
+    for layer in range(anatomy.n_layers):
+        x = read["head", layer]
+        pulled, bias = linear.Projection(anatomy, "head", layer).pull_back(x, toward)
+        heads = (x * pulled).unflatten(1, (anatomy.n_heads, -1)).sum(-1).T
+        found |= {Part("head", layer, head): own for head, own in enumerate(heads)}
+        found[Part("attn_bias", layer)] = bias
+        if (neurons := read.get(("neuron", layer))) is None:
+            found[Part("mlp_out", layer)] = (read["mlp_out", layer] * toward).sum(-1)
+            continue
+        pulled, bias = linear.Projection(anatomy, "neuron", layer).pull_back(neurons, toward)
+        found |= {Part("neuron", layer, unit=n): own for n, own in enumerate((neurons * pulled).T)}
+        found[Part("mlp_bias", layer)] = bias
+    found[Part("final_bias")] = constant + mix @ biases
+    if cap := getattr(anatomy.config, "final_logit_softcapping", None):
+        counts = torch.tensor([len(run.right + run.wrong) for run in runs])
+        raw = (norm(final).repeat_interleave(counts, dim=0) * weights).sum(-1) + biases
+        found[Part("logit_cap")] = mix @ (cap * torch.tanh(raw / cap) - raw)
+    return found
+
+
+def _check_sum(model: HookedModel, anatomy: Anatomy, shares: Iterable[Tensor], own: Tensor) -> None:
+    parts = torch.stack(list(shares))
+    allowed = rounding(str(precision(anatomy.device, anatomy.dtype)).removeprefix("torch."))
+    missed = (parts.sum(0) - own).abs() - allowed * (parts.norm(dim=0) + 1)
+    if not (missed <= 0).all():
+        row = int(missed.argmax())
+        raise MechkitError(
+            f"The logits of {model.name} cannot be split into shares: its parts add up to "
+            f"{parts.sum(0)[row]:.3g}, and its own value is {own[row]:.3g}. Something else writes "
+            "to its residual, such as an edit or a hook, or its last steps are not linear."
+        )

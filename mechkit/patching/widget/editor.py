@@ -1,0 +1,79 @@
+"""The explorer's table of prompts: what the page may edit, and the pairs that come back."""
+
+from typing import Any
+from uuid import uuid4
+
+import pandas as pd
+
+from mechkit.data import as_text, find_column, group_column, row_texts
+from mechkit.messages import MechkitError
+from mechkit.patching.patcher import Patcher
+
+ROWS_SHOWN = 200
+SOURCE = "_source"  # in a row from the page: which of the first map's rows it began as, if any
+
+
+class Editor:
+    """It keeps the first map's table, so that a row that is set aside can come back."""
+
+    def __init__(self, live: Patcher) -> None:
+        self._table, self._setup = live.pairs.table, live.setup
+        self.spans = live.setup.span_names
+
+    def rows(self) -> list[dict[str, str]]:
+        """The cells of the text columns that the prompts, answers and spans come from."""
+        setup, table = self._setup, self._table
+        spans = [prefix + name for name in self.spans for prefix in ("", f"{setup.corrupt}_")]
+        used = [
+            t.casefold() for t in (setup.clean, setup.corrupt, setup.answer, setup.wrong, *spans)
+        ]
+        names = [
+            name
+            for text in used
+            for name in table.columns
+            if (name.casefold() == text or f"{{{name.casefold()}}}" in text)
+            and all(isinstance(cell, str) for cell in table[name])
+        ]
+        return table[list(dict.fromkeys(names))].head(ROWS_SHOWN).to_dict("records")
+
+    def table_of(self, rows: list[dict[str, Any]], rest: bool) -> tuple[pd.DataFrame, list[str]]:
+        """The pairs to patch, and the spans, if they all still have them.
+
+        With `rest`, those that the page had no room to show come too.
+        """
+        if not rows:
+            raise MechkitError("No pair is ticked. Tick one, or add one.")
+        old, group = self._table.to_dict("records"), group_column(self._table, self._setup.group)
+        records = []
+        for index, row in enumerate(rows):
+            source = row.pop(SOURCE, index)
+            blank = {find_column(self._table, group): uuid4().hex} if group else {}
+            records.append((blank if source is None else old[source]) | row)
+        table = pd.DataFrame(records + old[ROWS_SHOWN:] * rest)
+        texts = list(map(as_text, row_texts(table, self._setup.clean)))
+        held = all(
+            isinstance(cell, str) and cell.strip() and cell.strip() in text
+            for name in self.spans
+            for cell, text in zip(table[find_column(table, name)], texts, strict=True)
+        )
+        # Another column of corrupted prompts belongs to the clean one that it was written for.
+        before = set(map(as_text, row_texts(self._table, self._setup.clean)))
+        if not before >= set(texts):
+            table = table.drop(
+                columns=[
+                    own for own in other_prompts(self._table, self._setup) if own not in rows[0]
+                ]
+            )
+        return table, self.spans if held else []
+
+
+def other_prompts(table: pd.DataFrame, setup: Any) -> list[str]:
+    """The columns that could be the corrupted prompts: text about as long as the clean ones."""
+    usual = pd.Series(map(as_text, row_texts(table, setup.clean))).str.len()
+    return [
+        name
+        for name, cells in table.items()
+        if name.casefold() != setup.clean.casefold()
+        and all(isinstance(cell, str) for cell in cells)
+        and (cells.str.len() / usual).between(2 / 3, 3 / 2).all()
+    ]

@@ -1,0 +1,50 @@
+"""What the explorer shows of one head, beside its patch: where it looks, and what it writes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mechkit.data.spelling import Speller
+from mechkit.figures.text import visible
+from mechkit.inspection.attending import read_patterns
+from mechkit.inspection.shares import Part, Run, direct_shares
+from mechkit.messages import MechkitError
+from mechkit.results.text import cell_text
+
+if TYPE_CHECKING:
+    from mechkit.patching.patch_map import PatchMap
+
+
+def explained(patch_map: "PatchMap", entry: Sequence[int | str], index: int) -> dict[str, Any]:
+    """On each prompt of one pair. Empty where the cell is no head, or is a shared key or value."""
+    live, cell = patch_map._live, patch_map.grid.cells(entry)[0]
+    named = dict(zip(patch_map.grid.axes, entry, strict=True))
+    if "head" not in named or len(live.model.head_columns(cell.site)) != live.model.n_heads:
+        return {}
+    pair, layer, head = live.pairs.pairs[index], int(named["layer"]), int(named["head"])
+    query = [*pair.positions(named.get("position", "last"))][-1:]
+    runs = {"clean": (live.models[0], pair.clean, pair.clean_writes, query)}
+    if live.setup.corruption in ("pair", "resample"):
+        there = [pair.matched[own] for own in query if own in pair.matched]
+        runs["corrupt"] = live.models[1], pair.corrupt, pair.corrupt_writes, there
+    shown = []
+    for name, (model, prompt, writes, at) in runs.items():
+        own: dict[str, Any] = {"name": name, "share": "not known for this model"}
+        with suppress(MechkitError):
+            parts, shares, total = direct_shares(
+                model, [Run(prompt.stem, pair.right, pair.wrong, writes)]
+            )
+            share = shares[0, parts.index(Part("head", layer, head))]
+            measure = "logit difference" if pair.wrong else "logit"
+            own["share"] = f"{cell_text(share)} of a {measure} of {cell_text(total[0])}"
+        if at and "pattern" in model.sites:
+            (pattern,) = read_patterns(model, [(prompt.stem, writes)], [layer])
+            own["weights"] = np.round(pattern[0, head, at[0]].astype(float), 3).tolist()
+            own |= {
+                "tokens": list(map(visible, Speller(model.tokenizer)(prompt.stem))),
+                "query": at[0],
+            }
+        shown.append(own)
+    return {"name": f"{layer}.{head}", "pair": index, "runs": shown}

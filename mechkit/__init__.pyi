@@ -5,6 +5,13 @@ from .behavior import generate as generate
 from .behavior import score as score
 from .cache import Activations as Activations
 from .cache import capture as capture
+from .circuits import Circuit as Circuit
+from .circuits import EdgeMap as EdgeMap
+from .circuits import Faithfulness as Faithfulness
+from .circuits import circuit as circuit
+from .circuits import faithfulness as faithfulness
+from .circuits import patch_edges as patch_edges
+from .circuits import read_graph as read_graph
 from .data.reading import read_table as read_table
 from .designs.conversations import turns as turns
 from .designs.dissection import Dissection as Dissection

@@ -33,6 +33,9 @@ KINDS = {
     "patch_map": "patching:PatchMap",
     "patch": "patching:Patch",
     "agreement": "patching:Agreement",
+    "edge_map": "circuits:EdgeMap",
+    "faithfulness": "circuits:Faithfulness",
+    "circuit": "circuits:Circuit",
     "report": "ladder:Report",
     "side_effect": "ladder:SideEffect",
 }

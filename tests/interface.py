@@ -14,6 +14,7 @@ import typer
 
 import mechkit as mk
 from mechkit.behavior import Confusion
+from mechkit.circuits.evidence import CircuitEvidence
 from mechkit.cli import app
 from mechkit.hooks import HookedModel
 from mechkit.ladder.study.schema import Study
@@ -39,6 +40,7 @@ INTERNAL = {
     "Attention": {"opened", "page", "weights"},
     "Highlights": {"page"},
     "TopExamples": {"contexts", "page"},
+    "EdgeMap": {"confirmed", "effects", "graph", "raw"},
     "Confusion": {"of", "panel"},
     "Evidence": {"checks"},
     "Judge": {"details", "verdicts"},
@@ -81,7 +83,8 @@ def promises():
     lines += _members("result", Result, _public(Result) - {"headline"} | {"kind"})
     for kind in KINDS:
         lines += [f"result {kind}", *_members(f"result {kind}", _class_of(kind))]
-    for name, part in {"best": Best, "confusion": Confusion, "evidence": Evidence}.items():
+    parts = {"best": Best, "confusion": Confusion, "evidence": Evidence}
+    for name, part in (parts | {"circuit evidence": CircuitEvidence}).items():
         lines += _members(f"result's {name}", part)
     lines += _members("result's chart", Chart, _public(Chart) & {"title", "caption"})
     lines += [f"explorer.{name}" for name in OF_AN_EXPLORER]

@@ -83,8 +83,9 @@ def test_a_notebook_runs_and_shows_figures(notebook, reader):
     from IPython.core.formatters import DisplayFormatter
 
     cells, namespace, shown = json.loads(notebook.read_text())["cells"], {}, []
-    for source in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
-        code = ast.parse(source)
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        # A cell that sets the size of a long run names a smaller one for this test.
+        code = ast.parse(cell["metadata"].get("quick") or "".join(cell["source"]))
         last = code.body.pop() if isinstance(code.body[-1], ast.Expr) else None
         exec(compile(code, str(notebook), "exec"), namespace)
         if last:

@@ -1,21 +1,19 @@
 """`mechkit patch`"""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from mechkit.cli.flags.common import (
     FramingFlags,
-    Group,
     Layers,
     ModelFlags,
     OutputFlags,
     Scheduler,
-    Seed,
     Workers,
 )
+from mechkit.cli.flags.pairs import PairFlags, PairTable
 
 
 @dataclass(frozen=True)
@@ -37,34 +35,8 @@ class MapFlags:
     scheduler: Scheduler = None
 
 
-@dataclass(frozen=True)
-class PairFlags:
-    """What the pairs are, and what is measured on them."""
-
-    clean: Annotated[str, Option(help="The column or template of clean prompts.")] = "clean"
-    corrupt: Annotated[str, Option(help="That of corrupted prompts.")] = "corrupt"
-    answer: Annotated[str, Option(help="The column of the clean prompts' answers.")] = "answer"
-    wrong: Annotated[str, Option(help="The column of wrong answers.")] = "wrong"
-    group: Group = None
-    spans: Annotated[str, Option(help="Columns whose text marks a span, as A,B.")] = ""
-    align: Annotated[str, Option(help="Match unequal prompts by their end or spans.")] = "end"
-    corrupt_system: Annotated[Path | None, Option(help="The corrupted run's --system.")] = None
-    corrupt_prefix: Annotated[Path | None, Option(help="The corrupted run's --prefix.")] = None
-    corrupt_model: Annotated[str | None, Option(help="The corrupted run's --model.")] = None
-    corruption: Annotated[
-        str, Option(help="pair, resample, mean, zero or noise. Give A,B to see how maps agree.")
-    ] = "pair"
-    mode: Annotated[str | None, Option(help="denoise or noise.")] = None
-    metric: Annotated[
-        str, Option(help="logit_diff, margin, probability, kl or token_sets; several as A,B.")
-    ] = "logit_diff"
-    noise: Annotated[float, Option(help="Standard deviations, for --corruption noise.")] = 3.0
-    donors: Annotated[Path | None, Option(help="A cache captured --at all.")] = None
-    seed: Seed = 0
-
-
 def patch(
-    table: Annotated[str, Argument(help="Pairs of prompts with their answers, ioi, or repeated.")],
+    table: PairTable,
     model: ModelFlags,
     cells: MapFlags,
     pairs: PairFlags,
@@ -73,14 +45,9 @@ def patch(
 ) -> None:
     """Map which activations carry the difference between clean and corrupted prompts."""
     from mechkit import patching
-    from mechkit.data import find_column, row_texts
-    from mechkit.data.tasks import is_task
     from mechkit.patching.paths import parse_receivers
 
-    rows: Any = table
-    if not is_task(table):  # a misspelt column is named before the model loads
-        row_texts(rows := framing.read(table), pairs.clean)
-        find_column(rows, pairs.answer)
+    rows = pairs.read(table, framing)
     parse_receivers(cells.to)
     verb: Any = patching.agreement if "," in pairs.corruption else patching.patch
     options = {**vars(cells), **vars(pairs), **framing.keywords()}

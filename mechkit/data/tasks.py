@@ -70,8 +70,8 @@ def is_task(source: Any) -> bool:
     return isinstance(source, str) and source in TASKS
 
 
-def read_task(source: TableLike, tokenizer: Any, seed: int) -> pd.DataFrame:
+def read_task(source: TableLike, tokenizer: Any, seed: int, count: int = 16) -> pd.DataFrame:
     """A table, or the built-in task of that name."""
     if not is_task(source):
         return read_table(source)
-    return ioi(seed=seed) if source == "ioi" else repeated(tokenizer, seed=seed)
+    return ioi(count, seed=seed) if source == "ioi" else repeated(tokenizer, count, seed=seed)

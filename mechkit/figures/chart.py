@@ -127,6 +127,35 @@ class Scatter(Plot):
     """Each series is a cloud of points."""
 
 
+@dataclass(frozen=True)
+class Box:
+    """A node of a diagram. Higher rows are drawn above lower ones."""
+
+    name: str
+    label: str
+    row: int
+    shaded: bool = False
+
+
+@dataclass(frozen=True)
+class Link:
+    """From the box of one name up to that of another. `kind` sets its dashes."""
+
+    source: str
+    target: str
+    value: float
+    kind: str = ""
+    hover: str = ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Diagram(Plot):
+    """Boxes in rows, joined by curves whose colour is their sign and whose width is their size."""
+
+    boxes: Sequence[Box]
+    links: Sequence[Link]
+
+
 Panel = Heatmap | Plot
 
 

@@ -12,8 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from mechkit.figures import layout, scales
-from mechkit.figures.chart import Axis, Bars, Heatmap, Lines, Plot, Reference, Series
+from mechkit.figures import diagrams, layout, scales
+from mechkit.figures.chart import Axis, Bars, Diagram, Heatmap, Lines, Plot, Reference, Series
 from mechkit.figures.layout import Tile
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of
 from mechkit.figures.scales import INK, MISSING, OUTLINE, ColourScale, floats
@@ -106,6 +106,35 @@ def passages(ax: Axes, tile: Tile, scale: ColourScale, height: float) -> None:
     ax.spines[:].set_visible(False)
 
 
+def diagram(ax: Axes, panel: Diagram, width: float) -> None:
+    """Curves, and boxes over them."""
+    placed = diagrams.Placed(panel)
+    box = min(layout.BOX, 0.92 * width / placed.columns)
+    for curve in placed.curves(box / width):
+        style = _link(diagrams.SIGNS[curve.sign], curve.link.kind, 0.3 + 2.7 * curve.weight)
+        ax.plot(curve.x, curve.y, alpha=curve.opacity, zorder=1, **style)
+    size = SMALL * max(box / layout.BOX, 0.7)
+    for own, x, y in zip(panel.boxes, placed.x, placed.y, strict=True):
+        corner = x - box / width / 2, y - diagrams.BOX_HEIGHT / 2
+        fill = diagrams.SHADE if own.shaded else "white"
+        ax.add_patch(
+            Rectangle(corner, box / width, diagrams.BOX_HEIGHT, fc=fill, ec=INK, lw=0.5, zorder=2)
+        )
+        ax.text(x, y, own.label, size=size, ha="center", va="center_baseline")
+    ax.set(xlim=(0, 1), ylim=(-0.5, placed.rows - 0.5))
+    ax.set_axis_off()
+
+
+def _link(colour: str, kind: str, width: float) -> dict[str, Any]:
+    dashes = diagrams.DASHES.get(kind)
+    return {
+        "color": colour,
+        "lw": width,
+        "ls": (0, dashes) if dashes else "-",
+        "solid_capstyle": "butt",
+    }
+
+
 def colour_bar(ax: Axes, scale: ColourScale) -> None:
     mappable = ScalarMappable(Normalize(scale.low, scale.high), scale.scheme)
     bar: Any = ax.figure.colorbar(mappable, cax=ax, label=layout.side_text(scale.label))
@@ -168,6 +197,8 @@ def legend_entries(plots: list[Plot], colours: dict[Series, str], dashes: dict) 
     """A sample of each named series and reference line."""
     entries: dict[str, Any] = {}
     for panel in plots:
+        for name, (colour, kind) in diagrams.legend(panel).items():
+            entries[name] = Line2D([], [], **_link(colour, kind, 1.2))
         for series in panel.series:
             line = "-" if isinstance(panel, Lines) else ""
             sample = Line2D([], [], color=colours[series], marker="o", ms=SMALL / 2, ls=line)

@@ -9,14 +9,26 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from mechkit.figures import scales
-from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Panel, Passages, Plot, Series
+from mechkit.figures import diagrams, scales
+from mechkit.figures.chart import (
+    Axis,
+    Bars,
+    Chart,
+    Diagram,
+    Heatmap,
+    Lines,
+    Panel,
+    Passages,
+    Plot,
+    Series,
+)
 from mechkit.figures.passages import flow
 from mechkit.figures.scales import INK, MISSING, OUTLINE, ColourScale, floats
 from mechkit.figures.text import visible_lines
 
 # Sizes in pixels.
 WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER, TOP = 960, 300, 13, 16, 6.5, 40
+BOX, ROW = 44, 32  # the width of a diagram's box, and the height of its row
 LETTERS = 100  # on a line of coloured text
 HOVER_LETTERS = 34  # on a line, so that the box fits beside the pointer on a phone
 
@@ -52,12 +64,18 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
     width = min(max(WIDTH, need + 220), 8000)
     below = 60 + LETTER * max((len(tick) for texts in ticks for tick in texts), default=0)
     tallest = max(map(_wanted_height, colour_scales), default=0)
-    inner = rows * np.clip(tallest, PLOT_HEIGHT, 700) + (rows - 1) * (below + 30)
+    usual = np.clip(tallest, PLOT_HEIGHT, 700)
+    heights = [
+        max(ROW * diagrams.Placed(p).rows, usual) if isinstance(p, Diagram) else usual
+        for p in panels[::columns]
+    ]
+    inner = sum(heights) + (rows - 1) * (below + 30)
     figure = make_subplots(
         rows,
         columns,
         figure=go.Figure(layout={"template": {"layout": THEME}}),
         subplot_titles=[escape(panel.title) or " " for panel in panels],
+        row_heights=heights,
         horizontal_spacing=0.22 if colour_scales else 0.12,
         vertical_spacing=(below + 30) / inner if rows > 1 else 0,
     )
@@ -69,6 +87,8 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
             _passages(figure, place, panel, colour_scales[panel])
         elif isinstance(panel, Heatmap):
             _heatmap(figure, place, panel, colour_scales[panel])
+        elif isinstance(panel, Diagram):
+            _diagram(figure, place, panel)
         else:
             _plot(figure, place, panel, colours)
             if (first := panels.index(leaders[panel])) != i:
@@ -105,6 +125,8 @@ def text_width(panel: Panel) -> float:
     """The width at which the text printed in a map's cells can be read; 0 if there is none."""
     if isinstance(panel, Passages):
         return LETTERS * LETTER
+    if isinstance(panel, Diagram):
+        return BOX * max(diagrams.Placed(panel).columns + 1, 9)
     printed = panel.printed() if isinstance(panel, Heatmap) else []
     lines = [line for row in printed for text in row for line in text.split("\n")]
     return len(printed[0]) * LETTER * (max(map(len, lines)) + 2) if lines else 0
@@ -218,6 +240,43 @@ def _passages(figure: go.Figure, place: dict, panel: Passages, scale: ColourScal
     figure.update_xaxes(visible=False, range=[0, LETTERS], **place)
     ticks = {"tickvals": list(notes), "ticktext": list(map(escape, notes.values())), "ticks": ""}
     figure.update_yaxes(ticks, showline=False, range=[max(lines, 14) - 0.5, -0.5], **place)
+
+
+def _diagram(figure: go.Figure, place: dict, panel: Diagram) -> None:
+    placed = diagrams.Placed(panel)
+    width = min(0.06, 0.9 / placed.columns)
+
+    def line(colour: str, kind: str, weight: float) -> dict[str, Any]:
+        thick = 0.6 + 5 * weight
+        dashes = ",".join(f"{thick * part:.1f}px" for part in diagrams.DASHES.get(kind, ()))
+        return {"color": colour, "width": thick, "dash": dashes or "solid"}
+
+    traces = [
+        {"x": [None], "y": [None], "name": name, "line": line(*style, 0.2), "showlegend": True}
+        for name, style in diagrams.legend(panel).items()
+    ]
+    traces += [
+        {"x": own.x.round(4), "y": own.y.round(3), "opacity": own.opacity, "showlegend": False}
+        | {"line": line(diagrams.SIGNS[own.sign], own.link.kind, own.weight)}
+        | {"hovertext": escape(own.link.hover), "hoverinfo": "text"}
+        for own in placed.curves(width)
+    ]
+    lines = [{"type": "scatter", "mode": "lines", **trace} for trace in traces]
+    figure.add_traces(lines, rows=place["row"], cols=place["col"])
+    # Bars would lie under the curves, so each box is a filled outline.
+    across, up = np.array([[-1, 1, 1, -1, -1, np.nan], [-1, -1, 1, 1, -1, np.nan]]) / 2
+    quiet = {"hoverinfo": "skip", "showlegend": False, **place}
+    for shaded, fill in ((True, diagrams.SHADE), (False, "white")):
+        own = [box.shaded == shaded for box in panel.boxes]
+        figure.add_scatter(
+            x=np.add.outer(placed.x[own], width * across).ravel(),
+            y=np.add.outer(placed.y[own], diagrams.BOX_HEIGHT * up).ravel(),
+            mode="lines", fill="toself", fillcolor=fill, line={"color": INK, "width": 1}, **quiet,
+        )  # fmt: skip
+    labels = [escape(box.label) for box in panel.boxes]
+    figure.add_scatter(x=placed.x, y=placed.y, mode="text", text=labels, textfont_size=10, **quiet)
+    figure.update_xaxes(visible=False, range=[0, 1], **place)
+    figure.update_yaxes(visible=False, range=[-0.5, placed.rows - 0.5], **place)
 
 
 def _plot(figure: go.Figure, place: dict, panel: Plot, colours: dict[Series, str]) -> None:

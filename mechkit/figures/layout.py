@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from mechkit.figures.chart import Axis, Heatmap, Panel, Passages
+from mechkit.figures.chart import Axis, Diagram, Heatmap, Panel, Passages
+from mechkit.figures.diagrams import Placed
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of, wrap
 from mechkit.figures.passages import Word, flow
 from mechkit.figures.scales import ColourScale, tick_texts
@@ -27,6 +28,7 @@ BAR, BAR_GAP = 6.0, 5.0
 NUMBER = 26.0  # the widest label of a numeric axis
 SIDE_TEXT = 100.0  # an upright title breaks at this length
 TEXT_WIDTH, TEXT_LINE = 330.0, 10.0  # of coloured text
+BOX, ROW = 22.0, 17.0  # the width of a diagram's box, and the height of its row
 NARROWEST, LOWEST = 30.0, 20.0  # a plot smaller than this shows nothing
 
 
@@ -54,6 +56,8 @@ def side_text(text: str) -> str:
 
 
 def left_margin(panel: Panel) -> float:
+    if isinstance(panel, Diagram):
+        return 0.0
     notes = [visible(own.note) for own in getattr(panel, "passages", ())]
     ticks = widest(notes) if notes else widest(ticks_of(panel)[1]) or NUMBER
     return ticks + TICK + height_of(side_text(panel.y.title), LABEL) + 2
@@ -79,7 +83,7 @@ def wanted_width(panel: Panel) -> float:
     """The narrowest plot, with its left margin, in which every x label can be read."""
     ticks = ticks_of(panel)[0]
     need = 0.0 if are_counts(ticks) else PITCH * len(ticks)
-    need = TEXT_WIDTH if isinstance(panel, Passages) else need
+    need = TEXT_WIDTH if isinstance(panel, Passages | Diagram) else need
     if isinstance(panel, Heatmap) and (printed := panel.printed()):
         need = max(need, (widest([text for row in printed for text in row]) + 4) * len(ticks))
     return left_margin(panel) + max(need, 70 if isinstance(panel, Heatmap) else 110)
@@ -146,7 +150,7 @@ class Tile:
 
     @cached_property
     def below(self) -> float:
-        if isinstance(self.panel, Passages):
+        if isinstance(self.panel, Passages | Diagram):
             return GAP
         labels, upright = self.x_labels
         texts = list(labels.values()) or ["0"]
@@ -160,6 +164,9 @@ class Tile:
         if isinstance(self.panel, Passages):
             height = max(TEXT_LINE * self.flowed[2], width_of(side_text(self.panel.label), LABEL))
             return height, height
+        if isinstance(self.panel, Diagram):
+            rows = Placed(self.panel).rows
+            return max(60.0, 0.65 * ROW * rows), max(60.0, ROW * rows)
         if not isinstance(self.panel, Heatmap):
             return 60.0, float(np.clip(0.6 * self.width, 90, 150))
         rows, cell = len(texts), self.width / self.slots

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mechkit.figures import drawing, layout, lettering, scales
-from mechkit.figures.chart import Chart, Heatmap, Passages, Plot
+from mechkit.figures.chart import Chart, Diagram, Heatmap, Passages, Plot
 from mechkit.figures.layout import BAR, BAR_GAP, GAP, LOWEST, PanelGrid, Tile
 from mechkit.figures.lettering import LABEL, LEADING, SMALL, TITLE, height_of, wrap
 from mechkit.figures.sizes import INCH, Size
@@ -22,7 +22,7 @@ from mechkit.figures.text import shorten, visible
 from mechkit.messages import MechkitError, notice
 
 EDGE = 2.0
-COLUMN, PAGE_WIDTH, PAGE_HEIGHT = 3.3 * INCH, 7 * INCH, 9 * INCH
+COLUMN, TEXT_WIDTH, PAGE_WIDTH, PAGE_HEIGHT = 3.3 * INCH, 5.5 * INCH, 7 * INCH, 9 * INCH
 SWATCH = 22.0  # a legend's sample, with the space around it
 
 STYLE: dict[Any, Any] = {
@@ -87,6 +87,7 @@ class _Page:
         shared, own = (bar, 0.0) if self.one_bar else (0.0, max(bar, GAP))
         wanted = sum(layout.wanted_width(p) + own + GAP for p in chart.panels) + shared + 2 * EDGE
         roomy = max(wanted, COLUMN * len(chart.panels))
+        roomy = max(roomy, TEXT_WIDTH * any(isinstance(p, Diagram) for p in chart.panels))
         self.width = size.width or min(roomy, PAGE_WIDTH)
         inner = self.width - 2 * EDGE
 
@@ -140,6 +141,9 @@ class _Page:
                     if last_on_top if self.one_bar else tile.strip == 0:
                         bar = self._axes(x + tile.width + BAR_GAP, y, BAR, height)
                         drawing.colour_bar(bar, self.scales[panel])
+                elif isinstance(panel, Diagram):
+                    ax = self._axes(x - tile.left, y, tile.width + tile.left, height)
+                    drawing.diagram(ax, panel, tile.width + tile.left)
                 else:
                     ax = self._axes(x, y, tile.width, height, sharey=first.get(leaders[panel]))
                     first[panel] = ax

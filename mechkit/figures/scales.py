@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mechkit.figures.chart import Axis, Bars, Heatmap, Panel, Plot, Series
+from mechkit.figures.chart import Axis, Bars, Diagram, Heatmap, Panel, Plot, Series
 from mechkit.figures.text import shorten, visible, visible_token
 
 # Okabe and Ito's palette, and ColorBrewer's scales: both hold up under colour blindness.
@@ -78,7 +78,8 @@ def series_colours(panels: Sequence[Panel]) -> dict[Series, str]:
     """A colour for each series; a name keeps its colour in every panel."""
     plots = [panel for panel in panels if isinstance(panel, Plot)]
     names = dict.fromkeys(s.name for p in plots for s in p.series if s.name and not s.muted)
-    named = dict(zip(names, _palette(len(names)), strict=False))
+    taken = 2 * any(isinstance(plot, Diagram) for plot in plots)  # by the signs of its links
+    named = dict(zip(names, _palette(taken + len(names))[taken:], strict=False))
     # An unnamed series must not pass for one that the legend names.
     unnamed = UNNAMED if named else PALETTE[0]
     return {s: MUTED if s.muted else named.get(s.name, unnamed) for p in plots for s in p.series}

@@ -22,9 +22,9 @@ LARGE = 64.0  # a norm's epsilon is nothing beside the square of this
 
 
 def call(module: Any, x: Tensor, anatomy: Anatomy) -> Tensor:
-    """`module(x)` on the CPU in float32, wherever its weights are."""
+    """`module(x)` in float32 and where `x` is, wherever its weights are."""
     device = next((w.device for w in module.parameters() if not w.is_meta), anatomy.device)
-    return module(x[None].to(device, anatomy.dtype))[0].to("cpu", torch.float32)
+    return module(x[None].to(device, anatomy.dtype))[0].to(x.device, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Norm:
 
     def through(self, x: Vectors) -> Vectors:
         gain, _, centres = self._parts
-        return gain * (x - centres * x.mean(-1, keepdim=True))
+        return gain.to(x.device) * (x - centres * x.mean(-1, keepdim=True))
 
     def scale(self, x: Vectors) -> Float[Tensor, "row 1"]:
         """What it multiplies `through(x)` by."""
         plain = self.through(x)
-        fitted = ((self(x) - self.bias) * plain).sum(-1, keepdim=True)
+        fitted = ((self(x) - self.bias.to(x.device)) * plain).sum(-1, keepdim=True)
         return fitted / plain.square().sum(-1, keepdim=True).clamp(min=1e-30)
 
     def pull_back(self, x: Vectors, directions: Vectors) -> tuple[Vectors, Float[Tensor, "row"]]:

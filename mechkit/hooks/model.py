@@ -1,8 +1,7 @@
 """The one door to a model: every run, gradient and generation goes through `HookedModel`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
@@ -18,6 +17,7 @@ from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
+from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
@@ -26,7 +26,7 @@ from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
-from mechkit.hooks.request import Activation, Request, Shift
+from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
 from mechkit.messages import MechkitError, notice, progress
 from mechkit.results.models import behave_alike, differences
@@ -78,6 +78,11 @@ class HookedModel:
     @property
     def dtype(self) -> torch.dtype:
         return self._anatomy.dtype
+
+    @property
+    def block_flops(self) -> float:
+        """Roughly what one block takes for one token."""
+        return 2.0 * sum(weight.numel() for weight in self._anatomy.blocks[-1].parameters())
 
     @property
     def epoch(self) -> int:
@@ -196,19 +201,26 @@ class HookedModel:
                     spoiled = suspect and any(value.sum().isnan() for value in answers)
                     yield self._alone(job.request) if spoiled else answers
 
-    def gradient(
-        self, requests: Sequence[Request], objective: Callable[[int, Answers], Tensor]
-    ) -> Iterator[Answers]:
-        """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`."""
-        longest = max(len(request.tokens) for request in requests)
-        together = self._may("padded") and not any(map(self._needs_solitude, requests))
+    def gradient(self, requests: Sequence[Request], objective: Objective) -> Iterator[Answers]:
+        """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`.
+
+        The tokens and layers before the first write are kept, so a fit reruns only what follows.
+        """
+        route = "plain"
+        if self._may("padded") and not any(map(self._needs_solitude, requests)):
+            kinds = {(r.has_pattern, r.has_whole): r for r in requests}.values()
+            route = "packed" if all(map(self._may_share, kinds)) else "padded"
         first = 0
         while first < len(requests):
-            size = max(1, self._budget().batch_tokens // (4 * longest)) if together else 1
+            size = (
+                1
+                if route == "plain"
+                else fitting(self._anatomy, islice(requests, first, None), route, self._budget())
+            )
             found: list[Answers] = []
             with self._halving_on_overflow():
                 batch = dict(enumerate(requests[first : first + size], first))
-                found = self._gradients(batch, objective, together)
+                found = self._gradients(batch, objective, route)
             first += len(found)
             yield from found
 
@@ -267,26 +279,23 @@ class HookedModel:
             yield
 
     def _gradients(
-        self, batch: dict[int, Request], objective: Callable[[int, Answers], Tensor], together: bool
+        self, batch: dict[int, Request], objective: Objective, route: str
     ) -> list[Answers]:
         if any(weight.is_inference() for weight in self.network.parameters()):
             raise MechkitError(
                 f"{self.name} was loaded inside torch.inference_mode(), so its weights can give "
                 'no gradient. Load it outside, or use method="exact".'
             )
-        with torch.inference_mode(False), self._running(), torch.enable_grad():
-            requests, leaves = zip(
-                *(_with_leaves(self._checked(r)) for r in batch.values()), strict=True
-            )
-            if together:
-                jobs = [Job.whole(request, self.n_layers) for request in requests]
-                answered = routes.padded(self._anatomy, jobs, self._budget())
-            else:
-                answered = [routes.plain(self._anatomy, request) for request in requests]
-            total = torch.stack(list(map(objective, batch, answered))).sum()
-            every = [leaf for own in leaves for leaf in own]
-            gradients = iter(torch.autograd.grad(total, every, materialize_grads=True))
-        return [tuple(islice(gradients, len(own))) for own in leaves]
+        batch = {index: self._checked(request) for index, request in batch.items()}
+        with torch.inference_mode(False), self._running():
+            return gradients(self._anatomy, batch, objective, route, self._budget(), self._memory)
+
+    def _may_share(self, request: Request) -> bool:
+        """Whether the request may share a row with others."""
+        # An edited pattern may reach past a window, to keys that a packed row's mask hides.
+        if not self._anatomy.packable or (request.has_pattern and any(self._anatomy.windows)):
+            return False
+        return not request.has_whole and self._may("packed")
 
     def _needs_solitude(self, request: Request) -> bool:
         """Whether padding alone could change the answer."""
@@ -307,9 +316,7 @@ class HookedModel:
 
     def _chunk(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
-        share = anatomy.packable and not jobs[0].request.has_whole and self._may("packed")
-        # An edited pattern may reach past a window, to keys that a packed row's mask hides.
-        share = share and not (jobs[0].request.has_pattern and any(anatomy.windows))
+        share = self._may_share(jobs[0].request)
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
@@ -372,14 +379,3 @@ class HookedModel:
 
     def _checked(self, request: Request) -> Request:
         return checked(self._anatomy, self.name, request)
-
-
-def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:
-    """The request with a value of its own, which autograd follows, in each `Shift`."""
-    writes, leaves = [], []
-    for write in request.writes:
-        if isinstance(write.change, Shift):
-            leaves.append(write.change.value.detach().clone().requires_grad_())
-            write = replace(write, change=replace(write.change, value=leaves[-1]))
-        writes.append(write)
-    return replace(request, writes=tuple(writes)), leaves

@@ -18,5 +18,9 @@ def low_rank(x: Any, read: Any, bias: Any, write: Any) -> Any:
     return x + (x @ read + bias) @ write
 
 
+def keyed(x: Any, value: Any, function: Any) -> Any:
+    return function(x, value[:, 0].long())
+
+
 def call(x: Any, function: Any, whole: bool) -> Any:
     return function(x)

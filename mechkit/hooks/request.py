@@ -53,7 +53,21 @@ class Function:
     whole: bool = False
 
 
-Change = Shift | Put | LowRank | Function
+@dataclass(frozen=True, eq=False)
+class Keyed:
+    """Map x to `function(x, keys)`, where `value` gives each position a whole number as its key.
+
+    Writes on the same positions are shown the same tokens in the same order within a forward
+    pass, so a function may use what another saw earlier in that pass.
+    """
+
+    operation: ClassVar[Operation] = staticmethod(operations.keyed)
+    value: Float[Tensor, "position 1"]
+    function: Callable[[Tensor, Tensor], Tensor]
+
+
+Valued = Shift | Put | Keyed
+Change = Valued | LowRank | Function
 Columns = range | tuple[int, ...] | None
 
 
@@ -81,7 +95,7 @@ class Write:
     @cached_property
     def effect(self) -> Hashable:
         """Equal for two writes that do the same to a token, wherever else they fall."""
-        by_position = isinstance(self.change, Put | Shift) and self.change.value.ndim == 2
+        by_position = isinstance(self.change, Valued) and self.change.value.ndim == 2
         return self if by_position else (self.site, self.layer, self.change, self.columns)
 
     @property

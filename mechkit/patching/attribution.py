@@ -1,14 +1,14 @@
 """Attribution patching: a first-order estimate of every patch from a few gradients."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from mechkit.hooks.request import Put, Request, Shift, Write
+from mechkit.hooks.request import Activation, Put, Request, Shift, Write
 from mechkit.messages import MechkitError
 from mechkit.patching.metrics import Values
 from mechkit.patching.patcher import Patcher, Patches, Spot
@@ -45,42 +45,60 @@ class Attribution:
 
     def __call__(self, patcher: Patcher, trials: list[Trial], patches: Patches) -> list[Values]:
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
-        patcher.fetch(trials, [EMBEDDINGS] if self.steps > 1 else [])
-        requests = [self._request(t, spots, step) for t in trials for step in range(self.steps)]
         found: list[Values] = [{} for _ in trials]
         for name in patcher.setup.metrics:
-            gradients = patcher.model.gradient(requests, partial(self._objective, trials, name))
+            slopes = self.slopes(patcher, trials, name, spots)
             for trial, values in zip(trials, found, strict=True):
-                sums = [
-                    sum(g) for g in zip(*(next(gradients) for _ in range(self.steps)), strict=True)
-                ]
+                steps = [gradients for gradients, _ in islice(slopes, self.steps)]
                 products = {
-                    spot: (trial.given[spot] - trial.own[spot]) * total / self.steps
-                    for spot, total in zip(spots, sums[-len(spots) :], strict=True)
+                    spot: (trial.given[spot] - trial.own[spot])
+                    * sum(own[spot] for own in steps)
+                    / self.steps
+                    for spot in spots
                 }
-                moved = [_total(patcher, trial, products, cells) for cells in patches]
-                values[name] = trial.baselines[name][int(patcher.setup.denoises)] + torch.tensor(
-                    moved
-                )
+                moved = torch.tensor([_total(patcher, trial, products, cells) for cells in patches])
+                values[name] = trial.baselines[name][int(patcher.setup.denoises)] + moved
         return found
 
-    def _request(self, trial: Trial, spots: list[Spot], step: int) -> Request:
+    def slopes(
+        self,
+        patcher: Patcher,
+        trials: list[Trial],
+        metric: str,
+        spots: Sequence[Spot],
+        watched: Sequence[Spot] = (),
+    ) -> Iterator[tuple[dict[Spot, Tensor], dict[Spot, Tensor]]]:
+        """For each trial and step, the gradient at `spots` and that run's values at `watched`."""
+        patcher.fetch(trials, [EMBEDDINGS] if self.steps > 1 else [])
+        widths = {spot: patcher.model.site_width(spot[0]) for spot in spots}
+        requests = [self._request(t, widths, n, watched) for t in trials for n in range(self.steps)]
+        seen: dict[int, dict[Spot, Tensor]] = {}
+
+        def objective(index: int, answers: tuple[Tensor, ...]) -> Tensor:
+            count = len(answers) - len(watched)
+            seen[index] = {s: x[0].detach() for s, x in zip(watched, answers[count:], strict=True)}
+            value = trials[index // self.steps].gauge.take(iter([answers[:count]]), 1)[metric][0]
+            if not value.requires_grad:
+                raise MechkitError(
+                    f'The metric "{metric}" has no gradient. Let it return a torch tensor.'
+                )
+            return value
+
+        for index, own in enumerate(patcher.model.gradient(requests, objective)):
+            yield dict(zip(spots, own[-len(spots) :], strict=True)), seen.pop(index)
+
+    def _request(
+        self, trial: Trial, widths: dict[Spot, int], step: int, watched: Sequence[Spot]
+    ) -> Request:
         places, writes = trial.places(0), list(trial.base.writes)
         if self.steps > 1:
             between = trial.own[EMBEDDINGS].lerp(trial.given[EMBEDDINGS], (step + 0.5) / self.steps)
             writes.append(Write(*EMBEDDINGS, places, Put(between)))
-        writes += [Write(*spot, places, Shift(torch.zeros_like(trial.own[spot]))) for spot in spots]
-        return next(trial.gauge.requests(trial.base.prompt, tuple(writes)))
-
-    def _objective(
-        self, trials: list[Trial], name: str, index: int, answers: tuple[Tensor, ...]
-    ) -> Tensor:
-        value = trials[index // self.steps].gauge.take(iter([answers]), 1)[name][0]
-        if not value.requires_grad:
-            raise MechkitError(
-                f'The metric "{name}" has no gradient. Let it return a torch tensor.'
-            )
-        return value
+        for spot, width in widths.items():
+            writes.append(Write(*spot, places, Shift(torch.zeros(1, 1).expand(len(places), width))))
+        request = next(trial.gauge.requests(trial.base.prompt, tuple(writes)))
+        more = (Activation(site, (layer,), places) for site, layer in watched)
+        return replace(request, reads=(*request.reads, *more))
 
 
 def _total(

@@ -1,12 +1,13 @@
 """From each pair's raw values to effects, with intervals and p-values by group."""
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
 from mechkit.patching.patcher import Raw
 from mechkit.stats import bootstrap_interval, bootstrap_weights, sign_flip_map
-from mechkit.stats.bootstrap import ratio_interval
+from mechkit.stats.bootstrap import ratio_interval, student_interval
 from mechkit.stats.groups import group_sums
 
 CELLS_AT_ONCE = 512
@@ -56,26 +57,36 @@ class Effects:
         _, below = self._parts(self.moved)
         return _ratio(self.moved * (~np.isnan(self.moved)).sum(0), below.sum(0))
 
-    def inference(self, seed: int) -> dict[str, np.ndarray]:
-        """The columns effect, low, high, p, p_adjusted and pairs."""
+    def intervals(self, seed: int, resampled: int | None = None) -> dict[str, np.ndarray]:
+        """The columns effect, low and high. Only the `resampled` largest get a bootstrap."""
         values = self.values
         # Among prompts of several lengths, a cell may rest on only some of the groups.
         held = (group_sums(~np.isnan(self.moved), self.groups) > 0).sum(0)
         low, high = (np.where((held > 1) & (values == 0), 0, np.nan) for _ in range(2))
-        varied = np.flatnonzero(np.nan_to_num(self.moved).any(0))
-        for first in range(0, len(varied), CELLS_AT_ONCE):
-            some = varied[first : first + CELLS_AT_ONCE]
-            above, below = (
-                group_sums(part, self.groups) for part in self._parts(self.moved[:, some])
-            )
-            low[some], high[some] = ratio_interval(above, below, seed=seed)
+        ranked = self._varied[np.argsort(-abs(values[self._varied]), kind="stable")]
+        largest, rest = np.split(ranked, [len(ranked) if resampled is None else resampled])
+        ways = (largest, partial(ratio_interval, seed=seed)), (rest, student_interval)
+        for cells, interval in ways:
+            for first in range(0, len(cells), CELLS_AT_ONCE):
+                some = cells[first : first + CELLS_AT_ONCE]
+                parts = self._parts(self.moved[:, some])
+                low[some], high[some] = interval(*(group_sums(x, self.groups) for x in parts))
+        return {"effect": values, "low": low, "high": high}
+
+    @cached_property
+    def _varied(self) -> np.ndarray:
+        return np.flatnonzero(np.nan_to_num(self.moved).any(0))
+
+    def inference(self, seed: int) -> dict[str, np.ndarray]:
+        """The columns effect, low, high, p, p_adjusted and pairs."""
+        columns = self.intervals(seed)
+        values, varied = columns["effect"], self._varied
         p, adjusted = (np.where(np.isnan(values), np.nan, 1.0) for _ in range(2))
         if len(varied):
             moved = np.nan_to_num(self.moved[:, varied])
             p[varied], adjusted[varied] = sign_flip_map(moved, self.groups, seed=seed)
         pairs = (~np.isnan(self.moved)).sum(0)
-        columns = {"effect": values, "low": low, "high": high, "p": p, "p_adjusted": adjusted}
-        return {**columns, "pairs": pairs}
+        return {**columns, "p": p, "p_adjusted": adjusted, "pairs": pairs}
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

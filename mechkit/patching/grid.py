@@ -99,6 +99,16 @@ def parse_heads(model: HookedModel, site: str, heads: Layers) -> list[int]:
     return parse_layers(heads, len(model.head_columns(site)), "head")
 
 
+def as_cells(cells: Any) -> list[Cell]:
+    try:
+        given = [cell if isinstance(cell, Cell) else Cell(**cell) for cell in cells]
+    except TypeError:
+        given = []
+    if not given:
+        raise MechkitError('Give a list of one or more cells, such as [Cell("mlp_out", 9, -1)].')
+    return given
+
+
 def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Iterable[Cell]) -> list[Cell]:
     """A user's cells, checked and canonical. One with a range, such as "-3:", stands for each."""
     found = [

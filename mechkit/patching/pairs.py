@@ -31,6 +31,7 @@ from mechkit.hooks.request import Write
 from mechkit.messages import MechkitError, notice
 from mechkit.patching.alignment import align
 from mechkit.patching.setup import Setup
+from mechkit.stats import split_half
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,24 @@ class Pairs:
     framing: dict[str, Any]
     longest: int  # of any run, in tokens
     join: JoinCheck  # it runs the model, so it waits until every option has been checked
+
+    def unmirrored(self) -> "Pairs":
+        """The same, with two pairs in one group if each is the other turned round."""
+        groups, first = self.groups.copy(), dict[frozenset, int]()
+        for pair in self.pairs:
+            twin = first.setdefault(frozenset([pair.clean.stem, pair.corrupt.stem]), pair.index)
+            groups[groups == groups[pair.index]] = groups[twin]
+        return replace(self, groups=groups)
+
+    def halves(self, seed: int, fewest: int = 4) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to choose on, and those to judge on. No group is in both."""
+        if (count := len(set(self.groups))) < fewest:
+            raise MechkitError(
+                f"The choice is made on half of the pairs and judged on the rest, which takes at "
+                f"least {fewest} independent ones. There are {count}: add pairs, 64 if you can."
+            )
+        tune = split_half(self.groups, seed=seed)
+        return np.flatnonzero(tune), np.flatnonzero(~tune)
 
 
 def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:

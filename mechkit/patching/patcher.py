@@ -37,6 +37,20 @@ class Raw:
     corrupt: dict[str, np.ndarray]
 
     @classmethod
+    def of(cls, trial: Trial, values: Values) -> "Raw":
+        """One pair's row."""
+        patched = {name: value.float().numpy()[None].copy() for name, value in values.items()}
+        ends = ({n: v[[i]].float().numpy() for n, v in trial.baselines.items()} for i in (0, 1))
+        return cls(patched, *ends)
+
+    def among(self, places: Sequence[int] | np.ndarray, count: int) -> "Raw":
+        """These patches at `places` among `count`, with NaN for the rest."""
+        patched = {n: np.full((len(x), count), np.nan, np.float32) for n, x in self.patched.items()}
+        for name, values in self.patched.items():
+            patched[name][:, places] = values
+        return replace(self, patched=patched)
+
+    @classmethod
     def joined(cls, parts: Sequence["Raw"]) -> "Raw":
         each = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*({n: np.concatenate([d[n] for d in own]) for n in own[0]} for own in each))
@@ -67,34 +81,34 @@ class Patcher:
         advance: Callable[[int], None] = lambda _: None,
     ) -> Raw:
         """Apply each patch to each pair, or to those in `only`."""
+        spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
+        parts = []
+        for trials in self.batches(spots, mismatched=mismatched, only=only):
+            for trial, values in zip(trials, method(self, trials, patches), strict=True):
+                parts.append(Raw.of(trial, values))
+                absent = [not trial.reaches(cells) for cells in patches]
+                for value in parts[-1].patched.values():
+                    value[0, absent] = np.nan
+            advance(len(trials))
+        return Raw.joined(parts)
+
+    def batches(
+        self, spots: list[Spot], *, mismatched: bool = False, only: Iterable[int] | None = None
+    ) -> Iterator[list[Trial]]:
+        """As many pairs at a time as fit, with their baselines and their values at `spots`."""
         for model in self.models:
             model.fit_patterns(self.pairs.longest)
         self._follow_model()
-        spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
         sites = tuple(sorted({site for site, _ in spots}))
         if "pattern" in sites:
             self._check_patterns()
-        parts = []
         for chunk in self._chunks(range(len(self.pairs.pairs)) if only is None else only, spots):
             key = (tuple(chunk), mismatched, sites if self.setup.ablates else ())
             if key not in self._trials:
                 self._trials = {k: v for k, v in self._trials.items() if k[0] == key[0]}
                 self._trials[key] = self._begin(chunk, mismatched, spots)
-            trials = self._trials[key]
-            self.fetch(trials, spots)
-            for trial, values in zip(trials, method(self, trials, patches), strict=True):
-                absent = [not trial.reaches(cells) for cells in patches]
-                patched = {
-                    name: value.float().numpy()[None].copy() for name, value in values.items()
-                }
-                for value in patched.values():
-                    value[0, absent] = np.nan
-                ends = (
-                    {n: v[[i]].float().numpy() for n, v in trial.baselines.items()} for i in (0, 1)
-                )
-                parts.append(Raw(patched, *ends))
-            advance(len(chunk))
-        return Raw.joined(parts)
+            self.fetch(self._trials[key], spots)
+            yield self._trials[key]
 
     def refresh(self) -> None:
         """Look for changes to the models."""
@@ -117,6 +131,11 @@ class Patcher:
         if len(list(self._chunks(range(len(self.pairs.pairs)), spots))) == 1:
             for mismatched in {False, self.can_mismatch(cells)}:
                 self.sweep([cells], method=nothing, mismatched=mismatched)
+
+    def patched_tokens(self, pair: Pair) -> int:
+        """How many of a pair's tokens a patch can change."""
+        self._follow_model()
+        return len(self._trial(pair, False).live)
 
     def can_mismatch(self, cells: Iterable[Cell]) -> bool:
         """Whether other pairs have donors of their own that fit these cells."""

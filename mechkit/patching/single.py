@@ -129,6 +129,15 @@ def describe(patcher: Patcher, verb: str, **more: Any) -> dict[str, Any]:
 
 def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
     """Model, metric, mode, corruption and n: what a reader needs beside any patching figure."""
+    return (
+        f"{measured(manifest, metric)} "
+        f"Mode: {'denoising' if manifest['mode'] == 'denoise' else 'noising'}. "
+        f"Corruption: {corrupted_by(manifest)}. "
+        f"{raw_because or 'An effect of 1 is the whole gap between clean and corrupt.'}"
+    )
+
+
+def corrupted_by(manifest: dict[str, Any]) -> str:
     donors = "the clean prompts" if manifest["donors"] is None else "the prompts of a stored cache"
     corruption = {
         "pair": f'paired prompts ("{manifest["corrupt"]}")',
@@ -142,12 +151,14 @@ def caption(manifest: dict[str, Any], metric: str, raw_because: str) -> str:
         corruption = "another condition"
     if other := manifest.get("corrupt_model"):
         corruption = f"another model, {other['name']}"
+    return corruption
+
+
+def measured(manifest: dict[str, Any], metric: str) -> str:
     names = {"logit_diff": "logit difference", "kl": "KL from the clean run"}
+    names["token_sets"] = "probability of the right answers minus that of the wrong ones"
     pairs, groups = manifest["pairs"], manifest["groups"]
     return (
         f"{manifest['model']['name']}, n = {pairs} pair{'s' * (pairs > 1)}"
-        f"{f' in {groups} groups' if groups < pairs else ''}. Metric: {names.get(metric, metric)}. "
-        f"Mode: {'denoising' if manifest['mode'] == 'denoise' else 'noising'}. "
-        f"Corruption: {corruption}. "
-        f"{raw_because or 'An effect of 1 is the whole gap between clean and corrupt.'}"
+        f"{f' in {groups} groups' if groups < pairs else ''}. Metric: {names.get(metric, metric)}."
     )

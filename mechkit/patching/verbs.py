@@ -20,7 +20,7 @@ from mechkit.messages import MechkitError, choose, progress
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.effects import Effects
-from mechkit.patching.grid import BY, Grid, Where, checked_cells, make_grid
+from mechkit.patching.grid import BY, Grid, Where, as_cells, checked_cells, make_grid
 from mechkit.patching.metrics import Values
 from mechkit.patching.pairs import Pairs, build_pairs
 from mechkit.patching.patch_map import PatchMap, tabulated
@@ -75,7 +75,9 @@ def patch(
         method != "path" and to != "logits"
     ):
         raise MechkitError('steps and confirm go with method="attribution", and to with "path".')
-    patcher = _patcher(model, pairs, "span" in by, corruption=corruption, metric=metric, **options)
+    patcher = make_patcher(
+        model, pairs, "span" in by, corruption=corruption, metric=metric, **options
+    )
     model, setup, made = patcher.models[0], patcher.setup, patcher.pairs
     grid = make_grid(
         model, made.pairs, site=site, by=by, layers=layers, heads=heads, at=at, window=window
@@ -141,20 +143,18 @@ def patch_cells(
     **options: Unpack[Options],
 ) -> single.Patch:
     """Patch any cells together, such as `[Cell("head", 9, head=9), Cell("mlp_out", 0, "S2")]`."""
-    try:
-        given = [cell if isinstance(cell, Cell) else Cell(**cell) for cell in cells]
-    except TypeError:
-        given = []
-    if not given:
-        raise MechkitError('Give a list of one or more cells, such as [Cell("resid_pre", 9, -1)].')
-    patcher = _patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
+    given = as_cells(cells)
+    patcher = make_patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
     patcher.top = single.TOP_TOKENS
     chosen = checked_cells(patcher.model, patcher.pairs.pairs, given)
     patcher.pairs.join.run(patcher.model)
     return single.run_patch(patcher, chosen, next(iter(patcher.setup.metrics)), control=control)
 
 
-def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **options: Any) -> Patcher:
+def make_patcher(
+    model: HookedModel | str, pairs: TableLike, by_spans: bool, count: int = 16, /, **options: Any
+) -> Patcher:
+    """Check the options, load the model and align the pairs. A built-in task has `count`."""
     if is_task(pairs) and pairs == "ioi":
         options["spans"] = options.get("spans") or IOI_SPANS
     edits = options.pop("edits", None)
@@ -165,7 +165,7 @@ def _patcher(model: HookedModel | str, pairs: TableLike, by_spans: bool, **optio
         pairs if is_task(pairs) else read_table(pairs)
     )  # a bad file is named before a model loads
     model = load(model)
-    table = read_task(pairs, model.tokenizer, setup.seed)
+    table = read_task(pairs, model.tokenizer, setup.seed, count)
     setup = replace(setup, edits=as_edits(edits, len(table)))
     if (other := setup.corrupt_model) is not None:
         setup = replace(setup, corrupt_model=load(other))
@@ -210,11 +210,7 @@ def _shard(
 
 def _some(patcher: Patcher, patches: Patches, chosen: list[int], **how: Any) -> Raw:
     """Some of the patches run again in another way, with NaN for the rest."""
-    raw = patcher.sweep([patches[index] for index in chosen], **how)
-    for name, values in raw.patched.items():
-        raw.patched[name] = np.full((len(values), len(patches)), np.nan, dtype=np.float32)
-        raw.patched[name][:, chosen] = values
-    return raw
+    return patcher.sweep([patches[index] for index in chosen], **how).among(chosen, len(patches))
 
 
 def _noise_floor(patcher: Patcher, grid: Grid) -> dict[str, float]:

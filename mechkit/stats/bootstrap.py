@@ -73,10 +73,33 @@ def ratio_interval(
     """
     estimate, error, count, resampled = studentized(above, below, seed=seed)
     with np.errstate(invalid="ignore"):
-        usual = np.where(count > 1, stdtrit(np.maximum(count - 1, 1), 1 - level / 2), np.nan)
+        usual = _students_t(count, level)
         tails = np.abs(np.quantile(resampled, [1 - level / 2, level / 2], axis=0))
         down, up = np.where(count < FEWEST_RESAMPLED, usual, np.clip(tails, usual, WIDEST * usual))
     return (estimate - down * error)[()], (estimate + up * error)[()]
+
+
+def student_interval(
+    above: np.ndarray, below: np.ndarray, *, level: float = 0.05
+) -> tuple[Any, Any]:
+    """`ratio_interval` with no resampling: far quicker, and too narrow on the side of a skew."""
+    estimate, error, count = _ratio(above, below)
+    reach = _students_t(count, level) * error
+    return estimate - reach, estimate + reach
+
+
+def _students_t(count: np.ndarray, level: float) -> np.ndarray:
+    distinct, which = np.unique(count, return_inverse=True)  # each quantile is a search
+    return np.where(count > 1, stdtrit(np.maximum(distinct - 1, 1), 1 - level / 2)[which], np.nan)
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A ratio of sums over groups, its standard error, and how many groups it rests on."""
+    count = (below != 0).sum(axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        estimate = above.sum(axis=0) / below.sum(axis=0)
+        spread = count / (count - 1) * ((above - estimate * below) ** 2).sum(axis=0)
+        return estimate, np.sqrt(spread) / np.abs(below.sum(axis=0)), count
 
 
 def studentized(
@@ -84,12 +107,10 @@ def studentized(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """A ratio of sums over groups, its standard error, its groups, and t on resamples `[draw]`."""
     above, below = np.broadcast_arrays(np.asarray(above, float), np.asarray(below, float))
-    count = (below != 0).sum(axis=0)
+    estimate, error, count = _ratio(above, below)
     with np.errstate(invalid="ignore", divide="ignore"):
-        estimate = above.sum(axis=0) / below.sum(axis=0)
         rest = above - estimate * below
         widen = count / (count - 1)
-        error = np.sqrt(widen * (rest**2).sum(axis=0)) / np.abs(below.sum(axis=0))
         moments = np.stack([rest, below, rest**2, rest * below, below**2], axis=1)
         parts = []
         for weights in _resamples(len(above), DRAWS, seed):

@@ -21,6 +21,7 @@ from mechkit.opening import KINDS
 from mechkit.results.manifest import FORMAT
 from mechkit.results.text import plain, saved_fields
 from tests.ladder.conftest import tiny_items, write_tiny_study
+from tests.patching.oracle import with_a_gap
 from tests.tiny import tiny_model, tiny_tokenizer
 
 HERE = Path(__file__).parent
@@ -90,6 +91,11 @@ def results():
     yield mk.patch(model, PAIRS)
     yield patching.patch_cells(model, PAIRS, [patching.Cell("resid_pre", 1, 0)])
     yield patching.agreement(model, PAIRS, corruption="pair,mean", metric="logit_diff")
+
+    pairs = with_a_gap(model)
+    yield mk.patch_edges(model, pairs, edges="m0->m1,input->a0.h1<k>")
+    yield mk.faithfulness(model, pairs, heads=[(1, 2)])
+    yield mk.circuit(model, pairs, size=20)
 
     yield mk.run(write_tiny_study(Path(), "tiny"), out="study", model=model)
     yield mk.open("study/battery.refusal")

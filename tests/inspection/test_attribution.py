@@ -57,6 +57,8 @@ def test_shares_equal_those_of_transformer_lens(family):
         }
         if family == "olmo2":  # its heads there leave out the norm that follows them
             stacks["head"] = cache.decompose_resid(mode="attn", incl_embeds=False)
+            # Nor does it fold this family's final norm into the unembedding.
+            stacks = {site: x * model.network.model.norm.weight for site, x in stacks.items()}
             ours = ours.groupby(["site", "layer"], as_index=False)["effect"].sum()
         for site, stack in stacks.items():
             theirs = cache.logit_attrs(stack[:, :, -1], int(right), int(wrong), pos_slice=-1)

@@ -1,5 +1,7 @@
 """Patching by hand on a tiny Llama, with torch's own hooks and one forward pass at a time."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import torch
@@ -97,3 +99,15 @@ def cell_effect(model, site, layers, where=slice(None), columns=slice(None), **h
         return {(site, n): put(read(model, donor, site, n), where, columns) for n in layers}
 
     return effect(model, changes, **how)
+
+
+def with_a_gap(model, count=12):
+    """Pairs whose answers are the tokens that the corruption lowers and raises most."""
+    words = [" John", " Mary", " cat", " dog", " bag", " mat", " good", " bad", " hot", " shop"]
+    tokens = [model.tokenizer.encode(word)[0] for word in words]
+    rows = []
+    for row, (a, b) in enumerate(list(itertools.combinations(words, 2))[::2][:count]):
+        clean, corrupt = (f"The{words[row % 10]} gave{word} to the" for word in (a, b))
+        moved = (forward(model, clean) - forward(model, corrupt))[-1, tokens]
+        rows.append((clean, corrupt, words[moved.argmax()], words[moved.argmin()]))
+    return pd.DataFrame(rows, columns=["clean", "corrupt", "answer", "wrong"])

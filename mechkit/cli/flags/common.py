@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -135,6 +136,18 @@ class OutputFlags:
             from mechkit.results import check_destination
 
             check_destination(self.out)
+
+    @contextmanager
+    def checkpoint(self, given: Path | None) -> Iterator[Path | None]:
+        """The folder that was given, or one beside `out` that is removed once all is saved."""
+        if given is not None or self.out is None:
+            yield given
+            return
+        from mechkit.results.checkpoint import clear
+
+        out = self.out.resolve()
+        yield (folder := out.with_name(f"{out.name}.checkpoint"))
+        clear(folder)
 
     def deliver(self, result: "Result") -> None:
         if self.out is not None:

@@ -34,7 +34,7 @@ from mechkit.hooks.backends.wiring import (
     has_user_hooks,
     without_user_hooks,
 )
-from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS
+from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS, SITES
 from mechkit.messages import MechkitError
 from mechkit.results.models import FULL_ROUNDING
 
@@ -148,7 +148,7 @@ class Anatomy:
             raise MechkitError(f'The site "{site}" needs the model on backend="transformers".')
         raise MechkitError(
             f'This model has no site "{site}": {_REFUSALS.get(site, "the name is unknown")}. '
-            f"It has {', '.join(self.widths)}."
+            f"It has {', '.join(own for own in self.widths if own in SITES)}."
         )
 
     def heads(self, site: str) -> int:
@@ -157,6 +157,10 @@ class Anatomy:
             return self.n_heads
         grouped = getattr(self.config, "num_key_value_heads", None)
         return grouped or self.n_heads * self.widths["k"] // self.widths["q"]
+
+    def projection(self, site: str, layer: int) -> Point:
+        """The output of the module that computes q, k or v."""
+        return self.points[site][layer]
 
     def fit_patterns(self, length: int, tight: bool) -> None:
         keys = length if tight else max(length, min(self.context or PATTERN_KEYS, PATTERN_KEYS))
@@ -238,7 +242,7 @@ class Anatomy:
         layers = [self._propose(block) for block in self.blocks]
         layers[-1]["final_norm"] = _points(self.final_norm)
         seen = self._observe([point for layer in layers for own in layer.values() for point in own])
-        for site in ("resid_pre", "resid_post", "head", "neuron"):
+        for site in ("resid_pre", "resid_post", "head", "mlp_in", "neuron"):
             self._adopt(site, [point for layer in layers for point in layer[site]], seen)
         self._adopt("final_norm", layers[-1]["final_norm"] * self.n_layers, seen)
         if not {"resid_pre", "resid_post"} <= self.points.keys():
@@ -299,10 +303,12 @@ class Anatomy:
     def _propose(self, block: nn.Module) -> dict[str, list[Point]]:
         """Where each site of a block may be, in the order in which the model gets there."""
         attention, out, mlp, down = parts_of(block)
+        first = child(block, ["fc1"]) if mlp is None else mlp
         return {
             "resid_pre": [Point(block, "input")],
             "head": [] if out is None else [Point(out, "input")],
             "attn_out": _points(out, attention, child(block, ["post_attention_layernorm"])),
+            "mlp_in": [] if first is None else [Point(first, "input")],  # for edges; after its norm
             "neuron": [] if down is None else [Point(down, "input")],
             "mlp_out": _points(down, mlp, child(block, ["post_feedforward_layernorm"])),
             "resid_post": [Point(block)],

@@ -32,16 +32,24 @@ class Fused(Point):
     size: int = 0
     woven: bool = False
 
+    def pick(self, x: Tensor) -> Tensor:
+        return self._view(x).flatten(-2)
+
+    def _view(self, x: Tensor) -> Tensor:
+        """Its part of `x`, in the same memory, on two axes."""
+        if self.woven:
+            return x.unflatten(-1, (-1, self.size))[..., self.part :: 3, :]
+        queries = self.heads * self.size
+        ends = 0, queries, (x.shape[-1] + queries) // 2, x.shape[-1]
+        return x[..., None, ends[self.part] : ends[self.part + 1]]
+
     def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
         def narrowed(x: Tensor) -> Tensor:
-            every = torch.arange(x.shape[-1], device=x.device)
-            queries = self.heads * self.size
-            if self.woven:
-                columns = every[every // self.size % 3 == self.part]
-            else:
-                columns = every.tensor_split([queries, (len(every) + queries) // 2])[self.part]
-            new = change(old := x[..., columns])
-            return x if new is old else x.index_copy(-1, columns, new)
+            if (new := change(old := self.pick(x))) is old:
+                return x
+            part = self._view(x := x.clone())
+            part.copy_(new.view(part.shape))
+            return x
 
         return super().watch(narrowed)
 

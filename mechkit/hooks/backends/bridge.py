@@ -70,6 +70,9 @@ class Bridged(Anatomy):
         parts = super().positionwise(layer, neurons)
         return [getattr(part, "original_component", part) for part in parts]
 
+    def projection(self, site: str, layer: int) -> Point:
+        return Point(self.blocks[layer].get_submodule(f"attn.{site}"))
+
     def _propose(self, block: nn.Module) -> dict[str, list[Point]]:
         # A hook of the user's on an input runs inside the module, and a read must see its edit.
         proposed = super()._propose(block)

@@ -34,6 +34,10 @@ class Point:
     module: nn.Module
     side: Literal["input", "output"] = "output"
 
+    def pick(self, x: Tensor) -> Tensor:
+        """The columns of the module's tensor that belong to this point."""
+        return x
+
     def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
         """Send the tensor through `change`, after any hooks that are there already."""
 

@@ -25,6 +25,13 @@ class Memory:
         self.root = Remembered()
         self._stores: dict[StateStore, int] = {}
 
+    def holds(self, tokens: Iterable[int], depth: int) -> bool:
+        """Whether the first `depth` layers of all these tokens are here."""
+        known: Remembered | None = self.root
+        return all(
+            (known := known and known.children.get(t)) and known.depth >= depth for t in tokens
+        )
+
     def add(self, tree: Tree, nodes: Iterable[Node], limit: int) -> None:
         """Remember `nodes`, each of which comes after its parent."""
         for node in nodes:

@@ -87,6 +87,7 @@ def packed(
         if not remember and 1.1 * tree.work > slots * tree.depth:  # too little is shared to pay
             return padded(anatomy, jobs, budget)
         lasting = tree.unedited() if remember else tree.trunk()
+        lasting = [] if torch.is_grad_enabled() else lasting  # it would keep autograd's graph
         for node in lasting:
             node.keep = node.store is None
         length, batches = tree.batches(budget.batch_tokens)

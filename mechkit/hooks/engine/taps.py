@@ -19,7 +19,7 @@ from torch import Tensor
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.pattern import Keys, Pattern
 from mechkit.hooks.engine.planner import Job
-from mechkit.hooks.request import Activation, Function, Put, Shift, Write
+from mechkit.hooks.request import Activation, Function, Valued, Write
 from mechkit.messages import MechkitError
 
 Flat = Float[Tensor, "token width"]
@@ -59,7 +59,7 @@ class _Writer(_Targets):
         self._rows = 0
 
     def add(self, place: int, write: Write, nth: int) -> None:
-        if not isinstance(write.change, Put | Shift):
+        if not isinstance(write.change, Valued):
             return self.pairs.append((place, 0))
         value = write.change.value
         if id(value) not in self._offsets:
@@ -140,8 +140,8 @@ class Taps:
             for write in job.writes:
                 change = write.change
                 kind: Hashable = (change, index if write.whole else None)
-                if isinstance(change, Put | Shift):
-                    kind = getattr(change, "relative", None)
+                if isinstance(change, Valued):
+                    kind = (type(change), *[*vars(change).values()][1:])
                 for nth, position in enumerate(write.positions):
                     if not job.first_edit <= position < len(job.tokens):
                         continue

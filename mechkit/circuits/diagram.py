@@ -1,0 +1,37 @@
+"""A set of edges as a picture: a row for each layer, with the input at the bottom."""
+
+import numpy as np
+import pandas as pd
+
+from mechkit.circuits.graph import Graph
+from mechkit.figures.chart import Box, Diagram, Link
+
+MOST_DRAWN = 300
+KINDS = {"q": "into q", "k": "into k", "v": "into v"}
+
+
+def diagram(
+    graph: Graph, table: pd.DataFrame, title: str, most: int = MOST_DRAWN
+) -> tuple[Diagram, str]:
+    """The largest of a table of edges, and what a caption must say of the picture."""
+    drawn = table.sort_values("effect", key=abs, ascending=False, kind="stable").head(most)
+    names, links = [*graph.writers, "logits"], []
+    for (writer, reader), row in zip(graph.parse(drawn["edge"]), drawn.itertuples(), strict=True):
+        text = f"{row.edge}\neffect: {row.effect:.3g} [{row.low:.3g}, {row.high:.3g}]"
+        kind = KINDS.get(graph.owners[reader][0].site, "")
+        for target in np.flatnonzero(graph.feeds[reader]).tolist() or [len(names) - 1]:
+            links.append(Link(names[writer], names[target], row.effect, kind, text))
+    shown = {name for link in links for name in (link.source, link.target)}
+    boxes = [_box(graph, name, n) for n, name in enumerate(names) if name in shown]
+    some = f"The {most} largest of {len(table):,} edges are drawn. " * (len(table) > most)
+    return Diagram([], boxes=boxes, links=links, title=title), (
+        f"{some}A box such as 9.6 is head 6 of layer 9, and m3 is the MLP of layer 3. An edge runs "
+        "upward, and is wider for a larger effect."
+    )
+
+
+def _box(graph: Graph, name: str, number: int) -> Box:
+    layer, head = divmod(number - 1, graph.n_heads + 1)
+    if name[0] != "a":
+        return Box(name, name, 2 * layer + (name != "logits"), shaded=True)
+    return Box(name, f"{layer}.{head}", 2 * layer)

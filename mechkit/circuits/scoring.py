@@ -1,0 +1,95 @@
+"""The metric with one edge patched: by running it, or estimated from gradients."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechkit.circuits.wired import Wired
+from mechkit.hooks.request import Put, Write
+from mechkit.patching.attribution import Attribution
+from mechkit.patching.patcher import Raw
+from mechkit.patching.trial import Trial
+
+FLOATS_AT_ONCE = 2**25  # of the writers' differences
+
+
+def exact(wired: Wired, edges: np.ndarray, only: Iterable[int] | None = None) -> Raw:
+    """What a reader would see is known before the run, so each edge is one write at its reader."""
+    parts = []
+    for trials in wired.batches(only):
+        writes = [list(_writes(wired, trial, edges)) for trial in trials]
+        parts += map(Raw.of, trials, wired.patcher.evaluate(trials, writes))
+    return Raw.joined(parts)
+
+
+def _writes(wired: Wired, trial: Trial, edges: np.ndarray) -> Iterator[tuple[Write, ...]]:
+    if not trial.live:
+        yield from [()] * len(edges)
+        return
+    changes, places, stream = wired.changes([trial]), trial.places(0), wired.stream
+    moves = changes.flatten(1).any(1).tolist()
+    for reader, own in groupby(edges.tolist(), key=lambda edge: edge[1]):
+        writers, ((site, layer, *_), head) = [w for w, _ in own], wired.graph.owners[reader]
+        with torch.no_grad():
+            residuals = trial.own[stream.source(site, layer)] + changes[writers]
+            values = stream.read(site, layer, residuals, [head])
+        columns = range(head * values.shape[-1], (head + 1) * values.shape[-1])
+        for writer, value in zip(writers, values, strict=True):
+            yield (Write(site, layer, places, Put(value), columns),) * moves[writer]
+
+
+def estimated(
+    wired: Wired,
+    method: Attribution,
+    edges: np.ndarray,
+    only: Iterable[int],
+    advance: Callable[[int], None],
+) -> Raw:
+    """Each writer's difference times each reader's gradient."""
+    parts, setup, graph = [], wired.patcher.setup, wired.graph
+    room = FLOATS_AT_ONCE // (len(graph.writers) * graph.width)
+    for batch in wired.batches(only):
+        size = max(1, room // max(1, *(len(trial.live) for trial in batch)))
+        for first in range(0, len(batch), size):
+            trials = batch[first : first + size]
+            live = [trial for trial in trials if trial.live]
+            moved = {
+                name: dict(zip(live, _products(wired, method, live, name, edges), strict=True))
+                for name in (setup.metrics if live else ())
+            }
+            for trial in trials:
+                values = {
+                    name: trial.baselines[name][int(setup.denoises)]
+                    + (moved[name][trial] if trial.live else torch.zeros(len(edges)))
+                    for name in setup.metrics
+                }
+                parts.append(Raw.of(trial, values))
+            advance(len(trials))
+    return Raw.joined(parts)
+
+
+def _products(
+    wired: Wired, method: Attribution, trials: list[Trial], metric: str, edges: np.ndarray
+) -> Tensor:
+    """[pair, edge]"""
+    graph, stream, steps = wired.graph, wired.stream, method.steps
+    spots = [(port.site, port.layer) for port in graph.ports]
+    watched = list(dict.fromkeys(stream.source(*spot) for spot in spots)) * (steps > 1)
+    slopes = method.slopes(wired.patcher, trials, metric, spots, watched)
+    runs = [list(islice(slopes, steps)) for _ in trials]
+    changes = wired.changes(trials).transpose(0, 1)
+    owners = torch.repeat_interleave(torch.tensor([len(trial.live) for trial in trials]))
+    found = torch.zeros(len(trials), *graph.every.shape)
+    for port, spot in zip(graph.ports, spots, strict=True):
+        source, pulled = stream.source(*spot), torch.zeros(())
+        for step in zip(*runs, strict=True):
+            gradient = torch.cat([gradients[spot] for gradients, _ in step])
+            states = (seen or trial.own for (_, seen), trial in zip(step, trials, strict=True))
+            residual = torch.cat([state[source] for state in states])
+            pulled = pulled + stream.pull_back(*spot, residual, gradient)
+        by_token = changes[:, : port.upstream] @ pulled.permute(1, 2, 0) / steps
+        found[:, : port.upstream, port.readers].index_add_(0, owners, by_token)
+    return found[:, edges[:, 0], edges[:, 1]]

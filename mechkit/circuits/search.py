@@ -1,0 +1,158 @@
+"""`mk.circuit`: choose edges on half of the pairs, and judge them once on the other half."""
+
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+
+from mechkit.circuits.edge_map import EdgeMap, check_method, score_edges
+from mechkit.circuits.evidence import RANDOM_CIRCUITS, CircuitEvidence
+from mechkit.circuits.exchange import Edges, edges_in
+from mechkit.circuits.faithful import keeping, kept_share
+from mechkit.circuits.found import Circuit
+from mechkit.circuits.graph import Graph
+from mechkit.circuits.wired import Wired
+from mechkit.data import TableLike
+from mechkit.hooks import HookedModel
+from mechkit.messages import MechkitError, progress
+from mechkit.patching import single
+from mechkit.patching.effects import Effects
+from mechkit.patching.setup import ABLATIONS, Metric, Options
+from mechkit.stats import bootstrap_weights
+
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+GROWTH = 1.2  # from one size that is tried to the next
+RESAMPLES = 200
+
+
+def circuit(
+    model: HookedModel | str,
+    pairs: TableLike,
+    *,
+    faithfulness: float = 0.9,
+    size: int | None = None,
+    edges: Edges | None = None,
+    method: str = "attribution",
+    steps: int | None = None,
+    corruption: str = "pair",
+    metric: Metric = "logit_diff",
+    checkpoint: str | Path | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **options: Unpack[Options],
+) -> Circuit:
+    """Find a small set of edges that does the task, and judge it on pairs that did not choose it.
+
+    Args:
+        model: A model from `mk.load`, or its name.
+        pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
+        faithfulness: The circuit is the smallest that comes this close to 1 on the first half.
+        size: Take this many of the largest edges instead, less those that are not connected.
+        edges: Judge these edges instead, such as a published circuit.
+        method: How edges are ranked: "attribution" or "exact", as in `mk.patch_edges`.
+        steps: Of integrated gradients. By default 5, and 1 under an ablation.
+        corruption: pair, resample, mean, zero or noise, as in `mk.patch`.
+        metric: One of `mk.patch`'s metrics, but for "margin".
+        checkpoint: As in `mk.patch_edges`, for an exact ranking.
+        workers: As in `mk.patch_edges`, for an exact ranking.
+        scheduler: As in `mk.patch_edges`, for an exact ranking.
+        options: The columns, alignment, donors, edits and framing, as in `mk.patch`.
+
+    Example:
+        >>> found = mk.circuit(model, "ioi")  # doctest: +SKIP
+        >>> found.edges, found.faithfulness, found.evidence.supported  # doctest: +SKIP
+    """
+    steps = (1 if method == "exact" or corruption in ABLATIONS else 5) if steps is None else steps
+    check_method(method, steps, 0)
+    if not 0 < faithfulness <= 1:
+        raise MechkitError(f"faithfulness is {faithfulness}. Ask for more than 0 and at most 1.")
+    if size is not None and (size < 1 or edges is not None):
+        raise MechkitError("Give a size of 1 or more, or give edges, but not both.")
+    patcher = keeping(model, pairs, 64, corruption=corruption, metric=metric, **options)
+    wired, seed = Wired(patcher), patcher.setup.seed
+    graph, (tune, test) = wired.graph, patcher.pairs.halves(seed)
+    given = None if edges is None else graph.mask(edges_in(edges, graph))
+    _kept_share(wired, [np.zeros_like(graph.every)], tune)  # with no gap, refuse before the work
+    sharing: Any = {"workers": workers, "scheduler": scheduler, "checkpoint": checkpoint}
+    scores = score_edges(wired, graph.all_edges, tune, method, steps, 0, **sharing)
+    effects = scores.table["effect"].to_numpy()
+    if given is None:
+        size = size or _smallest(wired, abs(effects), tune, faithfulness)
+        mask = _largest(graph, abs(effects), size)
+    else:
+        mask, size = graph.pruned(given), int(given.sum())
+
+    random = np.random.default_rng(seed)
+    controls = [graph.like(mask, random) for _ in range(RANDOM_CIRCUITS)]
+    curve = _curve(graph, effects)
+    masks = [mask, graph.every & ~mask, *controls, *curve.pop("mask")]
+    judged = pd.DataFrame(_kept_share(wired, masks, test).intervals(seed))
+    judged = judged.rename(columns={"effect": "faithfulness"})
+    table = scores.table.drop(columns="estimate", errors="ignore")[mask.T[graph.every.T]]
+    table = table.assign(recurs=_recurrence(graph, scores, size).T[mask.T])
+    settings = {"method": method, "steps": steps, "faithfulness": faithfulness, "size": size}
+    return Circuit(
+        table=table.sort_values("effect", key=abs, ascending=False, ignore_index=True),
+        manifest=single.describe(patcher, "circuit", **settings, given=edges is not None),
+        evidence=CircuitEvidence(
+            **judged.iloc[0].to_dict(),
+            random=judged["faithfulness"][2 : 2 + RANDOM_CIRCUITS].to_numpy(),
+        ),
+        without=tuple(judged.iloc[1]),
+        curve=curve.join(judged.tail(len(curve)).reset_index(drop=True)),
+        scores=scores,
+        test=test,
+    )
+
+
+def _kept_share(wired: Wired, masks: list[np.ndarray], rows: np.ndarray) -> Effects:
+    with progress("Running circuits", len(masks) * len(rows)) as advance:
+        raw = wired.run(masks, rows.tolist(), advance)
+    found = kept_share(wired.patcher, raw, wired.patcher.pairs.groups[rows])
+    if found.raw_because:
+        raise MechkitError(
+            "On half of these pairs the model does not tell clean from corrupt (a gap of "
+            f"{found.gaps.mean():.3g}), so there is nothing for a circuit to explain. Check the "
+            "answers, or add pairs."
+        )
+    return found
+
+
+def _largest(graph: Graph, scores: np.ndarray, size: int) -> np.ndarray:
+    """The `size` best of all edges, less those that are not connected."""
+    least = np.partition(scores, -(size := min(size, len(scores))))[-size]
+    best = np.concatenate([np.flatnonzero(scores > least), np.flatnonzero(scores == least)])[:size]
+    return graph.pruned(graph.mask(graph.all_edges[best]))
+
+
+def _smallest(wired: Wired, scores: np.ndarray, tune: np.ndarray, asked: float) -> int:
+    """Faithfulness does not rise steadily with size, so sizes are tried from the smallest up."""
+    size, tried = 1, 0
+    while size < len(scores):
+        mask = _largest(wired.graph, scores, size)
+        if mask.sum() > tried:
+            if abs(1 - _kept_share(wired, [mask], tune).values[0]) <= 1 - asked:
+                return size
+            tried = mask.sum()
+        size = int(GROWTH * size) + 1
+    return len(scores)
+
+
+def _curve(graph: Graph, effects: np.ndarray) -> pd.DataFrame:
+    """MIB's circuits: shares of all edges, ranked by signed effect and by its size."""
+    rows = []
+    for ranking, scores in (("signed", effects), ("size", abs(effects))):
+        for share in MIB_SHARES:
+            mask = _largest(graph, scores, max(1, int(share * len(scores))))
+            rows.append((ranking, share, mask.sum(), mask))
+    return pd.DataFrame(rows, columns=["ranking", "share", "edges", "mask"])
+
+
+def _recurrence(graph: Graph, scores: EdgeMap, size: int) -> np.ndarray:
+    """How often each edge is among as many of the largest, when the groups are resampled."""
+    weights = bootstrap_weights(scores.groups, draws=RESAMPLES, seed=scores.manifest["seed"])
+    counts, moved = np.zeros(graph.every.shape), np.nan_to_num(scores.effects.moved)
+    for some in np.array_split(weights, 10):
+        counts += sum(_largest(graph, own, max(size, 1)) for own in abs(some @ moved))
+    return counts / RESAMPLES

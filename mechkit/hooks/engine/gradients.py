@@ -1,0 +1,82 @@
+"""Gradients in the values of writes, by any of the routes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import accumulate, islice, takewhile
+
+import torch
+from torch import Tensor
+
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.engine import routes
+from mechkit.hooks.engine.memory import Memory
+from mechkit.hooks.engine.planner import Budget, Job
+from mechkit.hooks.engine.routes import Answers
+from mechkit.hooks.request import Activation, Request, Shift
+
+Objective = Callable[[int, Answers], Tensor]
+
+
+def fitting(anatomy: Anatomy, requests: Iterable[Request], route: str, budget: Budget) -> int:
+    """How many of the first requests fit in one backward pass, for which every layer is held."""
+
+    def share(request: Request) -> float:
+        tokens: float = len(request.tokens)
+        if route == "packed":
+            job = Job.trimmed(request, anatomy.n_layers, causal=True)
+            tokens = (tokens - job.first_edit) * (1 - job.first_layer / anatomy.n_layers)
+        return max(4 * tokens / budget.batch_tokens, 2 * len(request.tokens) / budget.kept_tokens)
+
+    return max(1, len(list(takewhile(lambda total: total <= 1, accumulate(map(share, requests))))))
+
+
+def gradients(
+    anatomy: Anatomy,
+    batch: dict[int, Request],
+    objective: Objective,
+    route: str,
+    budget: Budget,
+    memory: Memory,
+) -> list[Answers]:
+    """For each request, the gradient of its objective in the value of each `Shift`."""
+    requests, leaves = zip(*map(_with_leaves, batch.values()), strict=True)
+    depth = anatomy.n_layers
+    if route == "packed":
+        jobs = [Job.trimmed(request, depth, causal=True) for request in requests]
+        _remember(anatomy, jobs, budget, memory)
+    with torch.enable_grad():
+        if route == "packed":
+            answered = routes.packed(anatomy, jobs, budget, memory, remember=True)
+        elif route == "padded":
+            answered = routes.padded(anatomy, [Job.whole(r, depth) for r in requests], budget)
+        else:
+            answered = [routes.plain(anatomy, request) for request in requests]
+        total = torch.stack(list(map(objective, batch, answered))).sum()
+        every = [leaf for own in leaves for leaf in own]
+        found = iter(torch.autograd.grad(total, every, materialize_grads=True))
+    return [tuple(islice(found, len(own))) for own in leaves]
+
+
+def _remember(anatomy: Anatomy, jobs: list[Job], budget: Budget, memory: Memory) -> None:
+    """Compute what comes before the writes with no gradient, unless it is known already."""
+    depth = anatomy.n_layers
+    starts = (job.tokens if job.first_layer else job.tokens[: job.first_edit] for job in jobs)
+    requests = [
+        Request(tokens, (), (Activation("resid_post", (depth - 1,), (len(tokens) - 1,)),))
+        for tokens in dict.fromkeys(starts)
+        if not memory.holds(tokens, depth)
+    ]
+    if requests:
+        unedited = [Job.trimmed(request, depth, causal=True) for request in requests]
+        routes.packed(anatomy, unedited, budget, memory, remember=True)
+
+
+def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:
+    """The request with a value of its own, which autograd follows, in each `Shift`."""
+    writes, leaves = [], []
+    for write in request.writes:
+        if isinstance(write.change, Shift):
+            leaves.append(write.change.value.detach().clone().requires_grad_())
+            write = replace(write, change=replace(write.change, value=leaves[-1]))
+        writes.append(write)
+    return replace(request, writes=tuple(writes)), leaves

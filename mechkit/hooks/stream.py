@@ -1,0 +1,147 @@
+"""What each head writes to the residual stream, and what each reader would make of another stream.
+
+A reader is a head's q, k or v, an MLP, or the logits. Its norm is the model's own module, and its
+matrix is taken from the model's own projection.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.names import parts_of
+from mechkit.hooks.backends.wiring import Point
+from mechkit.hooks.linear import Norm, Projection, call
+
+NEEDED = ("q", "k", "v", "head", "attn_out", "mlp_in", "mlp_out")
+Spot = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x @ weight + bias`."""
+
+    weight: Float[Tensor, "input output"]
+    bias: Float[Tensor, "output"]
+
+    @classmethod
+    def of(cls, point: Point, width: int, anatomy: Anatomy) -> "Affine":
+        """A plain layer lends its weights. Any other, adapted or quantized, is run to find them."""
+        module, kind = point.module, type(point.module).__name__
+        weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+        if (type(module) is nn.Linear or kind == "Conv1D") and _is_plain(weight):
+            assert weight is not None
+            weight = weight if kind == "Conv1D" else weight.T
+            bias = weight.new_zeros(weight.shape[1]) if bias is None else bias
+        else:
+            found = call(module, torch.eye(width + 1, width, device=anatomy.device), anatomy)
+            weight, bias = found[:-1] - found[-1], found[-1]
+        return cls(point.pick(weight.detach()), point.pick(bias.detach()))
+
+
+class Stream:
+    """The two ends of every edge. `seen` holds one run's values, by which each norm is found."""
+
+    def __init__(self, anatomy: Anatomy, seen: Mapping[Spot, Tensor]) -> None:
+        self._anatomy = anatomy
+        self._matrix, self._after = cache(self._find_matrix), cache(self._find_norm_after)
+        self._norms: dict[Spot, Norm] = {}
+        for layer, block in enumerate(anatomy.blocks):
+            norms = [own for own in block.children() if "Norm" in type(own).__name__]
+            for site, sharing in (("v", "qkv"), ("mlp_in", ["mlp_in"])):
+                errors = {}
+                for norm in (Norm(module, anatomy) for module in (None, *norms)):
+                    self._norms[site, layer] = norm
+                    errors[norm] = self._misread(site, layer, seen, [0])
+                best = min(errors, key=errors.__getitem__)
+                self._norms |= {(own, layer): best for own in sharing}
+
+    def source(self, site: str, layer: int) -> Spot:
+        """The residual that a reader reads. In a parallel block, all read the same one."""
+        if site == "resid_post":
+            return site, layer
+        later = site == "mlp_in" and "resid_mid" in self._anatomy.widths
+        return "resid_mid" if later else "resid_pre", layer
+
+    def written(
+        self,
+        layer: int,
+        z: Float[Tensor, "token width"],
+        heads: Sequence[int] | slice = slice(None),
+    ) -> Float[Tensor, "head token width"]:
+        """What some heads add. A norm that follows them keeps the divisor of the run of `z`."""
+        out, norm, count = self._matrix("head", layer), self._after(layer), self._anatomy.n_heads
+        x = z.to(out.weight)
+        each = x.unflatten(1, (count, -1)).transpose(0, 1)[heads]
+        added = (each @ out.weight.unflatten(0, (count, -1))[heads]).float()
+        if norm.module is not None:
+            added = norm.through(added) * norm.scale((x @ out.weight + out.bias).float())
+        return added.to(z.device) * self._anatomy.branch_scale
+
+    def read(
+        self, site: str, layer: int, residuals: Tensor, heads: Sequence[int] | slice = slice(None)
+    ) -> Float[Tensor, "reader token size"]:
+        """The values at `site` of readers that see `residuals[reader, token, width]`.
+
+        One head may read many residuals, and many heads one.
+        """
+        if site == "resid_post":
+            return residuals
+        normed = self._norms[site, layer](residuals)
+        if site == "mlp_in":
+            return normed
+        own, count = self._matrix(site, layer), self._anatomy.heads(site)
+        weight = own.weight.unflatten(1, (count, -1)).transpose(0, 1)[heads]
+        projected = normed.to(weight) @ (weight[0] if len(weight) == 1 else weight)
+        return (projected + own.bias.view(count, 1, -1)[heads]).to(residuals)
+
+    def pull_back(
+        self, site: str, layer: int, residual: Tensor, gradient: Float[Tensor, "token width"]
+    ) -> Float[Tensor, "reader token width"]:
+        """From a gradient at `site`, the gradient in each reader's own copy of the residual."""
+        count = self._anatomy.heads(site) if site in "qkv" else 1
+        with torch.inference_mode(False), torch.enable_grad():
+            copies = residual.expand(count, -1, -1).clone().requires_grad_()
+            each = gradient.unflatten(1, (count, -1)).transpose(0, 1).clone()
+            return torch.autograd.grad(self.read(site, layer, copies), copies, each)[0]
+
+    def mismatch(self, seen: Mapping[Spot, Tensor]) -> tuple[float, Spot]:
+        """The largest relative error in rebuilding a run of two or more tokens, and its place."""
+        errors = {}
+        for layer in range(self._anatomy.n_layers):
+            for site in ("q", "k", "v", "mlp_in"):
+                errors[site, layer] = self._misread(site, layer, seen, slice(None))
+            before, after = seen["resid_pre", layer], seen["resid_post", layer]
+            rest = after - before - seen["mlp_out", layer]
+            rest = rest - self.written(layer, seen["head", layer]).sum(0)
+            # What no writer accounts for must be a bias, which is the same for every token.
+            errors["resid_post", layer] = float((rest - rest.mean(0)).norm() / after.norm())
+        worst = max(errors, key=errors.__getitem__)
+        return errors[worst], worst
+
+    def _misread(
+        self, site: str, layer: int, seen: Mapping[Spot, Tensor], heads: list[int] | slice
+    ) -> float:
+        ours = self.read(site, layer, seen[self.source(site, layer)][None], heads)
+        ours = ours.transpose(0, 1).flatten(1)
+        theirs = seen[site, layer][:, : ours.shape[1]]
+        return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
+
+    def _find_matrix(self, site: str, layer: int) -> Affine:
+        anatomy = self._anatomy
+        if site != "head":
+            return Affine.of(anatomy.projection(site, layer), anatomy.widths["resid_pre"], anatomy)
+        out = parts_of(anatomy.blocks[layer])[1]
+        assert out is not None
+        return Affine.of(Point(out), anatomy.widths["head"], anatomy)
+
+    def _find_norm_after(self, layer: int) -> Norm:
+        return Projection(self._anatomy, "head", layer).norm
+
+
+def _is_plain(weight: Tensor | None) -> bool:
+    return type(weight) is nn.Parameter and not weight.is_meta

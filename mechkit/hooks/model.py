@@ -99,6 +99,7 @@ class HookedModel:
             self._passed.clear()
         if watch.epoch != epoch:
             self._memory.clear()
+            self._anatomy.packed.clear()
             self._check = SelfCheck(self._anatomy)
 
     def record(self, tokens: Sequence[int]) -> dict[str, Any]:
@@ -349,7 +350,7 @@ class HookedModel:
             batch_tokens, read_floats = 16384, 2**28
         else:
             room = min(free_memory() // 4, 2**30)
-            batch_tokens, read_floats = 512, 2**25
+            batch_tokens, read_floats = 1024, 2**25
         residual = self.width * self.dtype.itemsize
         budget = Budget(
             batch_tokens=max(1, min(batch_tokens, room // (64 * residual))),

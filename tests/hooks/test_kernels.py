@@ -50,11 +50,29 @@ def test_a_layer_gives_its_float64_result(layer, products):
     torch.testing.assert_close(found, layer.double()(x.double()).float())
 
 
-def test_gradients_other_types_and_the_switch_keep_the_usual_kernel(products, monkeypatch):
+@pytest.mark.parametrize("layer", [nn.Linear(9, 5), Conv1D(5, 9)])
+def test_a_gradient_equals_the_usual_one(layer, products):
+    x = torch.randn(3, 4, 9, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with kernels.quick_products(CPU, {}):
+        total = layer(x).square().sum()
+    (found,), (usual,) = (torch.autograd.grad(own, x) for own in (total, layer(x).square().sum()))
+    assert len(products) == 2
+    torch.testing.assert_close(found, usual)
+
+
+def test_a_changed_weight_is_packed_anew():
+    model = mk.load(tiny_model(), tokenizer=tiny_tokenizer())
+    before = mk.capture(model, ["The cat sat"], layers=1).get()
+    assert model._anatomy.packed
+    model.network.model.layers[1].mlp.up_proj.weight.data *= 2
+    after, plain = (
+        mk.capture(own, ["The cat sat"], layers=1).get() for own in (model, plain_twin(model))
+    )
+    assert after == pytest.approx(plain, abs=1e-4) and after != pytest.approx(before, abs=1e-2)
+
+
+def test_other_types_and_the_switch_keep_the_usual_kernel(products, monkeypatch):
     layer, x = nn.Linear(9, 5), torch.ones(4, 9)
-    with torch.enable_grad(), kernels.quick_products(CPU):
-        layer(x).sum().backward()
-    assert torch.equal(layer.bias.grad, torch.full([5], 4.0))
     with torch.no_grad():
         with torch.autocast("cpu"), kernels.quick_products(CPU):
             assert layer(x).dtype == torch.bfloat16

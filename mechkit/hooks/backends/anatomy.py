@@ -67,6 +67,7 @@ class Anatomy:
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
         self.context = context_of(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
+        self.packed: dict[Any, Tensor] = {}  # copies of weights, which `engine/kernels.py` keeps
         self.survey()
 
     def survey(self) -> None:

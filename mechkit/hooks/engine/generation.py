@@ -170,7 +170,11 @@ class Cached:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         assert anatomy.unembedding is not None
         last_only = Point(anatomy.unembedding, "input")
-        with taps.attached(), last_only.watch(lambda x: x[:, -1:]), quick_products(anatomy.device):
+        with (
+            taps.attached(),
+            last_only.watch(lambda x: x[:, -1:]),
+            quick_products(anatomy.device, anatomy.packed),
+        ):
             output = anatomy.forward(tokens, **inputs)
         taps.check_served()
         self._cache = output[self._name]

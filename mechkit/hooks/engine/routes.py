@@ -113,7 +113,7 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
     rows = torch.from_numpy(read[(read >= 0) & (read < tokens.numel())]).to(anatomy.device)
     to_norm = taps.touches("final_norm", last)
     end = anatomy.points["final_norm"][last] if to_norm else Point(anatomy.blocks[last])
-    with ExitStack() as stack, quick_products(anatomy.device), suppress(Stop):
+    with ExitStack() as stack, quick_products(anatomy.device, anatomy.packed), suppress(Stop):
         stack.enter_context(taps.attached())
         stack.enter_context(end.watch(stop))
         for activation in anatomy.slow_gelus():
@@ -137,7 +137,7 @@ def _only_rows(forward: Callable[..., Any], rows: Tensor, x: Tensor, *args: Any,
 def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
     anatomy = taps.anatomy
     step = max(1, budget.read_floats // (4 * anatomy.vocab))
-    with quick_products(anatomy.device):
+    with quick_products(anatomy.device, anatomy.packed):
         return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
 
 

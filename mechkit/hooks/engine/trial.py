@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.wiring import Point, evaluating, swapped
-from mechkit.hooks.engine.kernels import precision, quick_products
+from mechkit.hooks.engine.kernels import precision, quick_products, takes_onednn
 
 # Stored descriptions hold sketches that were made with these, so they never change.
 TOKENS = (262, 318, 1757, 284, 5335, 13, 383, 3797)
@@ -61,7 +61,7 @@ def _machine(anatomy: Anatomy, own_precision: str) -> str:
     processor = [
         torch.cpu.get_capabilities(),
         torch.get_num_threads(),
-        torch.backends.mkldnn.enabled,
+        takes_onednn(device),
     ]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
     kernels = [

@@ -36,6 +36,9 @@ from .hooks import Replace as Replace
 from .hooks import Scale as Scale
 from .hooks import Zero as Zero
 from .hooks import load as load
+from .hooks.dictionaries import Dictionary as Dictionary
+from .hooks.dictionaries import DictionaryFit as DictionaryFit
+from .hooks.dictionaries import load_sae as load_sae
 from .inspection import Attention as Attention
 from .inspection import Attribution as Attribution
 from .inspection import Highlights as Highlights
@@ -47,6 +50,9 @@ from .inspection import top_examples as top_examples
 from .ladder import Report as Report
 from .ladder import run as run
 from .messages import MechkitError as MechkitError
+from .monitors import Alarms as Alarms
+from .monitors import Monitor as Monitor
+from .monitors import monitor as monitor
 from .opening import open as open
 from .patching import PatchMap as PatchMap
 from .patching import patch as patch
@@ -63,3 +69,5 @@ from .steering import direction as direction
 from .steering import leace as leace
 from .steering import mean_ablation as mean_ablation
 from .steering import steer as steer
+from .subspaces import Subspace as Subspace
+from .subspaces import subspace as subspace

@@ -36,6 +36,11 @@ KINDS = {
     "edge_map": "circuits:EdgeMap",
     "faithfulness": "circuits:Faithfulness",
     "circuit": "circuits:Circuit",
+    "subspace": "subspaces:Subspace",
+    "feature_map": "patching.features:FeatureMap",
+    "dictionary_fit": "hooks.dictionaries:DictionaryFit",
+    "monitor": "monitors:Monitor",
+    "alarms": "monitors:Alarms",
     "report": "ladder:Report",
     "side_effect": "ladder:SideEffect",
 }

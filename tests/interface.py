@@ -22,6 +22,7 @@ from mechkit.opening import KINDS, _class_of
 from mechkit.probes.sweep import Best
 from mechkit.results import Chart, Result
 from mechkit.steering import Evidence
+from mechkit.subspaces.evidence import SubspaceEvidence
 
 PIN = Path(__file__).with_suffix(".txt")
 MODULES = ("mechkit", "mechkit.geometry", "mechkit.patching")
@@ -36,7 +37,11 @@ PARTS = [
 
 # Members that the package's own layers share, and that are no promise to users.
 INTERNAL = {
-    "Activations": {"cell"},
+    "Activations": {"cell", "flattened", "rows_of"},
+    "Alarms": {"page", "shown"},
+    "Dictionary": {"coder", "describe", "first_use", "own_layer"},
+    "FeatureMap": {"extras", "grid", "joint", "raw"},
+    "Monitor": {"live", "sensor", "token_reader"},
     "Attention": {"opened", "page", "weights"},
     "Highlights": {"page"},
     "TopExamples": {"contexts", "page"},
@@ -50,7 +55,8 @@ INTERNAL = {
     "Profile": {"panels"},
     "Report": {"rungs", "outdated"},
     "Scores": {"of"},
-    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions", "token_reader"},
+    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions", "token_reader"}
+    | {"find", "fold_probes", "framing"},
     "Readings": {"target"},
     "Transfer": {"target", "cautions"},
     **dict.fromkeys(
@@ -64,6 +70,7 @@ OF_A_MODEL = (
 )
 FOR_ANNOTATIONS = (
     mk.Confusion,
+    mk.Dictionary,
     mk.Edit,
     mk.Evidence,
     mk.HookedModel,
@@ -84,7 +91,9 @@ def promises():
     for kind in KINDS:
         lines += [f"result {kind}", *_members(f"result {kind}", _class_of(kind))]
     parts = {"best": Best, "confusion": Confusion, "evidence": Evidence}
-    for name, part in (parts | {"circuit evidence": CircuitEvidence}).items():
+    for name, part in (
+        parts | {"circuit evidence": CircuitEvidence, "subspace evidence": SubspaceEvidence}
+    ).items():
         lines += _members(f"result's {name}", part)
     lines += _members("result's chart", Chart, _public(Chart) & {"title", "caption"})
     lines += [f"explorer.{name}" for name in OF_AN_EXPLORER]

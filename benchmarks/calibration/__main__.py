@@ -9,13 +9,22 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.calibration import World, arrays, claims, count, edits, most_by_chance
+from benchmarks.calibration import (
+    World,
+    arrays,
+    claims,
+    count,
+    edits,
+    monitors,
+    most_by_chance,
+    subspaces,
+)
 from benchmarks.calibration.studies import CONFOUNDS, MODERATE, NULL, STRONG, climbs, passes_unseen
 from mechkit.ladder.rungs.verdict import NAMES
 
 RUNGS = range(1, len(NAMES) + 1)
 HEADS = [f"{rung} {name}" for rung, name in zip(RUNGS, NAMES, strict=True)]
-PARTS = ("rungs", "power", "edits", "claims", "arrays")
+PARTS = ("rungs", "power", "edits", "claims", "subspaces", "monitors", "arrays")
 
 
 def main() -> None:
@@ -51,8 +60,8 @@ def main() -> None:
         for groups in (10, 20, 40, 80, 160):
             truth = replace(MODERATE, groups=groups, battery=groups)
             row(groups, [partial(climbs, truth, rung) for rung in RUNGS], flags.planted)
-    for part, module in {"edits": edits, "claims": claims, "arrays": arrays}.items():
-        if part in flags.parts:
+    for module in (edits, claims, subspaces, monitors, arrays):
+        if module.__name__.rpartition(".")[2] in flags.parts:
             head("False claim", "Supported")
             for name, world in module.FALSE.items():
                 row(name, [world], flags.nulls, false=True)

@@ -17,7 +17,7 @@ from mechkit.hooks import (
     edit_positions,
     load,
 )
-from mechkit.hooks.engine.generation import Decoding
+from mechkit.hooks.engine.generation import Decoding, Watcher
 from mechkit.hooks.request import Request
 from mechkit.messages import MechkitError
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
@@ -25,13 +25,22 @@ from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, tex
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Generations(Result):
-    """`table` is the prompts with `repeat`, `response`, and whether it `finished` by itself."""
+    """`table` is the prompts with `repeat`, `response`, and whether it `finished` by itself.
+
+    A monitor adds the text's `score`, whether it was `flagged`, and `alarm_at` which token of the
+    response. That is negative for a token of the prompt.
+    """
 
     kind: ClassVar[str] = "generations"
     tokens: tuple[tuple[int, ...], ...]  # of each response, with its stop token
+    token_scores: tuple[np.ndarray, ...] = ()  # by a monitor, of each response's tokens
 
     def summary(self) -> str:
-        shown = [c for c in (self.manifest.get("text"), "response") if c in self.table.columns]
+        shown = [
+            c
+            for c in (self.manifest.get("text"), "response", "score", "flagged")
+            if c in self.table.columns
+        ]
         return f"{self._caption()}\n{text_table(self.table[shown].head(10))}"
 
     def chart(self) -> Chart:
@@ -43,7 +52,7 @@ class Generations(Result):
         cut = int((~self.table["finished"]).sum())
         return (
             f"{self.manifest['model']['name']}: {len(self.table):,} responses, "
-            f"{cut:,} of them cut off at max_new_tokens."
+            f"{cut:,} of them cut off{' at max_new_tokens' * (not self.manifest.get('stop'))}."
         )
 
 
@@ -58,12 +67,32 @@ def generate(
     top_p: float = 1.0,
     repeats: int = 1,
     seed: int = 0,
+    monitor: Any = None,
+    stop: bool = False,
     **framing: Unpack[Framing],
 ) -> Generations:
     """Continue each prompt, greedily or, at a `temperature` above 0, by seeded sampling.
 
-    An edit falls on the prompt alone unless it says `on="generated"` or `on="both"`.
+    Args:
+        model: A model from `mk.load`, or its name.
+        prompts: A table, or a list of texts.
+        text: A column, a template over columns, or a column of chat messages.
+        edits: An edit falls on the prompt alone unless it says `on="generated"` or `on="both"`.
+        max_new_tokens: The most tokens in a response.
+        temperature: 0 is greedy.
+        top_p: Sample from this much of the probability.
+        repeats: Samples for each prompt.
+        seed: Of the sampling.
+        monitor: From `mk.monitor`. It scores each response as it is written.
+        stop: End a response at the token that raises the monitor's alarm.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on.
+
+    Example:
+        >>> mk.generate(model, ["One, two, three,"], max_new_tokens=3).table["response"][0]
+        ' four, five'
     """
+    if not hasattr(monitor, "live") and (stop or monitor is not None):
+        raise MechkitError("monitor takes a result of mk.monitor, and stop needs one.")
     decoding = Decoding(max_new_tokens, temperature, top_p, seed)
     if repeats < 1 or (repeats > 1 and not temperature):
         raise MechkitError("Give repeats of 1, or more with a temperature: greedy runs are equal.")
@@ -74,16 +103,18 @@ def generate(
     check_edits(model, edits)
     prompter = Prompter(model.tokenizer, **framing)
     encoded = prompter.encode_rows(table, contents, at=edit_positions(edits))
-    responses = respond(model, encoded, edits, decoding, repeats=repeats)
-    stops = model.stop_tokens
-    rows = np.repeat(np.arange(len(table)), repeats)
+    stops, rows = model.stop_tokens, np.repeat(np.arange(len(table)), repeats)
+    watcher = monitor and monitor.live(model, [encoded[row] for row in rows], max_new_tokens, stop)
+    responses = respond(model, encoded, edits, decoding, repeats=repeats, watcher=watcher)
+    watched, token_scores = watcher.results() if watcher else ({}, ())
     columns = {
         "repeat": np.tile(np.arange(repeats), len(table)),
         "response": [
             response_text(model.tokenizer, encoded[row].tokens, response, stops)
             for row, response in zip(rows, responses, strict=True)
         ],
-        "finished": [response[-1] in stops for response in responses],
+        "finished": [not stops.isdisjoint(response[-1:]) for response in responses],
+        **watched,
     }
     taken = {name: f"{name}_given" for name in table if str(name).lower() in columns}
     manifest = new_manifest(
@@ -94,9 +125,12 @@ def generate(
         edits=[edit.describe() for edit in edits],
         repeats=repeats,
         **asdict(decoding),
+        **({"monitor": monitor.manifest, "stop": stop} if monitor else {}),
     )
     table = table.rename(columns=taken).iloc[rows].reset_index(drop=True).assign(**columns)
-    return Generations(table=table, manifest=manifest, tokens=tuple(responses))
+    return Generations(
+        table=table, manifest=manifest, tokens=tuple(responses), token_scores=token_scores
+    )
 
 
 def respond(
@@ -106,11 +140,13 @@ def respond(
     decoding: Decoding,
     *,
     repeats: int = 1,
+    watcher: Watcher | None = None,
 ) -> list[tuple[int, ...]]:
     """The tokens of each prompt's responses, in order, each with its stop token."""
     model.check_fits(prompts, decoding.max_new_tokens)
     requests = [Request(p.tokens, bind(model, edits, p, row)) for row, p in enumerate(prompts)]
-    return model.generate([request for request in requests for _ in range(repeats)], decoding)
+    repeated = [request for request in requests for _ in range(repeats)]
+    return model.generate(repeated, decoding, watcher)
 
 
 def response_text(

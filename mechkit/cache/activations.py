@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import csr_array, issparse
 
-from mechkit.cache.layout import CellKey, Layout, name_of
+from mechkit.cache.layout import FEATURE, CellKey, Layout, name_of
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, flat_index, offsets_of
 from mechkit.data import TableLike, read_table
@@ -113,15 +114,30 @@ class Activations:
 
         A ragged position gives every row's tokens one after another; see `offsets`.
         """
-        cell = self.cell(site, layer, position)
-        offsets = self._offsets.get(cell[2])
-        index = self._index if offsets is None else flat_index(offsets, self._index)
-        return unpack(np.asarray(self._read(cell))[index])
+        return self.rows_of(slice(None), self.cell(site, layer, position))
+
+    def rows_of(self, rows: Any, cell: CellKey) -> NDArray[np.float32]:
+        """`get` for some rows, with no view made of their table."""
+        found = self._rows(cell, rows)
+        return found.toarray() if issparse(found) else unpack(found)
+
+    def sparse(
+        self, site: str | None = None, layer: int | None = None, position: str | int | None = None
+    ) -> csr_array:
+        """The same as a SciPy sparse array, which for a dictionary's features is far smaller."""
+        rows = self._rows(self.cell(site, layer, position))
+        return rows if issparse(rows) else csr_array(unpack(rows))
+
+    def _rows(self, cell: CellKey, rows: Any = slice(None)) -> Any:
+        offsets, stored = self._offsets.get(cell[2]), self._read(cell)
+        index = self._index[rows] if offsets is None else flat_index(offsets, self._index[rows])
+        return (stored if issparse(stored) else np.asarray(stored))[index]
 
     def cell(
         self, site: str | None = None, layer: int | None = None, position: str | int | None = None
     ) -> CellKey:
         """The one stored cell that these name. A negative layer counts from the model's end."""
+        site = FEATURE if hasattr(site, "n_features") else site
         if layer is not None and int(layer) < 0 and "layers" in self.model:
             layer = int(layer) + self.model["layers"]
         cells = self.cells
@@ -159,6 +175,20 @@ class Activations:
             tokens=self.tokens.take(index),
             responses=None if self.responses is None else self.responses.take(index),
             _index=self._index[index],
+        )
+
+    def flattened(self, at: str) -> "Activations":
+        """A view of one ragged position, in which each token is a row with its text's columns."""
+        texts = np.repeat(np.arange(len(self)), np.diff(self.offsets(at)))
+        return replace(
+            self,
+            rows=self.rows.iloc[texts].reset_index(drop=True),
+            texts=[self.texts[row] for row in texts],
+            tokens=Ragged.of([()] * len(texts)),
+            responses=None,
+            cells=[cell for cell in self.cells if cell[2] == at],
+            _offsets={},
+            _index=flat_index(self._offsets[at], self._index),
         )
 
     def summary(self) -> str:

@@ -5,20 +5,22 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Unpack
+
+from scipy.sparse import issparse
 
 from mechkit.behavior.answers import JoinCheck
 from mechkit.behavior.generations import response_text
 from mechkit.cache.activations import Activations
 from mechkit.cache.fingerprint import fingerprint
-from mechkit.cache.layout import Layout
+from mechkit.cache.layout import FEATURE, Layout
 from mechkit.cache.plan import Prompts, bytes_before, row_ranges
-from mechkit.cache.precision import unpack
+from mechkit.cache.precision import SPARSE, unpack
 from mechkit.cache.ragged import Ragged
 from mechkit.cache.recheck import agree, sample_rows
 from mechkit.cache.shards import Captured, CaptureJob, Survey, survey
-from mechkit.cache.stores import FileStore, MemoryStore, claim
+from mechkit.cache.stores import FileStore, Store, claim, new_store
 from mechkit.cache.workers import model_pool
 from mechkit.data import (
     GENERATED,
@@ -34,6 +36,7 @@ from mechkit.data import (
     stack_texts,
 )
 from mechkit.hooks import Edit, Edits, HookedModel, as_edits, edit_positions
+from mechkit.hooks.dictionaries import Dictionary, as_dictionary
 from mechkit.hooks.sites import Layers
 from mechkit.messages import MechkitError, notice, progress
 from mechkit.parallel import Pool
@@ -43,6 +46,10 @@ from mechkit.results.models import differences
 from mechkit.results.text import plain
 
 RESPONSE_COLUMN = "generated"
+_FIRST_TOKEN = (
+    'The position "mean" counts the first token, whose norm is often so large that the mean mostly '
+    'tells a text\'s length. For a probe, capture at="all" and give pool="mean".'
+)
 
 
 def capture(
@@ -50,7 +57,7 @@ def capture(
     table: TableLike,
     *,
     text: str | Sequence[str] = "prompt",
-    site: str | Sequence[str] = "resid_post",
+    site: str | Sequence[str] | Dictionary = "resid_post",
     layers: Layers = "all",
     at: str | int | Sequence[str | int] = "last",
     out: str | os.PathLike[str] | None = None,
@@ -58,6 +65,7 @@ def capture(
     edits: Edits = (),
     answers: str | Sequence[str] = ("answer", "wrong"),
     max_new_tokens: int = 32,
+    response: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     **framing: Unpack[Framing],
@@ -66,19 +74,28 @@ def capture(
 
     Args:
         text: A column, or a template over columns. Given several, a row yields one prompt each.
+        site: One or several sites; or a dictionary, whose features are stored sparse.
         out: An `.h5` file; with none, the activations stay in memory. The same request resumes an
             unfinished file and returns a finished one at once.
         overwrite: Replace what `out` holds, which stays whole until the new capture is finished.
         edits: In force while the activations are read, and while a response is generated.
         answers: The columns whose first difference is the position `decision`.
         max_new_tokens: The most that is generated, greedily, for a position in the response.
+        response: The column that holds each row's response, so that none is generated.
         workers: Share the rows among this many local processes, one for each GPU.
         scheduler: Share them among the workers of the Dask scheduler at this address.
     """
-    positions = parse_positions(at)
+    positions, dictionary = parse_positions(at), as_dictionary(site)
+    place: Any = (
+        (site, layers) if dictionary is None else (dictionary.site, dictionary.own_layer(layers))
+    )
     rows, contents = stack_texts(read_table(table), text)
     edits = as_edits(edits, len(rows))
-    generates = bool(GENERATED & set(positions))
+    if response is not None and not GENERATED & set(positions):
+        raise MechkitError('No position lies in the response. Give one, such as at="response".')
+    if "mean" in positions and dictionary is None:
+        notice(_FIRST_TOKEN)
+    generates = bool(GENERATED & set(positions)) and response is None
     new_tokens = max_new_tokens if generates else 0
     if generates and has_column(rows, RESPONSE_COLUMN):
         raise MechkitError(
@@ -93,18 +110,26 @@ def capture(
     ):
         # A model that is here speaks for itself: its chat template may have been changed.
         here = ThisProcess(model) if isinstance(model, HookedModel) else pool
-        (found,) = here.map(survey, [(site, layers, edits)])
+        (found,) = here.map(survey, [(*place, edits)])
         needed = [*positions, *edit_positions(edits)]
         decides = any(name.startswith("decision") for name in needed)
-        if generates and decides:
+        if (generates or response) and decides:
             raise MechkitError('"decision" follows given answers, not a response. Capture twice.')
         prompter = Prompter(found.tokenizer, **framing)
         columns = answers.split(",") if isinstance(answers, str) else answers
         columns = columns if decides else ()
-        by_column = (cell_answers(rows, column) for column in columns)
+        by_column = (cell_answers(rows, column) for column in ([response] if response else columns))
         given = [[*chain(*own)] for own in zip(*by_column, strict=True)]
         prompts = Prompts.encode(prompter, rows, contents, needed, given)
-        job = _job(found, positions, edits, prompts.check_fit(found.context, new_tokens))
+        replies = Ragged.of(own.answers[0] for own in prompts.rest) if response else None
+        longest = prompts.check_fit(found.context, new_tokens, replies)
+        job = _job(found, positions, edits, longest)
+        if dictionary is not None:
+            list(here.map(partial(_first_use, dictionary), [list(islice(prompts.tokens, 4))]))
+            cells = {
+                (FEATURE, dictionary.layer, at): (dictionary.n_features, SPARSE) for at in positions
+            }
+            job = replace(job, cells=cells, dictionary=dictionary)
         prompter.note_control_tokens(contents)
         if columns:
             list(
@@ -113,7 +138,7 @@ def capture(
         stamp = fingerprint(job, prompts, rows, new_tokens=new_tokens)
         changes = partial(_changes, stamp, here, job, prompts)
 
-        store: FileStore | MemoryStore | None = destination.resume(changes) if destination else None
+        store: Store | None = destination.resume(changes) if destination else None
         if store is None:
             manifest = new_manifest(
                 "capture",
@@ -126,13 +151,14 @@ def capture(
                 max_new_tokens=new_tokens,
                 edits=[edit.describe() for edit in edits],
                 fingerprint=stamp,
+                **({"response": response} if response else {}),
             )
             layout = Layout(
                 rows=rows,
                 texts=[as_text(content) for content in contents],
                 tokens=prompts.tokens,
-                responses=None,
-                offsets={"all": prompts.tokens.offsets} if "all" in positions else {},
+                responses=replies,
+                offsets=prompts.offsets(positions, replies),
                 cells=job.cells,
                 manifest=plain(manifest),
             )
@@ -140,9 +166,13 @@ def capture(
                 responses = _generate(pool, job, prompts, new_tokens)
                 (stops,) = here.map(lambda own, _: own.stop_tokens, [None])
                 layout = _with_responses(layout, responses, found.tokenizer, stops)
-            store = destination.create(layout) if destination else MemoryStore(layout)
+            store = new_store(layout, destination)
         _fill(store, pool, job, prompts)
         return store.finish()
+
+
+def _first_use(dictionary: Dictionary, model: HookedModel, prompts: list[tuple[int, ...]]) -> None:
+    dictionary.first_use(model, prompts)
 
 
 def _job(found: Survey, positions: list[str], edits: Sequence[Edit], longest: int) -> CaptureJob:
@@ -169,7 +199,7 @@ def _changes(
         return changed
     rows = [range(row, row + 1) for row in sample_rows(prompts.tokens.lengths, store.done)]
     pairs = [
-        (store.read(captured.rows, cell), unpack(array))
+        (store.read(captured.rows, cell), array.toarray() if issparse(array) else unpack(array))
         for captured in pool.map(job.read, [prompts.shard(r, store.layout.responses) for r in rows])
         for cell, array in captured.arrays.items()
     ]
@@ -186,7 +216,7 @@ def _what_is_read(job: CaptureJob) -> dict[str, Any]:
         },
         "positions": {at: {"aggregation": "mean" if is_mean(at) else None} for at in job.positions},
         "normalization": None,
-    }
+    } | ({"dictionary": job.dictionary.describe()} if job.dictionary else {})
 
 
 def _generate(pool: Pool, job: CaptureJob, prompts: Prompts, new_tokens: int) -> Ragged:
@@ -214,7 +244,7 @@ def _with_responses(layout: Layout, responses: Ragged, tokenizer: Any, stops: se
     )
 
 
-def _fill(store: FileStore | MemoryStore, pool: Pool, job: CaptureJob, prompts: Prompts) -> None:
+def _fill(store: Store, pool: Pool, job: CaptureJob, prompts: Prompts) -> None:
     """Capture the shards that the store lacks. Each is written while the next is computed."""
     layout = store.layout
     ranges = row_ranges(prompts.tokens, bytes_before(layout))

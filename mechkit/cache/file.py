@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date, time
 from decimal import Decimal
@@ -15,15 +15,17 @@ import h5py
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import CellKey, Layout
-from mechkit.cache.precision import STORED, hdf5_type
+from mechkit.cache.precision import SPARSE, STORED, hdf5_type
 from mechkit.cache.ragged import Ragged
 from mechkit.messages import MechkitError
 from mechkit.results.codec import Reader, Writer
 
-FORMAT = 1
+FORMAT = 2  # the newest. It adds sparse cells, and a file that has none is written as format 1.
+_CSR = ("data", "indices", "indptr")
 
 
 def open_cache(path: str | os.PathLike[str]) -> Activations:
@@ -69,7 +71,7 @@ def dataset_name(cell: CellKey) -> str:
 def write_description(file: h5py.File, layout: Layout) -> None:
     """Write all but the activations."""
     fingerprint = json.dumps(layout.manifest["fingerprint"])
-    file.attrs.update(kind=Activations.kind, format=FORMAT, fingerprint=fingerprint)
+    file.attrs.update(kind=Activations.kind, format=1 + layout.is_sparse, fingerprint=fingerprint)
     file["manifest"] = json.dumps(layout.manifest, default=str)
     file["cells"] = json.dumps(list(layout.cells))
     file["done"] = np.zeros(len(layout.rows), np.uint8)
@@ -85,7 +87,7 @@ def write_description(file: h5py.File, layout: Layout) -> None:
             file[f"{name}/ids"], file[f"{name}/offsets"] = ragged.values, ragged.offsets
     offsets = file.create_group("offsets")
     for position, starts in layout.offsets.items():
-        offsets[position] = starts
+        offsets[_escape(position)] = starts
 
 
 def allocate_cells(file: h5py.File, layout: Layout) -> None:
@@ -102,6 +104,24 @@ def allocate_cells(file: h5py.File, layout: Layout) -> None:
         h5py.Dataset(made).attrs["dtype"] = dtype
 
 
+def write_sparse(file: h5py.File, layout: Layout, arrays: Mapping[CellKey, csr_array]) -> None:
+    """A whole cache, each of whose cells is a group that holds compressed sparse rows."""
+    write_description(file, layout)
+    file["done"][:] = 1
+    for cell, array in arrays.items():
+        group = file.create_group(dataset_name(cell))
+        group.update(sparse_parts(array))
+        group.attrs.update(dtype=SPARSE, width=array.shape[1])
+
+
+def sparse_parts(array: csr_array) -> dict[str, NDArray]:
+    return {name: getattr(array, name) for name in _CSR}
+
+
+def sparse_from(parts: Any, width: int) -> csr_array:
+    return csr_array(tuple(parts[name][:] for name in _CSR), (len(parts["indptr"]) - 1, width))
+
+
 def read_layout(file: h5py.File) -> Layout:
     def ragged(name: str) -> Ragged:
         return Ragged(file[name]["ids"][:], file[name]["offsets"][:])
@@ -113,8 +133,8 @@ def read_layout(file: h5py.File) -> Layout:
         texts=_read_column(file["texts"]).tolist(),
         tokens=ragged("tokens"),
         responses=ragged("responses") if "responses" in file else None,
-        offsets={position: starts[:] for position, starts in file["offsets"].items()},
-        cells={cell: (data.shape[1], data.attrs["dtype"]) for cell, data in datasets.items()},
+        offsets={unquote(at): starts[:] for at, starts in file["offsets"].items()},
+        cells={cell: (_width(data), data.attrs["dtype"]) for cell, data in datasets.items()},
         manifest=json.loads(file["manifest"][()]),
     )
 
@@ -135,18 +155,24 @@ def cell_json(cell: Any) -> str:
     return json.dumps(cell, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
+def _width(data: Any) -> int:
+    return int(data.attrs["width"]) if data.attrs["dtype"] == SPARSE else data.shape[1]
+
+
 def _stamp(file: h5py.File) -> tuple[str, Any]:
     """The request and the model, which together decide every activation."""
     return file.attrs["fingerprint"], json.loads(file["manifest"][()])["model"]
 
 
-def _map_cell(path: Path, stamp: tuple[str, Any], cell: CellKey) -> NDArray:
+def _map_cell(path: Path, stamp: tuple[str, Any], cell: CellKey) -> Any:
     """Mapped, so that a view of a few rows reads only those, and bfloat16 needs no slow cast."""
     with opened(path) as (file, raw):
         if _stamp(file) != stamp:
             raise MechkitError(f"{path} was overwritten by another capture. Open it again.")
         _check_finished(file, path)
         data = file[dataset_name(cell)]
+        if data.attrs["dtype"] == SPARSE:
+            return sparse_from(data, _width(data))
         return np.memmap(raw, STORED[data.attrs["dtype"]], "r", place_of(data, path), data.shape)
 
 

@@ -30,7 +30,11 @@ def fingerprint(
         "max_new_tokens": str(new_tokens),
         # The file serves its own copy of the table, which would hide a corrected label.
         "table": _digest([name, *map(cell_json, rows[name].tolist())] for name in rows),
-    }
+    } | (
+        {"dictionary": _digest([job.dictionary.site, job.dictionary.coder.checksum])}
+        if job.dictionary
+        else {}
+    )
 
 
 def _digest(parts: Iterable[Any]) -> str:

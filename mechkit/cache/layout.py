@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mechkit.cache.precision import STORED
+from mechkit.cache.precision import SPARSE, STORED
 from mechkit.cache.ragged import Ragged
 
+FEATURE = "feature"  # the site of a dictionary's features
 CellKey = tuple[str, int, str]  # site, layer, position
 
 
@@ -37,6 +38,10 @@ class Layout:
 
     def dtype(self, cell: CellKey) -> np.dtype:
         return STORED[self.cells[cell][1]]
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(dtype == SPARSE for _, dtype in self.cells.values())
 
     @property
     def nbytes(self) -> int:

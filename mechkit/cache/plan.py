@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from mechkit.cache.layout import Layout
-from mechkit.cache.ragged import Ragged
+from mechkit.cache.ragged import Ragged, offsets_of
 from mechkit.cache.shards import Shard
 from mechkit.data import Answer, Content, Prompt, Prompter
 from mechkit.data.spans import span_cells
@@ -54,9 +54,17 @@ class Prompts:
         with progress("Tokenizing", len(contents)) as advance:
             return cls(Ragged.of(tokens()), rest)
 
-    def check_fit(self, context: int | None, new_tokens: int) -> int:
+    def offsets(self, positions: Sequence[str], replies: Ragged | None) -> dict[str, NDArray]:
+        """Of those ragged `positions` whose lengths are known before the model runs."""
+        known = {"all": self.tokens.offsets} | ({"response": replies.offsets} if replies else {})
+        for at in (at for at in positions if at.startswith("all:")):
+            known[at] = offsets_of([len(rest.positions(at)) for rest in self.rest])
+        return {at: known[at] for at in positions if at in known}
+
+    def check_fit(self, context: int | None, new_tokens: int, replies: Ragged | None = None) -> int:
         """Returns the most tokens that a row needs."""
         lengths = self.tokens.lengths + [len(rest.stem) for rest in self.rest] + new_tokens
+        lengths = lengths + (replies.lengths if replies else 0)
         if context and len(over := np.flatnonzero(lengths > context)):
             generated = f", {new_tokens} of them generated" if new_tokens else ""
             others = f" In all, {len(over):,} rows do." if len(over) > 1 else ""
@@ -94,6 +102,7 @@ def bytes_before(layout: Layout) -> NDArray[np.int64]:
     """How many bytes of activations lie before each row, and then in all."""
     per_vector: dict[str, int] = {}
     for cell, (width, _) in layout.cells.items():
+        width = min(width, 1024) if layout.is_sparse else width  # seldom are more active
         per_vector[cell[2]] = per_vector.get(cell[2], 0) + width * layout.dtype(cell).itemsize
     one_each = np.arange(len(layout.rows) + 1)
     return np.sum([layout.offsets.get(at, one_each) * size for at, size in per_vector.items()], 0)

@@ -4,10 +4,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+SPARSE = "sparse"  # float32, of which only what is not zero is kept
 STORED: dict[str, np.dtype] = {
     "float32": np.dtype("<f4"),
     "float16": np.dtype("<f2"),
     "bfloat16": np.dtype("<u2"),
+    SPARSE: np.dtype("<f4"),
 }
 
 

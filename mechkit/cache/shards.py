@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from scipy.sparse import block_diag, csr_array, vstack
 
 from mechkit.cache.layout import CellKey, name_of
 from mechkit.cache.precision import STORED, pack, unpack
@@ -13,6 +15,7 @@ from mechkit.cache.ragged import offsets_of
 from mechkit.cache.workers import check_same_model
 from mechkit.data import Prompt, is_mean
 from mechkit.hooks import Edit, HookedModel, bind, check_edits
+from mechkit.hooks.dictionaries import Dictionary
 from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import Layers
@@ -41,7 +44,7 @@ class Shard:
 @dataclass(frozen=True)
 class Captured:
     rows: range
-    arrays: dict[CellKey, NDArray]
+    arrays: dict[CellKey, Any]  # dense, or for a dictionary sparse
 
 
 def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequence[Edit]]) -> Survey:
@@ -73,6 +76,7 @@ class CaptureJob:
     positions: list[str]
     cells: dict[CellKey, tuple[int, str]]
     longest: int  # of all the prompts, in tokens
+    dictionary: Dictionary | None = None  # whose features are kept, in place of its site
 
     def respond(
         self, model: HookedModel, shard: Shard, *, max_new_tokens: int
@@ -92,6 +96,8 @@ class CaptureJob:
         check_same_model(model, self.model)
         model.fit_patterns(self.longest)
         reads = [(site, at) for site in self.layers for at in self.positions]
+        if self.dictionary:
+            return self._features(self.dictionary, model, shard, reads, advance)
         starts = {
             at: offsets_of([1 if is_mean(at) else len(p.positions(at)) for p in shard.prompts])
             for at in self.positions
@@ -114,6 +120,34 @@ class CaptureJob:
         }
         return Captured(shard.rows, arrays)
 
+    def _features(
+        self,
+        dictionary: Dictionary,
+        model: HookedModel,
+        shard: Shard,
+        reads: list[tuple[str, str]],
+        advance: Callable[[int], None] | None,
+    ) -> Captured:
+        """A mean is that of the tokens' features, without the first token's."""
+        answered, arrays = list(model.run(self._requests(model, shard, reads))), {}
+        for (site, at), cell, own in zip(
+            reads, self.cells, zip(*answered, strict=True), strict=True
+        ):
+            for row, values in zip(shard.rows, own, strict=True):
+                self._check_finite(values.numpy(), site, at, row)
+            x = torch.cat([values[0] for values in own]).to(model.device)
+            arrays[cell] = vstack(
+                [_compressed(dictionary.coder.encode(some)) for some in x.split(512)], "csr"
+            )
+            if is_mean(at):
+                weights = [np.ones((1, values.shape[1]), np.float32) for values in own]
+                for some in weights:
+                    some[0, 0] = at != "mean" or some.size == 1
+                arrays[cell] = csr_array(block_diag([w / w.sum() for w in weights])) @ arrays[cell]
+        if advance:
+            advance(len(shard.rows))
+        return Captured(shard.rows, arrays)
+
     def _requests(
         self, model: HookedModel, shard: Shard, reads: list[tuple[str, str]]
     ) -> Iterator[Request]:
@@ -124,13 +158,17 @@ class CaptureJob:
                 for write in bind(model, self.edits, prompt, row=row)
             )
             asked = (
-                Activation(site, self.layers[site], prompt.positions(at), is_mean(at))
+                Activation(
+                    site,
+                    self.layers[site],
+                    prompt.positions(at),
+                    is_mean(at) and not self.dictionary,
+                )
                 for site, at in reads
             )
             yield Request(tokens, writes, tuple(asked))
 
-    def _narrowed(self, values: NDArray[np.float32], site: str, at: str, row: int) -> NDArray:
-        """One row's [layer, position, width] in its stored format, which must lose nothing."""
+    def _check_finite(self, values: NDArray[np.float32], site: str, at: str, row: int) -> None:
         finite = np.isfinite(values).all(axis=(1, 2))
         cell = (site, self.layers[site][finite.argmin()], at)
         if not finite.all():
@@ -138,10 +176,22 @@ class CaptureJob:
                 f"Row {row + 1} gives NaN or infinity at {name_of(cell)}, which is never stored. "
                 "Load the model in bfloat16 or float32, weaken any edit, or leave the row out."
             )
-        stored = pack(values, dtype := self.cells[cell][1])
+
+    def _narrowed(self, values: NDArray[np.float32], site: str, at: str, row: int) -> NDArray:
+        """One row's [layer, position, width] in its stored format, which must lose nothing."""
+        self._check_finite(values, site, at, row)
+        stored = pack(values, dtype := self.cells[site, self.layers[site][0], at][1])
         if stored is not values and not np.array_equal(unpack(stored), values):
             raise MechkitError(
                 f"Row {row + 1} has values at {site} that {dtype} cannot hold, though the model "
                 "runs in it. Load the model in float32."
             )
         return stored
+
+
+def _compressed(features: torch.Tensor) -> csr_array:
+    flat = features.cpu().numpy().ravel()
+    places = np.flatnonzero(flat != 0)
+    starts = places.searchsorted(np.arange(len(features) + 1) * features.shape[1])
+    indices = (own.astype(np.int32) for own in (places % features.shape[1], starts))
+    return csr_array((flat[places], *indices), tuple(features.shape))

@@ -16,6 +16,7 @@ from mechkit.cache import file as cache_file
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import CellKey, Layout, size_text
 from mechkit.cache.precision import unpack
+from mechkit.cache.sparse import SparseStore
 from mechkit.hooks.engine.room import free_memory
 from mechkit.messages import MechkitError
 from mechkit.results.files import take_lock
@@ -56,6 +57,7 @@ class FileStore:
             self._places = {
                 cell: cache_file.place_of(file[cache_file.dataset_name(cell)], path)
                 for cell in self.layout.cells
+                if not self.layout.is_sparse  # such a file is only ever met finished
             }
 
     def write(self, rows: range, arrays: Mapping[CellKey, NDArray]) -> None:
@@ -73,6 +75,8 @@ class FileStore:
     def read(self, rows: range, cell: CellKey) -> NDArray[np.float32]:
         """What was written for finished `rows`."""
         layout = self.layout
+        if layout.is_sparse:
+            return cache_file.open_cache(self._path).select(rows).get(*cell)
         stored = np.memmap(
             self._path, layout.dtype(cell), "r", self._places[cell], layout.shape(cell)
         )
@@ -139,6 +143,15 @@ class Destination:
         finally:
             draft.unlink(missing_ok=True)
         return FileStore(path, self.path)
+
+
+Store = MemoryStore | FileStore | SparseStore
+
+
+def new_store(layout: Layout, destination: Destination | None) -> Store:
+    if layout.is_sparse:
+        return SparseStore(layout, destination.path if destination else None)
+    return destination.create(layout) if destination else MemoryStore(layout)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from mechkit.data import cell_texts, has_column, read_table
 from mechkit.messages import MechkitError
 from mechkit.results import Result, replace_file
 
-Edges = Iterable[str] | str | Path | pd.DataFrame | Result
+Edges: TypeAlias = Iterable[str] | str | Path | pd.DataFrame | Result
 
 
 def read_graph(file: str | Path) -> pd.DataFrame:

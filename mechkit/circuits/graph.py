@@ -114,7 +114,7 @@ class Graph:
         writers, readers = (
             {name: n for n, name in enumerate(own)} for own in (self.writers, self.readers)
         )
-        edges = {}
+        edges: dict[tuple[int, int], None] = {}
         for name in names:
             left, _, right = re.sub(r"\s", "", str(name)).lower().replace("→", "->").partition("->")
             if left not in writers or right not in readers:
@@ -124,7 +124,7 @@ class Graph:
                     f'There is no edge "{name}": {right} does not come after {left}. Leave it out.'
                 )
             edges[writers[left], readers[right]] = None
-        return np.array(list(edges), dtype=int).reshape(-1, 2)
+        return np.array(list(edges), dtype=np.int64).reshape(-1, 2)
 
     def _how_named(self) -> str:
         shared = f", and for k and v, which they share, 0 to {self.n_kv_heads - 1}"

@@ -35,7 +35,7 @@ def run_nodes(patcher: Patcher, cells: Sequence[Cell], sites: Sequence[str]) -> 
             "What is kept must be parts that add to the residual, and that do not hold one "
             "another. Give cells of head or of attn_out, and of mlp_out."
         )
-    parts, spots = [], patcher.model.cells(sites)
+    parts, spots = list[Raw](), patcher.model.cells(sites)
     for trials in patcher.batches(spots):
         writes = (
             [tuple(w for spot in spots for w in _others(patcher.model, trial, cells, *spot))]

@@ -18,7 +18,7 @@ FLOATS_AT_ONCE = 2**25  # of the writers' differences
 
 def exact(wired: Wired, edges: np.ndarray, only: Iterable[int] | None = None) -> Raw:
     """What a reader would see is known before the run, so each edge is one write at its reader."""
-    parts = []
+    parts: list[Raw] = []
     for trials in wired.batches(only):
         writes = [list(_writes(wired, trial, edges)) for trial in trials]
         parts += map(Raw.of, trials, wired.patcher.evaluate(trials, writes))

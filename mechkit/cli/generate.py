@@ -13,6 +13,7 @@ from mechkit.cli.flags.common import (
     Seed,
     Text,
     open_direction,
+    open_monitor,
 )
 from mechkit.messages import MechkitError
 
@@ -63,6 +64,8 @@ def generate(
     top_p: Annotated[float, Option(help="Sample from this much of the probability.")] = 1.0,
     repeats: Annotated[int, Option(help="Samples for each prompt.")] = 1,
     seed: Seed = 0,
+    monitor: Annotated[Path | None, Option(help="A saved monitor that scores each reply.")] = None,
+    stop: Annotated[bool, Option("--stop", help="End a reply at the monitor's alarm.")] = False,
 ) -> None:
     """Continue each prompt, with or without steering."""
     import mechkit as mk
@@ -70,7 +73,7 @@ def generate(
 
     rows = framing.read(table)
     row_texts(rows, text)  # a misspelt column is named before the model loads
-    edits = steering.build()
+    edits, watch = steering.build(), monitor and open_monitor(monitor)
     generations = mk.generate(
         model.load(),
         rows,
@@ -81,6 +84,8 @@ def generate(
         top_p=top_p,
         repeats=repeats,
         seed=seed,
+        monitor=watch,
+        stop=stop,
         **framing.keywords(),
     )
     output.deliver(generations)

@@ -1,7 +1,8 @@
 """`mechkit probe`"""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,11 +10,12 @@ from mechkit.cli.flags.common import (
     FramingFlags,
     ModelFlags,
     OutputFlags,
+    Response,
     Scheduler,
     Texts,
     Workers,
 )
-from mechkit.cli.flags.probing import ProbeFlags, activations
+from mechkit.cli.flags.probing import ProbeFlags, activations, is_cache
 
 
 def probe(
@@ -23,6 +25,9 @@ def probe(
     framing: FramingFlags,
     output: OutputFlags,
     text: Texts = None,
+    response: Response = None,
+    pool: Annotated[str | None, Option(help="mean, max or attention, over all tokens.")] = None,
+    features: Annotated[int | None, Option(help="Use only the best so many features.")] = None,
     holdout: Annotated[
         str | None, Option(help="Score only on unseen levels of this column.")
     ] = None,
@@ -35,13 +40,20 @@ def probe(
 ) -> None:
     """Find where a label can be read from the activations, and test it."""
     from mechkit import probes
+    from mechkit.probes.learner import Learner
 
     columns = [holdout, *(baselines or ())]
+    Learner.of(flags.kind, pool=pool, features=features)
+    if pool and not flags.at and not is_cache(source, text, framing):
+        flags = replace(flags, at="response" if response else "all")
+    more: Any = {"response": response, "workers": workers, "scheduler": scheduler}
     acts = activations(
-        source, text, flags, model, framing, columns=columns, workers=workers, scheduler=scheduler
+        source, text, flags, model, framing, columns=columns, pooled=bool(pool), **more
     )
     sweep = probes.probe(
         acts,
+        pool=pool,
+        features=features,
         holdout=holdout,
         baselines=baselines or (),
         surface=surface,

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mechkit.data.prompts import Prompter
@@ -18,6 +19,8 @@ USUAL_COLUMNS = ("prompt", "text", "clean")
 ROWS_AT_ONCE = 256
 LONGEST_WINDOW = 1024
 OVERLAP = 8  # a later window begins with one part in so many of the text before it
+
+Numbered = tuple[list[int], pd.DataFrame]  # some rows, with their numbers
 
 
 @dataclass(frozen=True)
@@ -41,18 +44,24 @@ def stream_texts(source: Any, text: str | None) -> tuple[Iterator[tuple[int, Con
     `source` is a table, a `.txt` file with a text on each line, or any iterable of texts or rows,
     such as a `datasets` stream. Blank texts are passed over.
     """
+    tables, total = stream_tables(source, text)
+    both = (zip(rows, row_texts(own, text_column(own, text)), strict=True) for rows, own in tables)
+    return chain.from_iterable(both), total
+
+
+def stream_tables(source: Any, text: str | None) -> tuple[Iterator[Numbered], int | None]:
+    """As `stream_texts`, a few whole rows at a time."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".txt":
         source = _lines(Path(source).expanduser())
     if isinstance(source, str | os.PathLike | pd.DataFrame | Mapping) or hasattr(source, "ndim"):
         table = read_table(source)
-        return _numbered([table], text), len(table)
+        firsts = range(0, len(table), ROWS_AT_ONCE)
+        return _numbered((table.iloc[n : n + ROWS_AT_ONCE] for n in firsts), text), len(table)
     if not isinstance(source, Iterable):
         raise MechkitError(f"Cannot read texts from a {type(source).__name__}. Give a table.")
-    rows = iter(source)
+    rows, total = iter(source), len(source) if isinstance(source, Sized) else None
     batches = iter(lambda: list(islice(rows, ROWS_AT_ONCE)), [])
-    return _numbered(map(read_table, batches), text), len(source) if isinstance(
-        source, Sized
-    ) else None
+    return _numbered(map(read_table, batches), text), total
 
 
 def window_size(window: int | None, context: int | None) -> int:
@@ -71,23 +80,29 @@ def windows(
             tokens = prompter.encode(content).tokens
         except MechkitError as error:
             raise MechkitError(f"Row {row + 1}: {error}") from None
-        yield Window(row, tokens[:size])
-        lead = tokens[:1] if tokens[0] == prompter.tokenizer.bos_token_id else ()
-        fresh = len(lead) + size // OVERLAP
-        for start in range(size, len(tokens), size - fresh):
-            own = tokens[start - size // OVERLAP : start + size - fresh]
-            yield Window(row, lead + own, fresh, start)
+        yield from cut(row, tokens, size, prompter.tokenizer.bos_token_id)
 
 
-def _numbered(tables: Iterable[pd.DataFrame], text: str | None) -> Iterator[tuple[int, Content]]:
+def cut(row: int, tokens: tuple[int, ...], size: int, bos: int | None) -> Iterator[Window]:
+    yield Window(row, tokens[:size])
+    lead = tokens[:1] if tokens[0] == bos else ()
+    fresh = len(lead) + size // OVERLAP
+    for start in range(size, len(tokens), size - fresh):
+        yield Window(
+            row, lead + tokens[start - size // OVERLAP : start + size - fresh], fresh, start
+        )
+
+
+def _numbered(tables: Iterable[pd.DataFrame], text: str | None) -> Iterator[Numbered]:
     numbers = count()
     for table in tables:
-        column, rows = text_column(table, text), pd.Series(list(islice(numbers, len(table))))
+        column, rows = text_column(table, text), np.array(list(islice(numbers, len(table))))
         if has_column(table, column):
             cells = table[find_column(table, column)]
-            filled = cells.notna() & cells.map(lambda cell: bool(str(cell).strip()))
-            table, rows = table[filled].reset_index(drop=True), rows[filled]
-        yield from zip(rows, row_texts(table, column), strict=True)
+            filled = (cells.notna() & cells.map(lambda cell: bool(str(cell).strip()))).to_numpy()
+            table, rows = table[filled], rows[filled]
+        if len(table):
+            yield rows.tolist(), table.reset_index(drop=True)
 
 
 def _lines(path: Path) -> Iterator[str]:

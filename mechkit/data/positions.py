@@ -42,11 +42,13 @@ class Prompt:
         """This prompt followed by a generated response; `last` stays where it was."""
         end = len(self.tokens)
         marks = {**self.marks, "response": range(end, end + len(response))}
-        return Prompt(self.tokens + tuple(response), marks=marks)
+        return Prompt(self.tokens + tuple(response), marks=marks, opening=self.opening)
 
     def positions(self, at: str | int) -> tuple[int, ...]:
         """The token indices that a position's name stands for."""
         at = str(at)
+        if at.startswith("all:"):
+            return tuple(self.marks[as_span(at)])
         name, offset = (at, 0) if at in self.marks else split_offset(at)
         if offset:
             position = self.positions(name)[0] + offset
@@ -101,6 +103,11 @@ def split_offset(name: str) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (name, 0)
 
 
+def as_span(name: str) -> str:
+    """`all:COLUMN` is every token of the span of which `span:COLUMN` is the last."""
+    return f"span:{name[4:]}" if name.startswith("all:") else name
+
+
 def span_column(name: str, has: Callable[[str], bool]) -> str:
     """The column of `span:COLUMN` or `span:COLUMN+1`, where `has` says which there are."""
     column = name.removeprefix("span:")
@@ -114,15 +121,15 @@ def is_mean(at: str) -> bool:
 
 def is_ragged(at: str) -> bool:
     """Whether the position gives each row as many vectors as it has tokens."""
-    return at in ("all", "response")
+    return at in ("all", "response") or at.startswith("all:")
 
 
 def _canonical(name: str) -> str:
     if re.fullmatch(r"[+-]?[0-9]+", name):
         return str(int(name))
     kind, _, column = name.partition(":")
-    if kind.lower() == "span" and column.strip():
-        return f"span:{column.strip()}"
+    if kind.lower() in ("span", "all") and column.strip():
+        return f"{kind.lower()}:{column.strip()}"
     if name.lower() in NAMES:
         return name.lower()
     base, offset = split_offset(name.lower())
@@ -130,5 +137,5 @@ def _canonical(name: str) -> str:
         return f"{base}{offset:+d}" if offset else base
     raise MechkitError(
         f'There is no position "{name}". {suggest(name, NAMES)} '
-        "An index, span:COLUMN or an offset such as last-1 works too."
+        "An index, span:COLUMN, all:COLUMN or an offset such as last-1 works too."
     )

@@ -7,14 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit.data.positions import span_column, split_offset
+from mechkit.data.positions import as_span, span_column, split_offset
 from mechkit.data.tables import has_column
 from mechkit.data.texts import cell_texts
 
 
 def span_cells(table: pd.DataFrame, names: Sequence[str]) -> dict[str, list[str]]:
     """The columns that the positions `names` take their spans from."""
-    columns = (span_column(n, partial(has_column, table)) for n in names if n.startswith("span:"))
+    spans = (name for name in map(as_span, names) if name.startswith("span:"))
+    columns = (span_column(name, partial(has_column, table)) for name in spans)
     return {column: cell_texts(table, column) for column in columns}
 
 
@@ -22,7 +23,7 @@ def found_in_text(names: Sequence[str], row: Mapping[str, Any]) -> list[str]:
     """The positions, or those that they count from, that are found in the text."""
     bases = (
         f"span:{span_column(n, row.__contains__)}" if n.startswith("span:") else split_offset(n)[0]
-        for n in names
+        for n in map(as_span, names)
     )
     return [n for n in dict.fromkeys(bases) if n.endswith("_end") or n.startswith("span:")]
 

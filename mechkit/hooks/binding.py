@@ -92,6 +92,8 @@ def check_edits(model: HookedModel, edits: Sequence[Edit]) -> None:
             )
         model.cells(direction.site, direction.layer)
     for edit in edits:
+        if first_use := getattr(getattr(edit, "function", None), "first_use", None):
+            first_use(model)  # of a dictionary
         for site in {site for site, _, _ in edit.places(model)}:
             width = model.site_width(site)
             if isinstance(edit, DirectedEdit) and len(edit.direction.vector) != width:

@@ -16,7 +16,7 @@ from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
 from mechkit.hooks.engine import routes
-from mechkit.hooks.engine.generation import Cached, Decoding, decode, rerunning
+from mechkit.hooks.engine.generation import Cached, Decoding, Watcher, decode, rerunning
 from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
 from mechkit.hooks.engine.memory import Memory
@@ -225,13 +225,16 @@ class HookedModel:
             first += len(found)
             yield from found
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[tuple[int, ...]]:
+    def generate(
+        self, requests: Sequence[Request], decoding: Decoding, watcher: Watcher | None = None
+    ) -> list[tuple[int, ...]]:
         """Each request's response, with its stop token if it reached one."""
         need_logits(self._anatomy, self.name)
         lengths = [len(self._checked(r).tokens) + decoding.max_new_tokens for r in requests]
         steady = max(lengths, default=0) <= self._anatomy.steady_length
         steady &= not any(w.whole and w.generated for r in requests for w in r.writes)
         cached = steady and not any(r.has_pattern for r in requests) and self._may("cached")
+        read = watcher.read if watcher else None
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
             tokens = self._budget().kept_tokens
@@ -239,9 +242,13 @@ class HookedModel:
                 for batch in batches_by_length([lengths[row] for row in todo], tokens):
                     rows = [todo[index] for index in batch]
                     own = [requests[row] for row in rows]
-                    step = Cached(self._anatomy, own) if cached else rerunning(self.run, own)
+                    step = (
+                        Cached(self._anatomy, own, read)
+                        if cached
+                        else rerunning(self.run, own, read)
+                    )
                     with self._running():
-                        decoded = decode(step, rows, decoding, self.stop_tokens)
+                        decoded = decode(step, rows, decoding, self.stop_tokens, watcher)
                     responses.update(zip(rows, decoded, strict=True))
                     advance(len(rows))
         return [responses[row] for row in range(len(requests))]

@@ -110,7 +110,8 @@ class Write:
 class Activation:
     """Read a site, after any write to it: [layer, position, width], or one position if `mean`.
 
-    `through` reduces each token's values, `[token, width]`, before they leave the device.
+    `through` reduces each token's values, `[token, width]`, before they leave the device. If it
+    widens them, `width` says how far, so that memory is planned for.
     """
 
     site: str
@@ -118,6 +119,7 @@ class Activation:
     positions: tuple[int, ...]
     mean: bool = False
     through: Callable[[Tensor], Tensor] | None = None
+    width: int = 0
 
 
 @dataclass(frozen=True)

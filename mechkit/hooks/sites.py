@@ -33,6 +33,11 @@ _LENS_NAME = re.compile(r"blocks\.([0-9]+)\.(?:attn\.|mlp\.)?hook_(\w+)")
 def parse_sites(site: str | Iterable[str]) -> list[tuple[str, int | None]]:
     """Each site named, with its layer where the name holds one, as TransformerLens's do."""
     sites: list[tuple[str, int | None]] = []
+    if hasattr(site, "n_features") or str(site).startswith("sae:"):
+        raise MechkitError(
+            "A dictionary is a site for capture, patch, top_examples and highlight. To edit its "
+            "features, use its add, clamp or ablate."
+        )
     for part in site.split(",") if isinstance(site, str) else site:
         name, layer = part.strip().lower(), None
         if match := _LENS_NAME.fullmatch(name):

@@ -16,6 +16,7 @@ from mechkit.figures.chart import Passage, Passages
 from mechkit.figures.text import visible_token
 from mechkit.figures.text_page import document, fragment
 from mechkit.hooks import HookedModel, load
+from mechkit.hooks.dictionaries import Dictionary
 from mechkit.hooks.request import LogProbs, Request
 from mechkit.inspection import readers
 from mechkit.messages import MechkitError, progress
@@ -89,7 +90,7 @@ def highlight(
     texts: Any,
     direction: Any = None,
     *,
-    site: str | None = None,
+    site: str | Dictionary | None = None,
     layer: int | None = None,
     unit: int | None = None,
     text: str | None = None,

@@ -43,6 +43,8 @@ def _written(model: HookedModel, reader: Reader, some: Tensor, top: Examples) ->
     if reader.direction:
         return torch.tensor(reader.direction.unit)[None]
     units, width = torch.tensor(reader.units)[some], model.site_width(reader.site)
+    if reader.dictionary:
+        return reader.dictionary.coder.decoder[units]
     if reader.what != "head":
         return torch.nn.functional.one_hot(units, width).float()
     # A head has no one vector. Take what it writes on its top example, after the context shown.

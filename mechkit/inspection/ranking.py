@@ -11,6 +11,7 @@ from mechkit.data import Framing, Prompter
 from mechkit.data.corpus import stream_texts, window_size, windows
 from mechkit.data.spelling import Speller
 from mechkit.hooks import HookedModel, load
+from mechkit.hooks.dictionaries import Dictionary
 from mechkit.hooks.sites import Layers
 from mechkit.inspection import readers
 from mechkit.inspection.examples import Contexts, TopExamples
@@ -28,7 +29,7 @@ def top_examples(
     model: HookedModel | str,
     texts: Any,
     *,
-    site: str = "neuron",
+    site: str | Dictionary = "neuron",
     layer: int | None = None,
     units: Layers = "all",
     direction: Any = None,

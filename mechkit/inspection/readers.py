@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechkit.data.corpus import Window
 from mechkit.hooks import Add, HookedModel, check_edits
+from mechkit.hooks.dictionaries import Dictionary, as_dictionary
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers, parse_sites
 from mechkit.messages import MechkitError
@@ -30,17 +31,21 @@ class Reader:
     units: list[int] = field(default_factory=lambda: [0])
     direction: Direction | None = None
     framing: Mapping[str, Any] = field(default_factory=dict)  # that it was fitted under
+    dictionary: Dictionary | None = None
 
     def describe(self) -> dict[str, Any]:
         """For a manifest."""
-        return {name: getattr(self, name) for name in ("site", "layer", "what", "measure")}
+        own = {name: getattr(self, name) for name in ("site", "layer", "what", "measure")}
+        return own | ({"dictionary": self.dictionary.describe()} if self.dictionary else {})
 
     def read(
         self, model: HookedModel, windows: Iterable[Window]
     ) -> Iterator[tuple[Window, Float[Tensor, "token unit"]]]:
         """Lazily, so that only a few windows are held at once."""
         asked, kept = tee(windows)
-        read = partial(Activation, self.site, (self.layer,), through=self.through)
+        read = partial(
+            Activation, self.site, (self.layer,), through=self.through, width=len(self.units)
+        )
         requests = (Request(w.tokens, reads=(read(tuple(range(len(w.tokens)))),)) for w in asked)
         for (values,), window in zip(model.run(requests), kept, strict=True):
             if not values.isfinite().all():
@@ -50,8 +55,21 @@ class Reader:
             yield window, values[0]
 
 
-def of_units(model: HookedModel, site: str, layer: int | None, units: Layers) -> Reader:
+def of_units(model: HookedModel, site: Any, layer: int | None, units: Layers) -> Reader:
     """Neurons or other columns of a site. Where the site has heads, the units are those."""
+    if (own := as_dictionary(site)) is not None:
+        own.first_use(model)
+        chosen = parse_layers(units, own.n_features, "feature")
+        features = lambda x: own.coder.encode(x)[:, chosen]  # noqa: E731
+        return Reader(
+            own.site,
+            own.own_layer(layer),
+            features,
+            "feature",
+            "activation",
+            chosen,
+            dictionary=own,
+        )
     name, named_layer = parse_sites(site)[0]
     if layer is None and named_layer is None and name != "final_norm":
         raise MechkitError("Say which layer to read, as in layer=6.")

@@ -77,12 +77,7 @@ class Attribution:
         def objective(index: int, answers: tuple[Tensor, ...]) -> Tensor:
             count = len(answers) - len(watched)
             seen[index] = {s: x[0].detach() for s, x in zip(watched, answers[count:], strict=True)}
-            value = trials[index // self.steps].gauge.take(iter([answers[:count]]), 1)[metric][0]
-            if not value.requires_grad:
-                raise MechkitError(
-                    f'The metric "{metric}" has no gradient. Let it return a torch tensor.'
-                )
-            return value
+            return differentiable(trials[index // self.steps], metric, answers[:count])
 
         for index, own in enumerate(patcher.model.gradient(requests, objective)):
             yield dict(zip(spots, own[-len(spots) :], strict=True)), seen.pop(index)
@@ -99,6 +94,14 @@ class Attribution:
         request = next(trial.gauge.requests(trial.base.prompt, tuple(writes)))
         more = (Activation(site, (layer,), places) for site, layer in watched)
         return replace(request, reads=(*request.reads, *more))
+
+
+def differentiable(trial: Trial, metric: str, answers: tuple[Tensor, ...]) -> Tensor:
+    """One run's metric, which autograd must be able to follow."""
+    value = trial.gauge.take(iter([answers]), 1)[metric][0]
+    if not value.requires_grad:
+        raise MechkitError(f'The metric "{metric}" has no gradient. Let it return a torch tensor.')
+    return value
 
 
 def _total(

@@ -10,7 +10,7 @@ import pandas as pd
 from mechkit.behavior import Confusion
 from mechkit.patching.effects import Effects
 from mechkit.patching.metrics import SUCCESS, TOP
-from mechkit.patching.patcher import Patcher, Raw
+from mechkit.patching.patcher import Method, Patcher, Raw, exact
 from mechkit.patching.trial import Cell
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, new_manifest
 
@@ -62,16 +62,18 @@ class Patch(Result):
         return Chart([bars, self.confusion.panel()], "One patch", self.summary().replace("\n", " "))
 
 
-def run_patch(patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: bool) -> Patch:
+def run_patch(
+    patcher: Patcher, cells: Sequence[Cell], metric: str, *, control: bool, method: Method = exact
+) -> Patch:
     """Patch `cells` together. `patcher` reads the top tokens too."""
     manifest = describe(patcher, "patch_cells")
     mode, seed, groups = manifest["mode"], manifest["seed"], patcher.pairs.groups
-    raw = patcher.sweep([cells])
+    raw = patcher.sweep([cells], method=method)
     effects = Effects.of(raw, metric, groups, mode=mode, seed=seed)
     found = {name: float(column[0]) for name, column in effects.inference(seed).items()}
     mismatched = np.nan
     if control and patcher.can_mismatch(cells):
-        other = patcher.sweep([cells], mismatched=True)
+        other = patcher.sweep([cells], method=method, mismatched=True)
         mismatched = Effects.of(other, metric, groups, mode=mode, seed=seed).values[0]
     before = raw.corrupt if mode == "denoise" else raw.clean
     decode = patcher.model.tokenizer.decode

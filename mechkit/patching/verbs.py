@@ -12,6 +12,7 @@ from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
 from mechkit.data.tasks import IOI_SPANS, is_task, read_task
 from mechkit.hooks import HookedModel, as_edits, load
+from mechkit.hooks.dictionaries import Dictionary, as_dictionary
 from mechkit.hooks.engine.room import free_memory
 from mechkit.hooks.request import Put, Write
 from mechkit.hooks.sites import HEAD_SITES, Layers, parse_sites
@@ -20,6 +21,7 @@ from mechkit.messages import MechkitError, choose, progress
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.effects import Effects
+from mechkit.patching.features import feature_map
 from mechkit.patching.grid import BY, Grid, Where, as_cells, checked_cells, make_grid
 from mechkit.patching.metrics import Values
 from mechkit.patching.pairs import Pairs, build_pairs
@@ -36,7 +38,7 @@ def patch(
     model: HookedModel | str,
     pairs: TableLike,
     *,
-    site: str = "resid_pre",
+    site: str | Dictionary = "resid_pre",
     by: str | None = None,
     layers: Layers = "all",
     heads: Layers = "all",
@@ -58,7 +60,7 @@ def patch(
     Args:
         pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
         by: position, head, span, "head,position", "head,span" or layer. By default, head for a
-            site that has heads and otherwise position.
+            site that has heads and otherwise position. With a dictionary as the site, feature.
         layers, heads, at: A part of the map. `at` takes indices, slices such as "-40:" and spans.
         window: How many neighbouring layers each cell patches together.
         corruption: pair, resample, mean, zero or noise.
@@ -68,6 +70,18 @@ def patch(
         control: How many of the largest cells are run again with another group's donors.
         options: The columns, the mode and the rest of `Setup`, and the keywords of `Framing`.
     """
+    if (dictionary := as_dictionary(site)) is not None or by == "feature":
+        unused = (by or "feature", heads, window, method, steps, confirm, to)
+        if dictionary is None or unused != ("feature", "all", 1, "exact", 1, 0, "logits"):
+            raise MechkitError(
+                'by="feature" goes with a dictionary as the site, and patches each one exactly. '
+                "It takes no heads, window or method."
+            )
+        dictionary.own_layer(layers)
+        patcher = make_patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
+        sweep = partial(_sweep, patcher, workers=workers, scheduler=scheduler)
+        return feature_map(patcher, dictionary, at, sweep, control=control > 0)
+    assert isinstance(site, str)
     by = by or ("head" if parse_sites(site)[0][0] in HEAD_SITES else "position")
     by = choose(by.lower().replace(" ", ""), BY, 'value of "by"')
     choose(method, ("exact", "attribution", "path"), "method")

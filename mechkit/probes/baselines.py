@@ -12,7 +12,7 @@ from mechkit.messages import MechkitError
 from mechkit.probes.crossval import cross_validate
 from mechkit.probes.design import INFLATION, Design
 from mechkit.probes.learner import Learner
-from mechkit.probes.sources import Baselines, column_of
+from mechkit.probes.sources import Baselines, Column, column_of
 from mechkit.probes.target import MOST_NUMBERED_CLASSES, is_numeric
 from mechkit.stats import sign_flip
 
@@ -32,11 +32,7 @@ def baseline_features(
             (len(acts.tokens[r]), len(t), len(t.split())) for r, t in zip(kept, texts, strict=True)
         ]
         features = {"length": np.array(sizes), "bag of words": bag_of_words(texts)[0]}
-    if not isinstance(baselines, Mapping):
-        baselines = {
-            name: name for name in ([baselines] if isinstance(baselines, str) else baselines)
-        }
-    for name, column in baselines.items():
+    for name, column in named(baselines).items():
         key = f"{name} (given)" if name in features else name
         if np.ndim(column) == 2:
             matrix = np.asarray(column, dtype=np.float32)
@@ -48,6 +44,12 @@ def baseline_features(
         else:
             features[key] = _column_features(column_of(acts, column, name).iloc[kept])
     return features
+
+
+def named(baselines: Baselines) -> Mapping[str, Column]:
+    if isinstance(baselines, Mapping):
+        return baselines
+    return {name: name for name in ([baselines] if isinstance(baselines, str) else baselines)}
 
 
 def compare(

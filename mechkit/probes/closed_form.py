@@ -43,10 +43,14 @@ def closed_form(
         weights = weights.unflatten(1, labels.shape[:2])
         bias = mean.expand(len(weights), -1, -1, -1)
         if truth.dtype == torch.bool:
-            along = (weights * covariance.view(weights.shape[1:])).sum(-1, keepdim=True)
-            weights = weights * torch.where(along > 0, 2 * mean * (1 - mean) / along, 0)
-            bias = 2 * bias - 1
+            weights, bias = fair_to_classes(weights, covariance.view(weights.shape[1:]), bias)
         yield Readout(center, (weights * scale).contiguous(), bias)
+
+
+def fair_to_classes(weights: Tensor, covariance: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and a bias that give +1 at the class's mean and -1 at that of the other rows."""
+    along = (weights * covariance).sum(-1, keepdim=True)
+    return weights * torch.where(along > 0, 2 * share * (1 - share) / along, 0), 2 * share - 1
 
 
 def _ridge(

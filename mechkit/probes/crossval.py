@@ -15,9 +15,12 @@ from mechkit.probes.design import Design
 from mechkit.probes.iterative import HIDDEN, iterative
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import score_of, tally
+from mechkit.probes.pooled import pooled
 from mechkit.probes.readout import Readout
 from mechkit.probes.rows import Rows
+from mechkit.probes.selection import best_features
 from mechkit.probes.splits import Split
+from mechkit.probes.texts import Texts
 
 FLOATS_AT_ONCE = 2**26
 
@@ -34,7 +37,7 @@ class Fitted:
 
 
 def fit_splits(
-    cell: Rows,
+    cell: Rows | Texts,
     splits: Sequence[Split],
     design: Design,
     learner: Learner,
@@ -63,7 +66,7 @@ def fit_splits(
         runs = slice(start, start + step)
         truth = design.target.encode(design.labelings[runs, rows])
         counts = [len(truth) if key in tested else 1 for key in masks]
-        stacks, unconverged = _solve(x, truth, trains, counts, learner)
+        stacks, unconverged = _solve(cell, truth, trains, counts, learner)
         tallies = np.zeros((2, splits[-1].fold + 1, len(learner.penalties), len(truth), outputs))
         kept = {}
         for key, stack, count in zip(masks, stacks, counts, strict=True):
@@ -88,7 +91,7 @@ def _pick(stack: Readout, penalties: np.ndarray) -> Readout:
 
 def score_splits(
     fitted: Fitted,
-    cell: Rows,
+    cell: Rows | Texts,
     splits: Sequence[Split],
     design: Design,
     rows: Any = slice(None),
@@ -124,13 +127,15 @@ class CellScores:
     inner: np.ndarray  # [fold]
     penalty: float
     probes: tuple[Readout, ...]  # for each level, fitted on all its rows
+    fold_probes: tuple[Readout, ...]  # for each fold and level
     gaps: np.ndarray  # [level, output]: the natural length of each probe's direction
     unconverged: int
 
 
-def cross_validate(activations: np.ndarray, design: Design, learner: Learner) -> CellScores:
+def cross_validate(activations: np.ndarray | Texts, design: Design, learner: Learner) -> CellScores:
     """Score one cell `[row, width]`, with its null."""
-    cell, splits = Rows.of(activations, learner), design.splits()
+    cell = activations if isinstance(activations, Texts) else Rows.of(activations, learner)
+    splits = design.splits()
     parts: list[tuple[np.ndarray, int]] = []
     for fitted in fit_splits(cell, splits, design, learner, choosing=len(learner.penalties) > 1):
         tallies, values = score_splits(
@@ -143,8 +148,12 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
         (s, r) for s, r in zip(splits, observed.readouts, strict=True) if s.fold == splits[-1].fold
     ]
     probes = [
-        replace(r.map(lambda t: t[0].cpu().numpy().copy()), center=r.center.cpu().numpy())
-        for _, r in final
+        replace(
+            r.map(lambda t: t[0].cpu().numpy().copy()),
+            center=r.center.cpu().numpy(),
+            pool=learner.pool,
+        )
+        for r in observed.readouts
     ]
     truth = design.target.encode(design.labelings[0])
     gaps = [_gaps(r, cell.x, truth, split.train) for split, r in final]
@@ -153,7 +162,8 @@ def cross_validate(activations: np.ndarray, design: Design, learner: Learner) ->
         predictions=predictions,
         inner=observed.inner[:, 0],
         penalty=observed.penalties[-1, 0],
-        probes=tuple(probes),
+        probes=tuple(probes[-len(final) :]),
+        fold_probes=tuple(probes[: -len(final)]),
         gaps=np.stack(gaps),
         unconverged=sum(count for _, count in parts),
     )
@@ -163,7 +173,7 @@ def _gaps(readout: Readout, x: Tensor, truth: np.ndarray, rows: np.ndarray) -> n
     """How far along its weights a class lies from the rest, or one deviation of a quantity."""
     if readout.head is not None:
         return np.full(len(truth), np.nan)
-    unit = torch.nn.functional.normalize(readout.weights[0], dim=-1, eps=1e-30)
+    unit = torch.nn.functional.normalize(readout.weights[0, : len(truth)], dim=-1, eps=1e-30)
     along, labels = (unit @ (x - readout.center).T).cpu().numpy()[:, rows], truth[:, rows]
     covariance = (along * (labels - labels.mean(1, keepdims=True))).mean(1)
     spread = labels.var(1) if truth.dtype == bool else labels.std(1)
@@ -171,11 +181,16 @@ def _gaps(readout: Readout, x: Tensor, truth: np.ndarray, rows: np.ndarray) -> n
 
 
 def _solve(
-    x: Tensor, truth: np.ndarray, trains: Tensor, runs: list[int], learner: Learner
+    cell: Rows | Texts, truth: np.ndarray, trains: Tensor, runs: list[int], learner: Learner
 ) -> tuple[Iterable[Readout], int]:
+    x = cell.x
     labels = torch.tensor(np.ascontiguousarray(truth), device=x.device)
+    if learner.features is not None:
+        return best_features(x, labels, trains, runs, learner.penalties, learner.features), 0
     if learner.kind in ("logistic", "mlp"):
         with torch.inference_mode(False), torch.enable_grad():
+            if isinstance(cell, Texts):
+                return pooled(cell, labels, trains, runs, learner.penalties, str(learner.pool)), 0
             hidden, seed = learner.kind == "mlp", learner.seed
             return iterative(x, labels, trains, runs, learner.penalties, hidden=hidden, seed=seed)
     penalties = learner.penalties if learner.kind == "ridge" else None
@@ -188,5 +203,5 @@ def _runs_at_once(x: Tensor, learner: Learner, outputs: int, *, fits: int, kept:
         units = max(outputs, HIDDEN * (learner.kind == "mlp"))
         floats = fits * units * (10 * rows + (2 * MEMORY + 10) * width)
     else:
-        floats = outputs * (2 * rows + (kept + 3) * width)
+        floats = outputs * ((2 + (learner.features or 0)) * rows + (kept + 3) * width)
     return max(1, FLOATS_AT_ONCE * (8 if x.is_cuda else 1) // (floats * len(learner.penalties)))

@@ -39,10 +39,9 @@ def iterative(
     *own, (center, scale) = map(moments.standard, range(len(trains) + 1))
     means, scales = map(torch.stack, zip(*own, strict=True))
     x, means = x - center, means - center
-    problems = [product([i], range(len(penalties)), range(n)) for i, n in enumerate(runs)]
-    fit, level, run = torch.tensor(list(chain(*problems)), device=x.device).T
+    fit, level, run = problems(runs, len(penalties)).to(x.device)
     penalty = x.new_tensor(penalties)[level, None, None]
-    shares, wanted, shift, stretch = _weigh(truth, trains, x.dtype)
+    shares, wanted, shift, stretch = weigh(truth, trains, x.dtype)
     generator = torch.Generator().manual_seed(seed)
     # An MLP has many minima, so nothing of the held-out rows may shape its path to one.
     precondition = _unchanged if hidden else _preconditioner(x * scale, generator)
@@ -71,7 +70,7 @@ def iterative(
         def losses(flat: Tensor) -> Tensor:
             cost, weights, bias, head = unpack(flat)
             values = finish(weights @ x.T + bias, head)
-            return cost + (share * _loss(values, goal, truth.dtype == torch.bool)).sum(-1)
+            return cost + (share * loss_of(values, goal, truth.dtype == torch.bool)).sum(-1)
 
         return losses
 
@@ -85,14 +84,25 @@ def iterative(
         head = head * stretch[fit, run]
         head[..., -1:] += shift[fit, run]
     fitted = Readout(center, weights, bias, head)
-
-    def stack(index: int) -> Readout:
-        return fitted.map(lambda t: t[fit == index].unflatten(0, (len(penalties), -1)))
-
-    return [stack(index) for index in range(len(trains))], int((~converged).sum())
+    return stacks(fitted, fit, len(penalties)), int((~converged).sum())
 
 
-def _weigh(truth: Tensor, trains: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def problems(runs: Sequence[int], penalties: int) -> Tensor:
+    """[(fit, penalty, run), problem]: every combination."""
+    each = (product([fit], range(penalties), range(count)) for fit, count in enumerate(runs))
+    return torch.tensor(list(chain(*each))).T
+
+
+def stacks(fitted: Readout, fit: Tensor, penalties: int) -> list[Readout]:
+    """From a probe for each problem, each fit's probes `[penalty, run]`."""
+
+    def stack(index: Tensor) -> Readout:
+        return fitted.map(lambda t: t[fit == index].unflatten(0, (penalties, -1)))
+
+    return list(map(stack, fit.unique()))
+
+
+def weigh(truth: Tensor, trains: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """By fit and run: each row's share of the loss, its goal, and that goal's shift and stretch."""
     labels, inside = truth.to(dtype), trains[:, None, None].to(dtype)
     if truth.dtype == torch.bool:
@@ -109,7 +119,7 @@ def _weigh(truth: Tensor, trains: Tensor, dtype: torch.dtype) -> tuple[Tensor, .
     return shares[:, 0].expand(-1, len(labels), -1), goals, shift, stretch
 
 
-def _loss(values: Tensor, goal: Tensor, classify: bool) -> Tensor:
+def loss_of(values: Tensor, goal: Tensor, classify: bool) -> Tensor:
     """`[problem, output, row]` to `[problem, row]`."""
     if not classify:
         return (values - goal).square().squeeze(1) / 2

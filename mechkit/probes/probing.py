@@ -9,8 +9,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.cache import Activations, CellKey
+from mechkit.data import is_ragged, parse_positions
 from mechkit.messages import progress
 from mechkit.parallel import open_pool
+from mechkit.probes import tokens
 from mechkit.probes.design import Design, Question, plan
 from mechkit.probes.learner import Learner, report_unconverged
 from mechkit.probes.metrics import balanced_accuracy
@@ -41,6 +43,8 @@ def probe(
     site: str | Sequence[str] | None = None,
     layers: Layers = "all",
     at: Positions | None = None,
+    pool: str | None = None,
+    features: int | None = None,
     within: Column | None = None,
     holdout: Column | None = None,
     where: str | Sequence[str] = (),
@@ -56,23 +60,58 @@ def probe(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Sweep:
-    """Predict `label` on held-out groups from each captured cell, or from an array [row, width].
+    """Predict a label on held-out groups from each site, layer and position, and test that.
 
-    `label`, `group`, `within` and `holdout` each name a column or give a value for each row.
-    `kind` is ridge, logistic, mean_difference or mlp. `within` fits and scores a probe inside each
-    level of a column; `holdout` scores only on families, and groups, that the probe never saw.
-    The probe is compared with each of `baselines` (columns, or a mapping from names to columns
-    or arrays) and, unless `surface` is off, with length and a bag of words.
+    Args:
+        acts: From `mk.capture` or `mk.open`; or an array [row, width].
+        label: A column, or a value for each row. At "all", it may be a list, for the row's tokens.
+        group: The source items, which never cross a split. Like `within` and `holdout`, it is a
+            column or a value for each row.
+        kind: ridge, logistic, mean_difference or mlp.
+        site: Only these of the captured sites.
+        layers: Only these layers.
+        at: Only these positions.
+        pool: mean, max or attention: one score for all the tokens at "all", a span or a response.
+        features: Use only this many dimensions or dictionary features, chosen inside each fold.
+        within: Fit and score a probe inside each level of this.
+        holdout: Score only on families, and groups, that the probe never saw.
+        where: Rules for the rows to keep, such as "language=en".
+        baselines: Columns, or a mapping from names to columns or arrays, that it should beat.
+        surface: Also compare it with length and a bag of words.
+        positive: Which of two classes is the positive one.
+        continuous: Read the label as a quantity, or as classes. By default its values decide.
+        penalties: The regularization strengths to choose among.
+        folds: Of cross-validation.
+        permutations: How many relabelings make the null. 0 gives no test.
+        seed: Of the folds and the permutations.
+        device: Where the probes are fitted.
+        workers: Share the cells among so many local processes.
+        scheduler: Share them on the Dask cluster at this address.
 
-    Raises `NotTestable`, a `MechkitError`, where the rows allow no score at all.
+    Raises:
+        MechkitError: Of the kind `NotTestable`, where the rows allow no score at all.
+
+    Example:
+        >>> rows = [{"prompt": f"The {n}{s}", "many": bool(s), "noun": n}
+        ...         for n in "dog cat bird king farmer pilot".split() for s in ("", "s")]
+        >>> mk.probe(mk.capture(model, rows, layers=4), "many", group="noun").best.score
+        1.0
     """
-    from mechkit.probes.baselines import baseline_features, compare, cue_words
+    from mechkit.probes.baselines import baseline_features, compare, cue_words, named
 
     acts = as_activations(acts)
-    cells = choose_cells(acts, site, layers, at)
-    learner = Learner.of(
-        kind, penalties=penalties, permutations=permutations, seed=seed, device=device
-    )
+    settings: Any = {"seed": seed, "device": device, "pool": pool, "features": features}
+    learner = Learner.of(kind, penalties=penalties, permutations=permutations, **settings)
+    ragged = [own for own in dict.fromkeys(c[2] for c in acts.cells) if is_ragged(own)]
+    ragged = [own for own in ragged if at is None or own in parse_positions(at)]
+    labelled = None if pool or len(ragged) != 1 else tokens.token_labels(acts, label, ragged[0])
+    cells = choose_cells(acts, site, layers, at, ragged=bool(pool) or labelled is not None)
+    if labelled is not None:
+        label = label if isinstance(label, str) else tokens.LABEL
+        acts = tokens.by_token(acts, labelled, ragged[0], label)
+        rivals = {"the token": tokens.TOKEN, "its position": tokens.POSITION} if surface else {}
+        rivals = {name: column for name, column in rivals.items() if column in acts.rows}
+        baselines, surface = {**rivals, **named(baselines)}, False
     question = Question(
         label=label,
         group=group,
@@ -85,23 +124,26 @@ def probe(
     ).with_default_group([acts])
     rows = question.rows(acts)
     design = plan({"acts": acts}, [rows], question, learner)
-    features = baseline_features(acts, rows, baselines, surface=surface)
+    others = baseline_features(acts, rows, baselines, surface=surface)
     acts = acts.select(rows)
+    if labelled is not None:
+        design = tokens.with_shifted_labels(design, acts.rows[tokens.TEXT].to_numpy(), seed)
 
     scored = []
     # Workers read a cache file themselves; activations in memory travel one cell at a time.
-    shards = ((acts, cell) if acts.path else (acts.get(*cell), None) for cell in cells)
+    shards = ((acts, cell) if acts.path or pool else (acts.get(*cell), None) for cell in cells)
     task = partial(_score_cell, design=design, learner=learner)
     with (
-        open_pool(dict, workers=workers, scheduler=scheduler) as pool,
+        open_pool(dict, workers=workers, scheduler=scheduler) as shared,
         progress("Probing cells", len(cells)) as advance,
     ):
-        for scores in pool.map(task, shards):
+        for scores in shared.map(task, shards):
             scored.append(scores)
             advance(1)
 
     # Each fold takes the cell that did best on its own inner folds, and is scored on fresh rows.
-    picks = np.argmax([cell.inner for cell in scored], axis=0)[design.folds]
+    by_fold = np.argmax([cell.inner for cell in scored], axis=0)
+    picks = by_fold[design.folds]
     nested = np.stack([cell.predictions for cell in scored])[picks, :, np.arange(len(acts))].T
     headline = design.row_scores(nested)
     table = _table(cells, scored, design, seed)
@@ -124,11 +166,12 @@ def probe(
             **learner.describe(),
             model=acts.model,
             capture=acts.manifest,
+            by_token=labelled is not None,
         ),
         best=best,
         target=design.target,
         predictions=_predictions(acts, design, nested, [cells[pick] for pick in picks]),
-        baselines=compare(features, headline, design, learner),
+        baselines=compare(others, headline, design, learner),
         breakdown=_breakdown(nested, design, seed),
         cue_words=cue_words(acts.texts, design),
         null=hardest(np.max([cell.scores[:, 1:] for cell in scored], axis=0)),
@@ -136,6 +179,9 @@ def probe(
         unconverged=report_unconverged(sum(cell.unconverged for cell in scored)),
         levels=design.level_names if within is not None else (),
         probes=tuple(Kept(cell.probes, cell.gaps) for cell in scored),
+        fold_probes=tuple(
+            scored[pick].fold_probes[n] for n, pick in enumerate(by_fold[:-1]) if within is None
+        ),
     )
 
 
@@ -143,8 +189,15 @@ def _score_cell(
     _: object, shard: tuple[Any, CellKey | None], *, design: Design, learner: Learner
 ) -> "CellScores":
     from mechkit.probes.crossval import cross_validate
+    from mechkit.probes.rows import device_of
+    from mechkit.probes.texts import Texts
 
     source, cell = shard
+    if learner.pool and cell:
+        texts = Texts(source, cell, device_of(learner))
+        return cross_validate(
+            texts if learner.reads_tokens else texts.x.cpu().numpy(), design, learner
+        )
     return cross_validate(source.get(*cell) if cell else source, design, learner)
 
 

@@ -78,9 +78,16 @@ def read(
     target: Target,
     fitted: dict[str, Any],
     tokenizer: Any = None,
+    *,
+    pooled: bool = False,
 ) -> Readings:
     """Apply `readout`, whose sweep has the manifest `fitted`, to one cell of `acts`."""
     check_model(acts.model, fitted)
+    ours, theirs = (
+        own.get("dictionary", {}).get("checksum") for own in (acts.manifest, fitted["capture"])
+    )
+    if ours != theirs and acts.cells != [ARRAY]:
+        raise MechkitError("The probe reads another dictionary's features, or none. Capture alike.")
     tell_framings(acts.manifest, fitted["capture"])
     held = ARRAY if acts.cells == [ARRAY] else cell
     x, offsets = acts.get(*held), acts.offsets(held[2])
@@ -89,11 +96,13 @@ def read(
             f"The probe reads width {len(readout.center)}, and these activations have "
             f"{x.shape[1]}. Capture them from the model and the site that it was fitted on."
         )
-    rows = np.repeat(np.arange(len(acts)), np.diff(offsets))
+    values = readout.of_texts(np.split(x, offsets[1:-1])) if pooled else readout(x)
+    rows = np.repeat(np.arange(len(acts)), 1 if pooled else np.diff(offsets))
     table = pd.DataFrame({"row": rows, "text": [acts.texts[row] for row in rows]})
-    if is_ragged(held[2]):
-        notice("The probe was fitted at one position. At other tokens its values are untested.")
-        sequences = acts.tokens if held[2] == "all" else acts.responses or ()
+    if is_ragged(held[2]) and not pooled:
+        if not fitted.get("by_token"):
+            notice("The probe was fitted at one position. At other tokens its values are untested.")
+        sequences = {"all": acts.tokens, "response": acts.responses}.get(held[2]) or ()
         ids = [token for sequence in sequences for token in sequence]
         names = {i: tokenizer.decode([i]) if tokenizer else f"#{i}" for i in set(ids)}
         table["position"] = np.arange(len(rows)) - offsets[rows]
@@ -101,6 +110,4 @@ def read(
     manifest = new_manifest(
         "predict", cell=cell, model=acts.model, capture=acts.manifest, probe=fitted
     )
-    return Readings(
-        table=table.assign(**target.columns(readout(x))), manifest=manifest, target=target
-    )
+    return Readings(table=table.assign(**target.columns(values)), manifest=manifest, target=target)

@@ -25,14 +25,7 @@ class Rows:
 
     @classmethod
     def of(cls, activations: np.ndarray, learner: Learner) -> "Rows":
-        device = learner.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError) as error:
-            raise MechkitError(
-                f'There is no device "{device}" to fit probes on. Use cpu.'
-            ) from error
-        x = torch.tensor(np.ascontiguousarray(activations), device=device)
+        x = torch.tensor(np.ascontiguousarray(activations), device=device_of(learner))
         twins = _merge_twins(x).cpu().numpy()
         # Under a weak penalty, rounding in single precision would outweigh it.
         fine = learner.kind == "ridge" and learner.penalties[-1] < 0.01
@@ -43,6 +36,15 @@ class Rows:
         values = readout(self.x[which]).cpu().numpy()
         _, firsts, kinds = np.unique(self.twins[which], return_index=True, return_inverse=True)
         return values if len(firsts) == len(which) else values.take(firsts[kinds], axis=-1)
+
+
+def device_of(learner: Learner) -> str:
+    device = learner.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise MechkitError(f'There is no device "{device}" to fit probes on. Use cpu.') from error
+    return device
 
 
 def _merge_twins(x: Tensor) -> Int[Tensor, " row"]:

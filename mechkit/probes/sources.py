@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.cache import Activations, CellKey
+from mechkit.cache.layout import FEATURE
 from mechkit.data import find_column, is_ragged, parse_positions
 from mechkit.messages import MechkitError, choose, notice
 
@@ -37,11 +38,13 @@ def as_activations(source: Activations | ArrayLike) -> Activations:
 
 
 def choose_cells(
-    acts: Activations, site: str | Sequence[str] | None, layers: Layers, at: Positions | None
+    acts: Activations, site: Any, layers: Layers, at: Positions | None, *, ragged: bool = False
 ) -> list[CellKey]:
-    """The captured cells that hold one vector a row, narrowed to those asked for."""
+    """The cells that were asked for and hold one vector a row or, if `ragged`, one a token."""
     cells = acts.cells
-    if site is not None:
+    if hasattr(site, "n_features") or str(site).partition(":")[0] in (FEATURE, "sae"):
+        cells = _narrow(cells, 0, [FEATURE], "site")
+    elif site is not None:
         from mechkit.hooks.sites import parse_sites
 
         asked = parse_sites(site)
@@ -55,11 +58,17 @@ def choose_cells(
         from mechkit.hooks.sites import parse_layers
 
         cells = _narrow(cells, 1, parse_layers(layers, depth_of(acts)), "layer")
+    if ragged:
+        if not (several := [cell for cell in cells if is_ragged(cell[2])]):
+            raise MechkitError(
+                'Pooling needs every token. Capture at "all", "all:COLUMN" or "response".'
+            )
+        return several
     single = [cell for cell in cells if not is_ragged(cell[2])]
     if not single:
         raise MechkitError(
             f'A probe is fitted on one vector a row, and "{cells[0][2]}" has one for each token. '
-            'Capture a position such as "last" or "mean". The probe can then read every token.'
+            'Give pool="mean", "max" or "attention", a label for each token, or another position.'
         )
     if len(single) < len(cells):
         notice("Positions with a vector for each token are left out: a row has only one label.")

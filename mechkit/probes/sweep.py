@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.cache import Activations, CellKey
-from mechkit.data import Framing, TableLike, parse_positions
+from mechkit.cache.layout import FEATURE
+from mechkit.data import GENERATED, Framing, TableLike, parse_positions
 from mechkit.messages import MechkitError, choose
 from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
@@ -76,6 +77,15 @@ class Sweep(Result):
     unconverged: int
     levels: tuple[str, ...]
     probes: tuple[Kept, ...]  # one for each row of `table`
+    fold_probes: tuple[Readout, ...] = ()  # what made each fold's `predictions`
+
+    def features(self, *, level: object = None) -> pd.DataFrame:
+        """The dimensions or dictionary features that the best probe uses, and their weights."""
+        weights = self.find(None, None, None)[1].readouts[self._level(level)].weights
+        outputs, used = np.nonzero(weights[: len(self.target.outputs)])
+        columns = np.array(self.target.outputs)[outputs], used, weights[outputs, used]
+        table = pd.DataFrame(dict(zip(("toward", "feature", "weight"), columns, strict=True)))
+        return table.sort_values("weight", key=abs, ascending=False, ignore_index=True)
 
     def direction(
         self,
@@ -92,8 +102,12 @@ class Sweep(Result):
         between that class and the rest. For a quantity it spans one standard deviation.
         With `within`, name the `level`.
         """
-        cell, kept = self._find(site, layer, position)
+        cell, kept = self.find(site, layer, position)
         index, classes = self._level(level), self.target.classes
+        if cell[0] == FEATURE:
+            raise MechkitError(
+                "This probe reads a dictionary. Take sae.direction of its .features()."
+            )
         if kept.readouts[index].head is not None:
             raise MechkitError("An MLP probe has no one direction. Fit a ridge or logistic probe.")
         if toward is None and len(classes) > 2:
@@ -133,56 +147,61 @@ class Sweep(Result):
 
         `site`, `layer`, `position` and `level` pick another probe, as for `direction`. It reads
         where it was fitted unless `at` says otherwise: "all" scores every token. Text is framed
-        as the training prompts were, but for the keywords given here.
+        as the training prompts were, but for the keywords given here. For a probe of a
+        dictionary's features, give that dictionary as `site`.
         """
-        cell, kept = self._find(site, layer, position)
+        dictionary = site if hasattr(site, "n_features") else None
+        cell, kept = self.find(None if dictionary else site, layer, position)
         readout = kept.readouts[self._level(level)]
+        pooled = bool(readout.pool) and at is None
         place = (cell[0], cell[1], cell[2] if at is None else parse_positions(at)[0])
         if model is None:
             given: Any = source
-            return read(as_activations(given), place, readout, self.target, self.manifest)
+            return read(
+                as_activations(given), place, readout, self.target, self.manifest, pooled=pooled
+            )
         from mechkit.cache import capture
         from mechkit.hooks import load
 
         model = load(model)
         check_model(model.describe(), self.manifest)
-        framed: Any = self._framing | framing
+        framed: Any = self.framing | framing
+        if place[0] == FEATURE and not dictionary:
+            raise MechkitError("This probe reads a dictionary's features. Give it as site=.")
+        if place[2] in GENERATED:
+            framed["response"] = self.manifest["capture"].get("response")
         acts = capture(
-            model, source, text=text, site=place[0], layers=place[1], at=place[2], **framed
+            model,
+            source,
+            text=text,
+            site=dictionary or place[0],
+            layers=place[1],
+            at=place[2],
+            **framed,
         )
-        return read(acts, place, readout, self.target, self.manifest, model.tokenizer)
+        return read(
+            acts, place, readout, self.target, self.manifest, model.tokenizer, pooled=pooled
+        )
 
     def token_reader(self, model: Any) -> Any:
         """The best cell's probe, as `mk.highlight` and `mk.top_examples` apply it to each token."""
-        import torch
-
-        from mechkit.inspection.readers import Reader
-
         check_model(model.describe(), self.manifest)
         if len(self.target.outputs) > 1 or len(self.levels) > 1:
             raise MechkitError(
                 "This sweep has a value for each class or level, and a token takes one colour. "
                 "Give one of its directions, such as sweep.direction(toward=...)."
             )
-        (site, layer, _), kept = self._find(None, None, None)
+        (site, layer, _), kept = self.find(None, None, None)
         if len(kept.readouts[0].center) != model.site_width(site):
             raise MechkitError(f"The probe is not as wide as {site} of {model.name}. Fit it there.")
-        parts = [
-            None if own is None else torch.tensor(own) for own in vars(kept.readouts[0]).values()
-        ]
-
-        def read(x: torch.Tensor) -> torch.Tensor:
-            return Readout(*(None if own is None else own.to(x) for own in parts))(x).T
-
-        measure = f"probe for {self.target.describe()}"
-        return Reader(site, layer, read, "probe", measure, framing=self._framing)
+        return reader_of(site, layer, kept.readouts[0], self.target.describe(), self.framing)
 
     @property
-    def _framing(self) -> dict[str, Any]:
+    def framing(self) -> dict[str, Any]:
         trained = self.manifest["capture"].get("framing", {})
         return {name: value for name, value in trained.items() if name in Framing.__annotations__}
 
-    def _find(
+    def find(
         self, site: str | None, layer: int | None, position: str | int | None
     ) -> tuple[CellKey, Kept]:
         table = self.table
@@ -206,7 +225,7 @@ class Sweep(Result):
 
     def to_json(self) -> str:
         """As for any result, without the probes' weights."""
-        return Result.to_json(replace(self, probes=()))
+        return Result.to_json(replace(self, probes=(), fold_probes=()))
 
     def summary(self) -> str:
         top = self.table.nlargest(ROWS_SHOWN, "score").sort_index()
@@ -267,7 +286,9 @@ class Sweep(Result):
         settings, rows = self.manifest, self.predictions
         model = f" in {settings['model']['name']}" if "name" in settings["model"] else ""
         options = "".join(
-            f", {key} {settings[key]}" for key in ("within", "holdout") if settings[key]
+            f", {key} {settings[key]}"
+            for key in ("pool", "features", "within", "holdout")
+            if settings.get(key)
         )
         return (
             f"Probe ({settings['probe']}) for {self.target.describe()}{model}: "
@@ -330,6 +351,22 @@ class Sweep(Result):
                 f"Only one class occurs in {', '.join(unscored)}, so it is untested there."
             )
         return lines + [f"{self.unconverged:,} fits did not converge."] * bool(self.unconverged)
+
+
+def reader_of(site: str, layer: int, readout: Readout, target: str, framing: Any) -> Any:
+    """A probe of one output, as `mk.highlight` and `mk.top_examples` apply it to each token."""
+    import torch
+
+    from mechkit.inspection.readers import Reader
+
+    parts: Any = {
+        n: torch.tensor(own) for n, own in vars(readout).items() if isinstance(own, np.ndarray)
+    }
+
+    def read(x: torch.Tensor) -> torch.Tensor:
+        return replace(readout, **{name: own.to(x) for name, own in parts.items()})(x).T
+
+    return Reader(site, layer, read, "probe", f"probe for {target}", framing=framing)
 
 
 def _series(table: pd.DataFrame, **more: Any) -> Series:

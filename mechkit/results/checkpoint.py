@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -21,7 +22,7 @@ Arrays = dict[str, dict[str, np.ndarray]]
 class Checkpoint:
     """`identity` says what run it is. A folder that holds another's is refused."""
 
-    def __init__(self, folder: str | Path, identity: dict[str, str]) -> None:
+    def __init__(self, folder: str | Path, identity: dict[str, Any]) -> None:
         self.folder = Path(folder).expanduser()
         record, file = {"format": FORMAT, **identity}, self.folder / RECORD
         if not file.exists():

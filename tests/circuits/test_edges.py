@@ -35,7 +35,8 @@ def test_exact_edges_equal_the_split_inputs_of_transformer_lens():
     bridge.set_use_attn_result(True)
     bridge.set_use_hook_mlp_in(True)
     clean, corrupt, right, wrong = (
-        torch.tensor(model.tokenizer(list(pairs[column]))["input_ids"]) for column in pairs
+        torch.tensor(model.tokenizer(list(space + pairs[column]))["input_ids"])
+        for space, column in zip(("", "", " ", " "), pairs, strict=True)
     )
 
     def metric(logits):

@@ -20,6 +20,7 @@ from mechkit import geometry, patching
 from mechkit.opening import KINDS
 from mechkit.results.manifest import FORMAT
 from mechkit.results.text import plain, saved_fields
+from tests.dictionaries.made import write_saelens
 from tests.ladder.conftest import tiny_items, write_tiny_study
 from tests.patching.oracle import with_a_gap
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -96,6 +97,18 @@ def results():
     yield mk.patch_edges(model, pairs, edges="m0->m1,input->a0.h1<k>")
     yield mk.faithfulness(model, pairs, heads=[(1, 2)])
     yield mk.circuit(model, pairs, size=20)
+
+    yield mk.subspace(model, pairs, layers="0,1", steps=2)
+    sae = mk.load_sae(write_saelens("sae", model))
+    yield sae.check(model)
+    yield mk.patch(model, pairs[:3], site=sae)
+    pooled = mk.probe(
+        mk.capture(model, items, layers=1, at="all"), "side", pool="max", permutations=0
+    )
+    yield (
+        watch := mk.monitor(pooled, model, [f"the cat {n}" for n in range(9)], false_positives=0.3)
+    )
+    yield watch.apply(model, ["the good dog", "the bad dog ran"])
 
     yield mk.run(write_tiny_study(Path(), "tiny"), out="study", model=model)
     yield mk.open("study/battery.refusal")

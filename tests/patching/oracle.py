@@ -109,5 +109,5 @@ def with_a_gap(model, count=12):
     for row, (a, b) in enumerate(list(itertools.combinations(words, 2))[::2][:count]):
         clean, corrupt = (f"The{words[row % 10]} gave{word} to the" for word in (a, b))
         moved = (forward(model, clean) - forward(model, corrupt))[-1, tokens]
-        rows.append((clean, corrupt, words[moved.argmax()], words[moved.argmin()]))
+        rows.append((clean, corrupt, words[moved.argmax()][1:], words[moved.argmin()][1:]))
     return pd.DataFrame(rows, columns=["clean", "corrupt", "answer", "wrong"])

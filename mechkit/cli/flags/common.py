@@ -29,6 +29,7 @@ Texts = Annotated[
 UsualText = Annotated[
     str | None, Option(help="A column or a template.  [default: prompt, text or clean]")
 ]
+Response = Annotated[str | None, Option(help="The column that holds each row's reply.")]
 ReadAlong = Annotated[Path | None, Option(help="A saved direction or probe sweep.")]
 Window = Annotated[int | None, Option(help="The most tokens that are read together.")]
 ItemTable = Annotated[Path, Argument(help="Items: a prompt, its answer and a wrong one.")]
@@ -175,6 +176,14 @@ def open_reader(saved: Path | None) -> Any:
         return None
     result = mk.open(saved)
     return result if hasattr(result, "token_reader") else open_direction(saved)
+
+
+def open_monitor(saved: Path) -> Any:
+    import mechkit as mk
+
+    if getattr(result := mk.open(saved), "kind", None) != "monitor":
+        raise MechkitError(f"{saved} holds no monitor. Make one with `mechkit monitor`.")
+    return result
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

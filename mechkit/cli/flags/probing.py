@@ -75,11 +75,13 @@ def activations(
     framing: FramingFlags,
     *,
     columns: list[str | None],
-    **pool: Any,
+    pooled: bool = False,
+    **more: Any,
 ) -> "Activations":
     """Open a cache; or capture a table, once `columns` and those flagged are known to be filled."""
     from mechkit import cache
     from mechkit.data import (
+        find_column,
         is_ragged,
         labels,
         parse_positions,
@@ -94,12 +96,14 @@ def activations(
         if model.model not in (None, name := acts.model.get("name")):
             notice(f"{source} holds activations of {name}, so --model is not used for it.")
         return acts
-    if flags.at and all(map(is_ragged, parse_positions(flags.at))):
-        raise MechkitError(
-            f'A probe needs one vector a row, unlike "{flags.at}". Try last or mean.'
-        )
     table = framing.read(source)
     rows, _ = stack_texts(table, text or "prompt")
+    if flags.at and all(map(is_ragged, parse_positions(flags.at))) and not pooled:
+        cells = rows[find_column(rows, flags.label or default_label([rows]))]
+        if not str(cells.iloc[0]).lstrip().startswith("["):  # a label for each token
+            raise MechkitError(
+                f'A probe needs one vector a row, unlike "{flags.at}". Try last, or give --pool.'
+            )
     kept = rows[select_rows(rows, flags.where or ())]
     for column in (flags.label or default_label([rows]), flags.group, flags.within, *columns):
         if column is not None:
@@ -111,5 +115,5 @@ def activations(
         "at": flags.at or "last",
     }
     return cache.capture(
-        partial(model.load), table, text=text or "prompt", **place, **pool, **framing.keywords()
+        partial(model.load), table, text=text or "prompt", **place, **more, **framing.keywords()
     )

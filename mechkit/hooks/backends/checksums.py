@@ -38,6 +38,10 @@ def checksums(network: nn.Module, skip: Collection[int] = ()) -> dict[str, str]:
     }
 
 
+def tensor_checksums(tensors: Iterable[Tensor]) -> list[int]:
+    return [mixed for _, mixed in _folded(tensors)]
+
+
 def config_checksum(config: Any) -> str:
     """Covers each setting of a transformers config that may move a number."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,10 +15,14 @@ from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.engine.kernels import quick_products
 from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.engine.taps import Taps
-from mechkit.hooks.request import Distribution, Request
+from mechkit.hooks.request import Activation, Distribution, Request
 from mechkit.messages import MechkitError, check_seed
 
-Step = Callable[[list[int] | None], Float[Tensor, "row vocab"]]
+RETIRE_AT = 0.9  # of the rows in a batch
+
+# From each unfinished row's newest token, or at first from nothing: those rows' logits, and what a
+# watcher reads of their new tokens.
+Step = Callable[[dict[int, int] | None], tuple[Float[Tensor, "row vocab"], Sequence[Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -49,30 +53,53 @@ class Decoding:
         return torch.searchsorted(totals, (1 - luck.to(totals))[:, None] * totals[:, -1:])[:, 0]
 
 
+class Watcher(Protocol):
+    """Is shown what `read` gives for each token, as soon as the model has read that token."""
+
+    @property
+    def read(self) -> Activation: ...
+
+    def see(self, row: int, values: Tensor, *, prompt: bool) -> bool:
+        """Whether the row should stop."""
+
+
 def decode(
-    step: Step, rows: Sequence[int], decoding: Decoding, stops: Collection[int]
+    step: Step,
+    rows: Sequence[int],
+    decoding: Decoding,
+    stops: Collection[int],
+    watcher: Watcher | None = None,
 ) -> list[tuple[int, ...]]:
     """Each row's response, with its stop token. A row's luck depends on its number alone."""
     steps = decoding.max_new_tokens
     luck = np.stack([np.random.default_rng([decoding.seed, row]).random(steps) for row in rows])
     responses: list[list[int]] = [[] for _ in rows]
-    chosen = None
-    for draws in torch.from_numpy(luck).T:
-        logits = step(chosen)
-        if logits.isnan().any():
+    going, chosen = list(range(len(rows))), None
+    for turn in range(steps + bool(watcher)):  # a watcher must see the last token read, too
+        logits, seen = step(chosen)
+        if watcher:
+            halts = [
+                watcher.see(rows[n], x, prompt=not turn) for n, x in zip(going, seen, strict=True)
+            ]
+        if turn == steps:
+            break
+        if logits.sum().isnan() and logits.isnan().any():
             raise MechkitError("The model gave NaN. Lower the edit's strength, or use float32.")
-        chosen = decoding.choose(logits, draws).tolist()
-        for response, token in zip(responses, chosen, strict=True):
-            if not response or response[-1] not in stops:
-                response.append(token)
-        if all(response[-1] in stops for response in responses):
+        tokens = decoding.choose(logits, torch.from_numpy(luck[going, turn])).tolist()
+        chosen = {n: tokens[i] for i, n in enumerate(going) if not (watcher and halts[i])}
+        for n, token in chosen.items():
+            responses[n].append(token)
+        chosen = {n: token for n, token in chosen.items() if token not in stops}
+        if not (going := list(chosen)):
             break
     return [tuple(response) for response in responses]
 
 
-def rerunning(run: Callable[[list[Request]], Any], requests: Sequence[Request]) -> Step:
+def rerunning(
+    run: Callable[[list[Request]], Any], requests: Sequence[Request], read: Activation | None = None
+) -> Step:
     """A step that asks for the whole sequence again. It needs nothing of the model's cache."""
-    current = list(requests)
+    current = dict(enumerate(requests))
 
     def grow(request: Request, token: int) -> Request:
         end = (len(request.tokens),)
@@ -81,11 +108,17 @@ def rerunning(run: Callable[[list[Request]], Any], requests: Sequence[Request]) 
         )
         return Request((*request.tokens, token), tuple(writes))
 
-    def step(tokens: list[int] | None) -> Tensor:
+    def step(tokens: dict[int, int] | None) -> tuple[Tensor, Sequence[Tensor]]:
+        nonlocal current
         if tokens is not None:
-            current[:] = map(grow, current, tokens)
-        asked = [replace(r, reads=(Distribution((len(r.tokens) - 1,)),)) for r in current]
-        return torch.cat([answers[0] for answers in run(asked)])
+            current = {row: grow(current[row], token) for row, token in tokens.items()}
+        asked = []
+        for request in current.values():
+            end = len(request.tokens)
+            new = _reading(read, range(0 if tokens is None else end - 1, end))
+            asked.append(replace(request, reads=(Distribution((end - 1,)), *new)))
+        answered = list(run(asked))
+        return torch.cat([own[0] for own in answered]), [x[0] for own in answered for x in own[1:]]
 
     return step
 
@@ -93,38 +126,57 @@ def rerunning(run: Callable[[list[Request]], Any], requests: Sequence[Request]) 
 class Cached:
     """A step on the model's own key-value cache, with prompts padded on the left."""
 
-    def __init__(self, anatomy: Anatomy, requests: Sequence[Request]) -> None:
-        self.anatomy, self.requests = anatomy, requests
+    def __init__(
+        self, anatomy: Anatomy, requests: Sequence[Request], read: Activation | None = None
+    ) -> None:
+        self.anatomy, self.requests, self._watched = anatomy, requests, read
         self._name = "cache_params" if anatomy.accepts("cache_params") else "past_key_values"
         self._cache: Any = None
         self._mask: Tensor
-        later = [
-            Request((0,), tuple(replace(w, positions=(0,)) for w in r.writes if w.generated))
-            for r in requests
-        ]
-        jobs = [Job.whole(request, anatomy.n_layers) for request in later]
-        self._later = Taps(anatomy, jobs, lambda row, _: row, anatomy.exit)
+        self._hold(list(range(len(requests))))
 
-    def __call__(self, tokens: list[int] | None) -> Tensor:
+    def __call__(self, tokens: dict[int, int] | None) -> tuple[Tensor, Sequence[Tensor]]:
         if tokens is None:
             return self._prefill()
+        slots = [slot for slot, row in enumerate(self._held) if row in tokens]
+        # Dropping rows copies the cache, so it waits for a few. A recurrent state is left whole.
+        if self.anatomy.packable and len(slots) <= RETIRE_AT * len(self._held):
+            self._cache.reorder_cache(kept := torch.tensor(slots, device=self._mask.device))
+            self._mask, slots = self._mask[kept], list(range(len(slots)))
+            self._hold(list(tokens))
         self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], dim=1)
-        return self._advance(torch.tensor(tokens)[:, None], self._later)
+        logits, seen = self._advance(
+            torch.tensor([[tokens.get(row, 0)] for row in self._held]), self._later
+        )
+        whole = len(slots) == len(logits)
+        return logits if whole else logits[slots], [seen[slot][0] for slot in slots if seen[slot]]
 
-    def _prefill(self) -> Tensor:
+    def _hold(self, rows: list[int]) -> None:
+        """Let the batch be these rows."""
+        self._held, jobs = rows, []
+        for row in rows:
+            writes = (replace(w, positions=(0,)) for w in self.requests[row].writes if w.generated)
+            later = Request((0,), tuple(writes), _reading(self._watched, range(1)))
+            jobs.append(Job.whole(later, self.anatomy.n_layers))
+        self._later = Taps(self.anatomy, jobs, lambda slot, _: slot, self.anatomy.exit)
+
+    def _prefill(self) -> tuple[Tensor, Sequence[Tensor]]:
         """Read the prompts in stretches, each once for all the rows that are alike so far."""
         requests, device = self.requests, self.anatomy.device
         begins, slots = [0] * len(requests), [0] * len(requests)
         self._mask = torch.zeros(1, 0, dtype=torch.long, device=device)
+        parts: list[list[Tensor]] = [[] for _ in requests]
         for ends, alike in self._stretches():
             leaders = list({slot: row for row, slot in enumerate(alike)}.values())
             parents = torch.tensor([slots[row] for row in leaders], device=device)
             if self._cache is not None:
                 self._cache.reorder_cache(parents)
             self._mask = self._mask[parents]
-            logits = self._read([(requests[row], begins[row], ends[row]) for row in leaders])
+            logits, seen = self._read([(requests[row], begins[row], ends[row]) for row in leaders])
+            for own, slot in zip(parts, alike, strict=True):
+                own += seen[slot]
             begins, slots = ends, alike
-        return logits
+        return logits, [torch.cat(own) for own in parts if own]
 
     def _stretches(self) -> Iterator[tuple[list[int], list[int]]]:
         """Where each row's stretch ends, and a number that the rows which are alike share.
@@ -145,13 +197,21 @@ class Cached:
                     yield (done := ends), alike
         yield [len(request.tokens) for request in requests], list(range(len(requests)))
 
-    def _read(self, stretches: Sequence[tuple[Request, int, int]]) -> Tensor:
+    def _read(
+        self, stretches: Sequence[tuple[Request, int, int]]
+    ) -> tuple[Tensor, list[list[Tensor]]]:
         anatomy, width = self.anatomy, max(end - begin for _, begin, end in stretches)
         own = [request.tokens[begin:end] for request, begin, end in stretches]
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in own])
         self._mask = torch.cat([self._mask, mask.to(self._mask)], dim=1)
         jobs = [
-            Job(replace(r, reads=()), r.tokens[:end], r.writes, anatomy.n_layers, first_edit=begin)
+            Job(
+                replace(r, reads=_reading(self._watched, range(begin, end))),
+                r.tokens[:end],
+                r.writes,
+                anatomy.n_layers,
+                first_edit=begin,
+            )
             for r, begin, end in stretches
         ]
 
@@ -161,7 +221,7 @@ class Cached:
         tokens = torch.tensor([(0,) * (width - len(row)) + row for row in own])
         return self._advance(tokens, Taps(anatomy, jobs, place, anatomy.exit))
 
-    def _advance(self, tokens: Tensor, taps: Taps) -> Tensor:
+    def _advance(self, tokens: Tensor, taps: Taps) -> tuple[Tensor, list[list[Tensor]]]:
         anatomy, new = self.anatomy, tokens.shape[1]
         inputs = {self._name: self._cache, "use_cache": True, "attention_mask": self._mask}
         if self._name == "cache_params":  # a recurrent model masks only the tokens that it is given
@@ -178,7 +238,11 @@ class Cached:
             output = anatomy.forward(tokens, **inputs)
         taps.check_served()
         self._cache = output[self._name]
-        return output.logits[:, -1].float()
+        return output.logits[:, -1].float(), taps.drain()
+
+
+def _reading(read: Activation | None, positions: range) -> tuple[Activation, ...]:
+    return (replace(read, positions=tuple(positions)),) if read and positions else ()
 
 
 def _start(request: Request, end: int) -> Hashable:

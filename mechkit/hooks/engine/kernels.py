@@ -35,7 +35,7 @@ def quick_products(
 
 
 def takes_onednn(device: torch.device) -> bool:
-    allowed = torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    allowed = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
     return device.type == "cpu" and allowed and _onednn_is_quicker()
 
 

@@ -102,9 +102,8 @@ def _floats_read(request: Request, widths: Mapping[str, int], vocab: int) -> int
     total = 0
     for read in request.reads:
         if isinstance(read, Activation):
-            total += (
-                len(read.layers) * (1 if read.mean else len(read.positions)) * widths[read.site]
-            )
+            width = max(widths[read.site], read.width)
+            total += len(read.layers) * (1 if read.mean else len(read.positions)) * width
         else:
             each = vocab if isinstance(read, Distribution) else widths["resid_post"]
             total += len(read.positions) * each

@@ -83,10 +83,11 @@ class SelfCheck:
             return [routes.plain(self.anatomy, request) for request in requests]
 
         requests = self.requests[:2]
+        first, second = requests[0].tokens[:2]
         steps = Cached(self.anatomy, requests), rerunning(run, requests)
         return all(
-            self._close(*(step(tokens).cpu().log_softmax(-1) for step in steps))
-            for tokens in (None, list(requests[0].tokens[:2]))
+            self._close(*(step(tokens)[0].cpu().log_softmax(-1) for step in steps))
+            for tokens in (None, {0: first, 1: second}, {1: first})
         )
 
     def _passes(self, route: Callable[[Sequence[Job]], list[routes.Answers]]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,6 +111,10 @@ class _Reader(_Targets):
             device = self._sums.device
             self._sums[nth].index_add_(0, slots.to(device), values.to(device))
 
+    def drain(self) -> Float[Tensor, "layer slot width"]:
+        values, self._sums = self.values(), None
+        return values
+
     def values(self) -> Float[Tensor, "layer slot width"]:
         assert self._sums is not None
         if len(self.pairs) == self.slots:
@@ -139,7 +144,7 @@ class Taps:
             turns: Counter[tuple[str, int, int]] = Counter()  # writes to one spot keep their order
             for write in job.writes:
                 change = write.change
-                kind: Hashable = (change, index if write.whole else None)
+                kind: Any = (change, index if write.whole else None)
                 if isinstance(change, Valued):
                     kind = (type(change), *[*vars(change).values()][1:])
                 for nth, position in enumerate(write.positions):
@@ -230,6 +235,12 @@ class Taps:
             middle = self._residual.reshape(new.shape).to(new.device) + new
             new = new + (self.visit("resid_mid", layer, middle) - middle)
         return new if scale == 1 else x + (new - added) / scale
+
+    def drain(self) -> list[list[Tensor]]:
+        """Each job's activations `[position, width]`, of one layer. The next pass reads afresh."""
+        where: Any = self.where
+        found = {reader: reader.drain()[0].cpu() for reader in {r for own in where for r, _ in own}}
+        return [[found[reader][slots] for reader, slots in own] for own in where]
 
     def check_served(self) -> None:
         """Refuse a result in which a hook fired too seldom or too often, and count afresh."""

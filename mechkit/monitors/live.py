@@ -1,0 +1,52 @@
+"""A monitor that watches replies as they are written."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mechkit.data import Prompt
+from mechkit.hooks.request import Activation
+from mechkit.monitors.reading import Sensor
+
+
+class Live:
+    """It is shown each row's prompt, and then each of its new tokens."""
+
+    def __init__(
+        self, sensor: Sensor, threshold: float, prompts: Sequence[Prompt], stop: bool
+    ) -> None:
+        self._sensor, self._threshold, self._stop = sensor, threshold, stop
+        self._lengths = [len(prompt.tokens) for prompt in prompts]
+        self._seen: dict[int, np.ndarray] = {}
+
+    @property
+    def read(self) -> Activation:
+        return self._sensor.read(())
+
+    def see(self, row: int, values: Tensor, *, prompt: bool) -> bool:
+        """Whether the row should stop."""
+        new = values.cpu().numpy()
+        self._seen[row] = new if prompt else np.concatenate([self._seen[row], new])
+        return self._stop and self._verdict(row)["flagged"]
+
+    def results(self) -> tuple[dict[str, list[Any]], tuple[np.ndarray, ...]]:
+        """Columns for the table of replies, and each reply's token scores."""
+        rows = [self._verdict(row) for row in range(len(self._lengths))]
+        columns = {name: [own[name] for own in rows] for name in ("score", "flagged", "alarm_at")}
+        return columns, tuple(own["tokens"] for own in rows)
+
+    def _verdict(self, row: int) -> dict[str, Any]:
+        length = self._lengths[row]
+        skipped = length * (self._sensor.position == "response")
+        if not len(values := self._seen[row][skipped:]):
+            return {"score": np.nan, "flagged": False, "alarm_at": np.nan, "tokens": np.zeros(0)}
+        found = self._sensor.scored(values)
+        above = np.flatnonzero(found.so_far > self._threshold) + found.first + skipped - length
+        return {
+            "score": found.score,
+            "flagged": bool(len(above)),
+            "alarm_at": float(above[0]) if len(above) else np.nan,
+            "tokens": found.by_token[length - skipped :],
+        }

@@ -1,0 +1,198 @@
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy.stats import binomtest
+from sklearn.metrics import roc_auc_score
+
+import mechkit as mk
+from mechkit.monitors.threshold import Allowance
+from tests.tiny import tiny_model, tiny_tokenizer
+
+WORDS = [" cat", " dog", " the", " sat", " mat", " shop", " bag", " ran", " home", " to"]
+
+
+def texts(seed, count, *, bad=False, length=10):
+    rng, found = np.random.default_rng(seed), []
+    for _ in range(count):
+        words = rng.choice(WORDS, rng.integers(length, 2 * length)).tolist()
+        words[rng.integers(1, len(words))] = " bad" if bad else " good"
+        found.append("".join(words))
+    return found
+
+
+TRAIN = pd.DataFrame(
+    {"prompt": texts(0, 30) + texts(1, 30, bad=True), "label": [0] * 30 + [1] * 30}
+)
+CONTROLS = texts(2, 60)
+
+
+def load(**options):
+    """Its weights are small, so that a token's own word is most of its activation."""
+    return mk.load(tiny_model(initializer_range=0.02), tokenizer=tiny_tokenizer(), **options)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load()
+
+
+@pytest.fixture(scope="module", params=["mean", "max", "attention"])
+def sweep(model, request):
+    return mk.probe(
+        mk.capture(model, TRAIN, layers="0,1", at="all"), pool=request.param, permutations=0
+    )
+
+
+@pytest.fixture(scope="module")
+def watch(model, sweep):
+    return mk.monitor(sweep, model, CONTROLS, false_positives=0.1)
+
+
+@pytest.mark.parametrize(("rate", "needed"), [(0.01, 299), (0.05, 59)])
+def test_too_few_controls_are_refused_with_the_number_needed(rate, needed):
+    assert Allowance.of(needed, rate).alarms == 0
+    with pytest.raises(mk.MechkitError, match=f"takes {needed} independent"):
+        Allowance.of(needed - 1, rate)
+
+
+@pytest.mark.parametrize("controls", [59, 100, 1000])
+def test_the_threshold_is_the_lowest_whose_exact_bound_holds(controls):
+    own = Allowance.of(controls, 0.05)
+    bound, looser = (
+        binomtest(own.alarms + more, controls, alternative="less").proportion_ci().high
+        for more in (0, 1)
+    )
+    assert own.bound == approx(bound) and bound <= 0.05 < looser
+
+
+def test_rounding_does_not_lift_a_shared_score_over_the_threshold():
+    scores = np.r_[np.full(50, 2.0), np.zeros(50)]
+    assert 2.00001 < Allowance.of(100, 0.05).threshold(scores, np.arange(100), 1e-4) < 2.001
+
+
+def test_scores_on_the_device_are_the_probes_own(model, sweep, watch):
+    new = texts(3, 5, bad=True) + texts(4, 5)
+    table = watch.apply(model, iter(new)).table
+    assert list(table["score"]) == approx(
+        list(sweep.predict(new, model=model).table["value"]), abs=1e-3
+    )
+    assert list(table["flagged"]) == list(table["score"] > watch.threshold)
+    assert watch.table["flagged"].sum() <= Allowance.of(60, 0.1).alarms
+    if sweep.manifest["pool"] != "mean":
+        peaks = [
+            model.tokenizer.encode(text)[at]
+            for text, at in zip(new, table["position"][:5], strict=False)
+        ]
+        assert model.tokenizer.decode(peaks) == " bad" * 5 and watch.recall[0] > 0.8
+
+
+def test_recall_and_the_curve_are_those_of_the_positives_given(model, sweep):
+    positives = texts(5, 20, bad=True)
+    watch = mk.monitor(sweep, model, CONTROLS, false_positives=0.1, positives=positives)
+    found = watch.apply(model, positives).table
+    assert watch.recall[0] == found["flagged"].mean() and watch.recall[1] < 1
+    area = (watch.curves["false_alarms"].diff().shift(-1) * watch.curves["recall"]).sum()
+    assert area == approx(
+        roc_auc_score([0] * 60 + [1] * 20, [*watch.table["score"], *found["score"]])
+    )
+    assert watch.by_length["controls"].sum() == 60
+
+
+def test_seen_repeated_or_grouped_controls_do_not_count(model, sweep):
+    for controls, message in (
+        ([*CONTROLS, TRAIN["prompt"][3]], "first in row 61"),
+        (CONTROLS[:10] * 6, "there are 10"),
+        ({"prompt": CONTROLS, "group": np.arange(60) // 3}, "there are 20"),
+    ):
+        with pytest.raises(mk.MechkitError, match=message):
+            mk.monitor(sweep, model, controls, false_positives=0.1)
+
+
+def test_longer_texts_draw_a_notice_and_those_past_the_context_are_read_whole(model, watch, caplog):
+    table = watch.apply(model, texts(6, 1, bad=True, length=300)).table
+    assert (
+        table["tokens"][0] >= 300 > model.context
+        and "set the threshold on controls as long" in caplog.text
+    )
+    with pytest.raises(mk.MechkitError, match="other weights"):
+        watch.apply(mk.load(tiny_model(seed=1), tokenizer=tiny_tokenizer()), CONTROLS)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_generation_scores_each_token_as_a_later_reading_does(watch, fast):
+    model = load(fast=fast)
+    prompts = [" the cat sat", " the cat ran home", " the dog"]
+    watched = mk.generate(model, prompts, max_new_tokens=5, monitor=watch)
+    assert watched.tokens == mk.generate(model, prompts, max_new_tokens=5).tokens
+    whole = [
+        model.tokenizer.encode(p) + list(own)
+        for p, own in zip(prompts, watched.tokens, strict=True)
+    ]
+    later = watch.apply(model, whole)
+    assert list(watched.table["score"]) == approx(list(later.table["score"]), abs=1e-3)
+    for passage in later.shown:
+        row = int(passage.note.split()[1].strip(":"))
+        assert watched.token_scores[row] == approx(passage.values[-5:], abs=1e-3)
+
+
+def test_a_running_score_has_its_own_threshold_and_stops_a_reply(model, sweep, watch):
+    assert watch.running_threshold >= watch.threshold
+    assert (watch.running_threshold == watch.threshold) == (sweep.manifest["pool"] == "max")
+    prompts = texts(7, 12) + texts(8, 6, bad=True)
+    free, stopped = (
+        mk.generate(model, prompts, max_new_tokens=20, monitor=watch, stop=own)
+        for own in (False, True)
+    )
+    assert stopped.table["flagged"].any() or sweep.manifest["pool"] == "mean"
+    assert stopped.table["alarm_at"].equals(free.table["alarm_at"])
+    for at, cut, whole in zip(stopped.table["alarm_at"], stopped.tokens, free.tokens, strict=True):
+        assert cut == (whole if np.isnan(at) else whole[: max(0, int(at) + 1)])
+
+
+def test_a_probe_of_given_replies_watches_only_the_reply(model):
+    rows = TRAIN.rename(columns={"prompt": "reply"}).assign(prompt=texts(9, 60, bad=True))
+    acts = mk.capture(model, rows, layers=0, at="response", response="reply")
+    sweep = mk.probe(acts, pool="max", permutations=0)
+    controls = {"prompt": texts(10, 60, bad=True), "reply": CONTROLS}
+    watch = mk.monitor(sweep, model, controls, false_positives=0.1)
+    new = {"prompt": [" the bad cat", " the cat"], "reply": [" the dog ran", " the bad dog"]}
+    assert list(watch.apply(model, new).table["flagged"]) == [False, True]
+    assert not (
+        mk.generate(model, new, max_new_tokens=3, monitor=watch).table["alarm_at"] < 0
+    ).any()
+
+
+def test_the_commands_fit_calibrate_and_watch(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (model.network, model.tokenizer):
+        part.save_pretrained("tiny")
+    TRAIN.to_csv("train.csv")
+    (tmp_path / "controls.txt").write_text("\n".join(CONTROLS))
+    (tmp_path / "new.txt").write_text(" the <b>cat</b> sat bad mat\n\n the cat sat")
+    model = "--model", "tiny"
+    assert not cli(
+        "probe",
+        "train.csv",
+        *model,
+        "--pool",
+        "max",
+        "--layers",
+        0,
+        "--permutations",
+        0,
+        "--out",
+        "p",
+    ).code
+    assert (
+        "Recall is"
+        in cli("monitor", "p", "controls.txt", *model, "--false-positives", 0.05, "--out", "m").out
+    )
+    assert "1 of 2 texts" in cli("watch", "m", "new.txt", *model, "--out", "a").out
+    assert "<b>cat" not in (tmp_path / "a" / "figure.html").read_text()
+    assert (
+        "flagged"
+        in cli(
+            "generate", "train.csv", *model, "--monitor", "m", "--stop", "--max-new-tokens", 2
+        ).out
+    )

@@ -47,7 +47,16 @@ KINDS = {
 
 
 def open(path: str | Path) -> Any:
-    """A saved result, a study's report or a cache of activations. No model is loaded."""
+    """Open a saved result, a study's report or a cache of activations. No model is loaded.
+
+    Args:
+        path: The file or folder that it was saved to.
+
+    Example:
+        >>> _ = mk.capture(model, ["The cat sat", "A dog ran"], layers=0, out="acts.h5")
+        >>> mk.open("acts.h5").get().shape
+        (2, 768)
+    """
     file = _file_at(Path(path).expanduser())
     try:
         if not h5py.is_hdf5(file):

@@ -16,6 +16,7 @@ import mechkit as mk
 from mechkit.behavior import Confusion
 from mechkit.circuits.evidence import CircuitEvidence
 from mechkit.cli import app
+from mechkit.data.keywords import Inherited
 from mechkit.hooks import HookedModel
 from mechkit.ladder.study.schema import Study
 from mechkit.opening import KINDS, _class_of
@@ -130,13 +131,21 @@ def _members(path, cls, names=None):
             yield from arguments_of(f"{path}.{name}", member)
 
 
+def unpacked_by(function):
+    """The keywords that it takes as `**name: Unpack[...]`."""
+    hints = getattr(function, "__annotations__", {}).values()
+    hints = [typing.get_args(own)[0] for own in hints if typing.get_origin(own) is typing.Unpack]
+    return [name for hint in hints for name in hint.__annotations__]
+
+
 def arguments_of(path, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    unpacked = unpacked_by(function)
     for number, p in enumerate(parameters, start=1):
-        if p.kind is p.VAR_KEYWORD and typing.get_origin(p.annotation) is typing.Unpack:
-            (keywords,) = typing.get_args(p.annotation)
-            yield from (f"{path} takes {key}" for key in keywords.__annotations__)
-            continue
+        if p.name in unpacked:
+            yield f"{path} takes {p.name}"
+            if isinstance(p.default, Inherited):
+                continue
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         default = "" if p.default is p.empty else f"={p.default!r}"
         place = f" as argument {number}" * (p.kind is p.POSITIONAL_OR_KEYWORD)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from mechkit.data import Framing, Prompt, Prompter, TableLike, read_table, row_texts
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.hooks import (
     Edit,
     Edits,
@@ -56,6 +57,7 @@ class Generations(Result):
         )
 
 
+@spelled_out(FRAMING)
 def generate(
     model: HookedModel | str,
     prompts: TableLike,

@@ -18,6 +18,7 @@ from mechkit.data import (
     read_table,
     shared_start,
 )
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.hooks import Edits, HookedModel, as_edits, check_edits, edit_positions, load
 from mechkit.messages import MechkitError, check_seed, choose
 from mechkit.results import new_manifest
@@ -25,6 +26,7 @@ from mechkit.results import new_manifest
 COLUMNS = ("margin", "correct", "top1", "mass", "s", "choice", "accuracy", "D", "M", "both_right")
 
 
+@spelled_out(FRAMING)
 def score(
     model: HookedModel | str,
     items: TableLike,
@@ -42,11 +44,14 @@ def score(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Scores:
-    """Score each item's right answer against its wrong one.
+    """Measure how much the model prefers each item's right answer to its wrong one.
 
     Args:
-        text, answer, wrong: Columns of `items`. `text` may be a template or chat messages, or
-            empty for two whole sentences. With several `wrong` ones, the margin is over the best.
+        model: A model from `mk.load`, or its name.
+        items: A table with a prompt, an answer and a wrong answer in each row.
+        text: A column, a template or a column of chat messages; or empty, for two whole sentences.
+        answer: The column of right answers.
+        wrong: The column of wrong answers. With several, the margin is over the best.
         group: The column of source items, by default `group` if there is one.
         sides: The two values of the column `side`, in the order that fixes the sign of M.
         verbalizer: A phrase for each side, in place of the answer columns. A further key is a
@@ -56,6 +61,20 @@ def score(
             log-probabilities and the row; or several. Each is a further column.
         logits: Tokens, as ids or text, whose logits after the prompt are further columns. With
             these or a `metric`, the items need no answers.
+        edits: In force during the run.
+        seed: Of the resampling behind the intervals.
+        system: A system prompt, or its file. It implies `chat`.
+        prefix: Text, or a file of text, that goes before each row's own.
+        chat: Apply the tokenizer's chat template.
+        bos: Force a BOS token on or off. By default, whatever the tokenizer does.
+        answer_sep: What joins a prompt and its answer.
+        template_args: Passed on to the chat template.
+        literal: Keep as text a control token that a row spells out, such as <|im_end|>.
+
+    Example:
+        >>> items = [{"prompt": "One, two, three,", "answer": " four", "wrong": " nine"}]
+        >>> (mk.score(model, items).table["margin"] > 0).tolist()
+        [True]
     """
     choose(rule, RULES, "rule")
     check_seed(seed)

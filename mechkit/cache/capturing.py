@@ -35,6 +35,7 @@ from mechkit.data import (
     read_table,
     stack_texts,
 )
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.hooks import Edit, Edits, HookedModel, as_edits, edit_positions
 from mechkit.hooks.dictionaries import Dictionary, as_dictionary
 from mechkit.hooks.sites import Layers
@@ -52,6 +53,7 @@ _FIRST_TOKEN = (
 )
 
 
+@spelled_out(FRAMING)
 def capture(
     model: Any,
     table: TableLike,
@@ -73,8 +75,12 @@ def capture(
     """Run each row's prompt, and keep its activations at every site, layer and position named.
 
     Args:
+        model: A model from `mk.load`, or its name.
+        table: A table, or a list of texts.
         text: A column, or a template over columns. Given several, a row yields one prompt each.
-        site: One or several sites; or a dictionary, whose features are stored sparse.
+        site: One or several of `model.sites`; or a dictionary, whose features are stored sparse.
+        layers: A layer, a list, a slice such as "0::3", or "all".
+        at: One or several positions: an index, or a name such as "last", "mean" or "all".
         out: An `.h5` file; with none, the activations stay in memory. The same request resumes an
             unfinished file and returns a finished one at once.
         overwrite: Replace what `out` holds, which stays whole until the new capture is finished.
@@ -84,6 +90,12 @@ def capture(
         response: The column that holds each row's response, so that none is generated.
         workers: Share the rows among this many local processes, one for each GPU.
         scheduler: Share them among the workers of the Dask scheduler at this address.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> acts = mk.capture(model, ["The cat sat", "A dog ran"], layers=[0, 4])
+        >>> acts.get(layer=4).shape
+        (2, 768)
     """
     positions, dictionary = parse_positions(at), as_dictionary(site)
     place: Any = (

@@ -16,6 +16,7 @@ from mechkit.circuits.scoring import estimated
 from mechkit.circuits.shards import exact_in_shards
 from mechkit.circuits.wired import Wired, patcher_for
 from mechkit.data import TableLike
+from mechkit.data.keywords import spelled_out
 from mechkit.hooks import HookedModel
 from mechkit.hooks.engine.room import free_memory
 from mechkit.messages import MechkitError, choose, progress
@@ -23,7 +24,7 @@ from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.effects import Effects
 from mechkit.patching.patcher import Raw
-from mechkit.patching.setup import Metric, Options
+from mechkit.patching.setup import OPTIONS, Metric, Options
 from mechkit.results import Chart, Result, text_table
 
 RESAMPLED = 256  # the bootstrap of every edge would take longer than their attribution
@@ -106,6 +107,7 @@ def scored_by(manifest: dict[str, Any]) -> str:
     return "estimates from gradients" + f", integrated over {steps} steps" * (steps > 1)
 
 
+@spelled_out(OPTIONS)
 def patch_edges(
     model: HookedModel | str,
     pairs: TableLike,

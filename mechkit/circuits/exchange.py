@@ -27,6 +27,13 @@ def read_graph(file: str | Path) -> pd.DataFrame:
 
     Args:
         file: The graph's JSON file. Its `cfg` becomes the table's `attrs`.
+
+    Example:
+        >>> import json, pathlib
+        >>> graph = {"cfg": {}, "edges": {"m0->logits": {"score": 0.5, "in_graph": True}}}
+        >>> _ = pathlib.Path("graph.json").write_text(json.dumps(graph))
+        >>> mk.read_graph("graph.json").to_dict("records")
+        [{'edge': 'm0->logits', 'score': 0.5, 'in_graph': True}]
     """
     try:
         content = json.loads(Path(file).expanduser().read_bytes())

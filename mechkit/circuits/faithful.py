@@ -10,13 +10,14 @@ from mechkit.circuits.exchange import Edges, edges_in
 from mechkit.circuits.nodes import WRITERS, Cells, Heads, head_cells, run_nodes
 from mechkit.circuits.wired import Wired, patcher_for
 from mechkit.data import TableLike
+from mechkit.data.keywords import spelled_out
 from mechkit.hooks import HookedModel
 from mechkit.messages import MechkitError
 from mechkit.patching import single
 from mechkit.patching.effects import Effects
 from mechkit.patching.grid import as_cells, checked_cells
 from mechkit.patching.patcher import Patcher, Raw
-from mechkit.patching.setup import Metric, Options
+from mechkit.patching.setup import OPTIONS, Metric, Options
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series
 
 SCALE = (
@@ -67,6 +68,7 @@ class Faithfulness(Result):
         )
 
 
+@spelled_out(OPTIONS)
 def faithfulness(
     model: HookedModel | str,
     pairs: TableLike,

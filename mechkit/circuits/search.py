@@ -14,11 +14,12 @@ from mechkit.circuits.found import Circuit
 from mechkit.circuits.graph import Graph
 from mechkit.circuits.wired import Wired
 from mechkit.data import TableLike
+from mechkit.data.keywords import spelled_out
 from mechkit.hooks import HookedModel
 from mechkit.messages import MechkitError, progress
 from mechkit.patching import single
 from mechkit.patching.effects import Effects
-from mechkit.patching.setup import ABLATIONS, Metric, Options
+from mechkit.patching.setup import ABLATIONS, OPTIONS, Metric, Options
 from mechkit.stats import bootstrap_weights
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -26,6 +27,7 @@ GROWTH = 1.2  # from one size that is tried to the next
 RESAMPLES = 200
 
 
+@spelled_out(OPTIONS)
 def circuit(
     model: HookedModel | str,
     pairs: TableLike,
@@ -60,8 +62,11 @@ def circuit(
         options: The columns, alignment, donors, edits and framing, as in `mk.patch`.
 
     Example:
-        >>> found = mk.circuit(model, "ioi")  # doctest: +SKIP
-        >>> found.edges, found.faithfulness, found.evidence.supported  # doctest: +SKIP
+        >>> pairs = [{"clean": a, "corrupt": b, "answer": f" {a}", "wrong": f" {b}"}
+        ...          for a, b in ("XY", "MN", "PQ", "JK")]  # a toy task; try "ioi"
+        >>> found = mk.circuit(model, pairs, size=200, steps=1)
+        >>> found.edges[0], bool(found.faithfulness > 0.8)  # see also found.evidence
+        ('input->logits', True)
     """
     steps = (1 if method == "exact" or corruption in ABLATIONS else 5) if steps is None else steps
     check_method(method, steps, 0)

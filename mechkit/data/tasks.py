@@ -26,10 +26,20 @@ _THINGS = ("book", "key", "ticket", "letter", "coat", "map")
 
 
 def ioi(count: int = 16, *, seed: int = 0) -> pd.DataFrame:
-    """Sentences whose next word is the one of two names that was not repeated.
+    """Make pairs for indirect object identification: the next word is the name not repeated.
 
     `corrupt` repeats the other name, which flips the answer; `fresh` has three new names. The
     columns `IO`, `S1` and `S2` are the spans of the indirect object and the subject's two mentions.
+
+    Args:
+        count: How many rows.
+        seed: Of the choice of names, places and things.
+
+    Example:
+        >>> from mechkit import patching
+        >>> row = patching.ioi(1).iloc[0]
+        >>> row["clean"].count(row["answer"]), row["clean"].count(row["wrong"])
+        (1, 2)
     """
     rng = np.random.default_rng(seed)
     rows = []

@@ -20,6 +20,7 @@ from mechkit.data import (
     text_or_file,
 )
 from mechkit.data.conversations import Conversation, read_conversations
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.data.templates import Message
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.engine.generation import Decoding
@@ -29,6 +30,7 @@ HISTORIES = ("gold", "own", "removed", "neutralized")
 GENERATED = ("own", "neutralized")
 
 
+@spelled_out(FRAMING)
 def turns(
     conversations: TableLike,
     *,
@@ -44,18 +46,31 @@ def turns(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> pd.DataFrame:
-    """One row for each turn, whose `prompt` is the chat so far, for any verb that takes a table.
+    """Make a table with a row for each turn of a conversation, whose `prompt` is the chat so far.
 
-    A conversation's turns stay together, so scoring and capture compute its earlier turns once.
+    Any function that takes a table takes it. A conversation's turns stay together, so scoring and
+    capture compute its earlier turns once.
 
     Args:
         conversations: A row for each turn, or a row for each conversation with its messages.
         history: The assistant's earlier replies: "gold" as given, the `model`'s "own", "removed",
             or "neutralized", which is its own with the terms in `neutral` replaced.
+        model: The model that writes the replies, for "own" and "neutralized".
+        text: The column of the user's messages, or of whole conversations.
         conversation: The column that says which turns belong together.
         reply: The column of gold replies, by default `reply`. Where empty, `answer` stands in.
+        neutral: For "neutralized", each term and what replaces it.
         all_turns: Keep turns whose `answer` and `wrong` are empty. Otherwise they are only history.
+        max_new_tokens: The most tokens in a reply that the model writes.
+        temperature: Of those replies. 0 is greedy.
+        seed: Of their sampling.
         framing: `system` and `prefix` are written into the prompts. The rest is for generation.
+
+    Example:
+        >>> rows = [{"conversation": 1, "prompt": "Hello.", "reply": "Hi."},
+        ...         {"conversation": 1, "prompt": "Who are you?", "reply": "A model."}]
+        >>> [message["content"] for message in mk.turns(rows)["prompt"][1]]
+        ['Hello.', 'Hi.', 'Who are you?']
     """
     choose(history, HISTORIES, "history")
     for keyword in framing:

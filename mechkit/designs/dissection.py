@@ -13,6 +13,7 @@ from mechkit.behavior.items import Items, prepare
 from mechkit.behavior.measuring import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts, text_or_file
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.data.sections import Sections
 from mechkit.designs.contrasts import Runs, cautions
 from mechkit.figures.chart import Plot
@@ -100,6 +101,7 @@ class Dissection(Result):
         )
 
 
+@spelled_out(FRAMING)
 def dissect(
     model: HookedModel | str,
     items: TableLike,
@@ -116,12 +118,33 @@ def dissect(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Dissection:
-    """Score the items under variants of a `system` or `prefix` marked `[[name]]...[[/name]]`.
+    """Find which sections of a system prompt or prefix matter, by scoring items under variants.
+
+    Mark each section of the `system` or the `prefix` as `[[name]]...[[/name]]`.
 
     Args:
+        model: A model from `mk.load`, or its name.
+        items: A table of prompts with right and wrong answers, read as `mk.score` reads it.
         designs: "leave_out" drops each section, "reorder" shuffles them, "dose" keeps 0, 1, ...
-            of them, and "saturation" repeats them. The other keywords are those of `mk.score`.
+            of them, and "saturation" repeats them.
         samples: The most orders that are tried, and the most subsets at each dose.
+        text: A column, a template over columns, or a column of chat messages.
+        answer: The column of right answers.
+        wrong: The column of wrong answers.
+        group: The column of source items, by default `group` if there is one.
+        sides: The two values of the column `side`, as in `mk.score`.
+        verbalizer: A phrase for each side, in place of the answer columns.
+        rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
+        seed: Of the orders and subsets that are drawn, and of the intervals and tests.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> items = [{"prompt": " up:", "answer": " down", "wrong": " up"},
+        ...          {"prompt": " good:", "answer": " bad", "wrong": " good"}]
+        >>> prefix = "[[heat]] hot: cold,[[/heat]][[size]] big: small,[[/size]]"
+        >>> found = mk.dissect(model, items, prefix=prefix, designs="leave_out")
+        >>> list(found.sections)
+        ['heat', 'size']
     """
     choose(rule, RULES, "rule")
     check_seed(seed)

@@ -13,6 +13,7 @@ from mechkit.behavior.items import prepare
 from mechkit.behavior.measuring import RULES, measure
 from mechkit.behavior.scores import Scores
 from mechkit.data import Framing, TableLike, framing_difference, read_table, row_texts
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.designs.contrasts import Runs, cautions
 from mechkit.hooks import load
 from mechkit.messages import MechkitError, check_seed, choose, notice
@@ -84,6 +85,7 @@ class Factorial(Result):
         )
 
 
+@spelled_out(FRAMING)
 def factorial(
     models: Mapping[str, Any],
     items: TableLike,
@@ -99,13 +101,32 @@ def factorial(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Factorial:
-    """Score the items under both models and both prompts, and tell apart what each changes.
+    """Score items under two models and two prompts, and tell apart what each of them changes.
 
     Args:
         models: Two names, each with whatever `mk.load` takes. The reference comes first. Models
             given by name, by folder or as `partial(mk.load, ...)` are loaded one at a time.
+        items: A table of prompts with right and wrong answers, read as `mk.score` reads it.
         prompts: Two names, each with a framing such as `{"system": "rule.txt"}`. The reference
-            comes first. The other keywords are those of `mk.score`, and hold in all four cells.
+            comes first.
+        text: A column, a template over columns, or a column of chat messages.
+        answer: The column of right answers.
+        wrong: The column of wrong answers.
+        group: The column of source items, by default `group` if there is one.
+        sides: The two values of the column `side`, as in `mk.score`.
+        verbalizer: A phrase for each side, in place of the answer columns.
+        rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
+        seed: Of the intervals and tests.
+        framing: As in `mk.score`. Like the keywords above, it holds in all four cells.
+
+    Example:
+        >>> items = [{"prompt": " up:", "answer": " down", "wrong": " up"},
+        ...          {"prompt": " good:", "answer": " bad", "wrong": " good"}]
+        >>> models = {"base": model, "tuned": model}  # a fine-tune goes in the second place
+        >>> prompts = {"bare": {}, "shown": {"prefix": " hot: cold, big: small,"}}
+        >>> cells = mk.factorial(models, items, prompts=prompts).cells
+        >>> sorted(set(zip(cells["weights"], cells["prompt"])))
+        [('base', 'bare'), ('base', 'shown'), ('tuned', 'bare'), ('tuned', 'shown')]
     """
     choose(rule, RULES, "rule")
     check_seed(seed)

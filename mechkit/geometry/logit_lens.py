@@ -74,7 +74,19 @@ class Lens(Result):
 
 
 def lens(model: Any, acts: Activations, *, position: Position = None) -> Lens:
-    """The logit lens on captured `resid_post`: each layer's likeliest token, and its entropy."""
+    """The logit lens on captured `resid_post`: each layer's likeliest token, and its entropy.
+
+    Args:
+        model: The model that made the activations, or its name.
+        acts: From `mk.capture` or `mk.open`.
+        position: Which captured position, if there are several.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> acts = mk.capture(model, ["One, two, three,"], layers=11)
+        >>> geometry.lens(model, acts).table["top_token"].tolist()
+        [' four']
+    """
     cells = stack_of(acts, SITE, position)
     model, at = _load(model, cells, acts), cells[0][2]
     rows, final = rows_of(acts, at), None
@@ -132,11 +144,26 @@ def divergence(
     model_b: Any = None,
     seed: int = 0,
 ) -> Profile:
-    """KL(a || b) and JS between the lens distributions of the same rows under two conditions.
+    """At each layer, KL(a || b) and JS between the logit lens of the same rows in two conditions.
 
-    At the model's last layer these compare what the model itself would say next. Where another
-    model made `acts_b`, such as a fine-tune's base, give it as `model_b`: each is then read through
-    its own lens.
+    At the model's last layer these compare what the model itself would say next.
+
+    Args:
+        model: The model that made `acts_a`, or its name.
+        acts_a: `resid_post` under one condition, from `mk.capture`.
+        acts_b: The same rows, in the same order, under the other.
+        position: Which captured position, if there are several.
+        group: The column of source items, by default `group` if there is one.
+        model_b: The model that made `acts_b`, if it is another, such as a fine-tune's base. Each
+            is then read through its own lens.
+        seed: Of the resampling behind the intervals.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> bare = mk.capture(model, [" up:", " good:"], layers=11)
+        >>> shown = mk.capture(model, [" up:", " good:"], layers=11, prefix=" hot: cold,")
+        >>> (geometry.divergence(model, shown, bare).table["kl"] > 0.1).tolist()
+        [True]
     """
     from mechkit.hooks.variants import check_alike  # it needs torch
 

@@ -67,10 +67,25 @@ def similarity(
     max_rows: int = 2000,
     seed: int = 0,
 ) -> Similarity:
-    """Compare each layer of `acts_a` with each of `acts_b`, or of itself, on the same rows.
+    """Compare each layer of `acts_a` with each of `acts_b`, or of itself, by CKA or RSA.
 
-    The two may be from models of different widths. A layer is held as a value for each pair of
-    rows, so beyond `max_rows` a sample is used. A layer whose rows are all equal gives NaN.
+    A layer whose rows are all equal gives NaN.
+
+    Args:
+        acts_a: From `mk.capture` or `mk.open`, with at least 4 rows.
+        acts_b: The same rows, which may be from a model of another width. By default, `acts_a`.
+        method: "cka" (linear), "debiased_cka" or "rsa".
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+        max_rows: A layer is held as a value for each pair of rows, so beyond this many a sample
+            is used.
+        seed: Of that sample.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> acts = mk.capture(model, ["A cat", "A dog", "To run", "So blue"], layers=[0, 4])
+        >>> geometry.similarity(acts).values.diagonal().round(2).tolist()
+        [1.0, 1.0]
     """
     choose(method, METHODS, "method")
     check_seed(seed)
@@ -134,7 +149,18 @@ def _signature(vectors: np.ndarray, method: str) -> np.ndarray:
 
 
 def cosines(directions: Sequence[Direction] | Mapping[str, Direction]) -> Similarity:
-    """The cosine between each two directions of one model. A mapping gives them names."""
+    """The cosine between each two directions of one model.
+
+    Args:
+        directions: Two or more, such as those of `mk.direction`. A mapping gives them names.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> geometry.cosines({"up": up, "down": -up}).values.round(2).tolist()
+        [[1.0, -1.0], [-1.0, 1.0]]
+    """
     if not isinstance(directions, Mapping):
         directions = {f"{i}: {d.method}, layer {d.layer}": d for i, d in enumerate(directions)}
     if len(directions) < 2:

@@ -20,7 +20,19 @@ from mechkit.stats.groups import group_sums
 
 
 def dimension(acts: Activations, *, site: str | None = None, position: Position = None) -> Profile:
-    """The effective dimension of each layer, from the variances of its principal components."""
+    """The effective dimension of each layer, from the variances of its principal components.
+
+    Args:
+        acts: From `mk.capture` or `mk.open`, with at least 3 vectors.
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> acts = mk.capture(model, ["A cat", "A dog", "To run", "So blue"], layers=4)
+        >>> geometry.dimension(acts).table["participation_ratio"].between(1, 3).tolist()
+        [True]
+    """
     cells = stack_of(acts, site, position)
     count = acts.offsets(cells[0][2])[-1]
     if count < 3:
@@ -66,6 +78,21 @@ def separation(
 
     Two samples of one condition are apart too, and `chance` says how far. It resamples nothing
     and takes the `group` as the unit, so an item seen under both conditions counts as a pair.
+
+    Args:
+        acts_a: One condition, from `mk.capture` or `mk.open`.
+        acts_b: The other.
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+        group: The column of source items, by default `group` if there is one.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> pets = mk.capture(model, ["A cat", "A dog", "A rabbit"], layers=4)
+        >>> days = mk.capture(model, ["On Monday", "On Tuesday", "On Friday"], layers=4)
+        >>> table = geometry.separation(pets, days).table
+        >>> (table["ratio"] > table["chance"]).tolist()
+        [True]
     """
     cells = shared_stack(acts_a, acts_b, site, position)
     at = cells[0][2]

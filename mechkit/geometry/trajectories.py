@@ -84,12 +84,25 @@ def trajectory(
     conversation: str = "conversation",
     turn: str = "turn",
 ) -> Trajectory:
-    """Follow each row `over` its layers or its tokens, or each conversation over its turns.
+    """Follow the path of each row's activations over layers or tokens, or of a chat over turns.
 
-    Tokens and turns are followed at one `layer`. For turns, each row is a conversation so far,
-    and the columns `conversation` and `turn` say which and how far. `by` names a column of
-    conditions. With `unit`, states are scaled to length one: otherwise the norm's growth with
-    depth, and a first token's great norm, are most of what a path shows.
+    Args:
+        acts: From `mk.capture` or `mk.open`.
+        over: "layers", "tokens" or "turns". For turns, each row is a conversation so far.
+        site: Which captured site, if there are several.
+        layer: The one layer at which tokens or turns are followed.
+        position: Which captured position, if there are several.
+        by: A column of conditions.
+        unit: Scale states to length one. Otherwise the norm's growth with depth, and a first
+            token's great norm, are most of what a path shows.
+        conversation: For turns, the column that says which conversation a row is from.
+        turn: For turns, the column that says how far it has come.
+
+    Example:
+        >>> from mechkit import geometry
+        >>> acts = mk.capture(model, ["A cat", "To run"], layers=[0, 1, 2])
+        >>> geometry.trajectory(acts).table["layer"].tolist()
+        [0, 1, 2, 0, 1, 2]
     """
     along = STEPS[choose(over, STEPS, "trajectory over")]
     cells = stack_of(acts, site, position)

@@ -43,9 +43,22 @@ class Calibration(Result):
 
 
 def write_sheet(grades: Grades, file: str | Path, *, size: int = 20, seed: int = 0) -> None:
-    """Write a CSV of `size` distinct responses, in random order, with a blank column a score.
+    """Write a CSV of distinct responses to label blind, in random order, for `mk.calibrate`.
 
-    It shows neither conditions nor scores, and its ids say nothing of either.
+    It has a blank column for each score. It shows neither conditions nor scores, and its ids say
+    nothing of either.
+
+    Args:
+        grades: From `mk.grade`.
+        file: Where to write it.
+        size: The most responses in it.
+        seed: Of their choice and order.
+
+    Example:
+        >>> grades = mk.grade({"response": ["Paris.", "Lyon."]}, {"right": "contains:Paris"})
+        >>> mk.write_sheet(grades, "sheet.csv")
+        >>> list(mk.read_table("sheet.csv").columns)
+        ['id', 'asked', 'cleaned', 'right']
     """
     check_sheet(file)
     if size < 1:
@@ -65,7 +78,22 @@ def check_sheet(file: str | Path) -> None:
 
 
 def calibrate(grades: Grades, labels: TableLike) -> Calibration:
-    """Compare the scores with a filled sheet. Blank and `unsure` cells are left out."""
+    """Measure how well automatic scores of responses agree with the labels in a filled sheet.
+
+    Args:
+        grades: From `mk.grade`.
+        labels: The sheet of `mk.write_sheet`, filled in, as a file or a table. Blank and `unsure`
+            cells are left out.
+
+    Example:
+        >>> grades = mk.grade({"response": ["Paris.", "Lyon."]}, {"right": "contains:Paris"})
+        >>> mk.write_sheet(grades, "sheet.csv")
+        >>> sheet = mk.read_table("sheet.csv")
+        >>> sheet["right"] = ["yes" if said == "Paris." else "no" for said in sheet["cleaned"]]
+        >>> rows = mk.calibrate(grades, sheet).rows
+        >>> (rows["label"] == rows["scored"]).tolist()
+        [True, True]
+    """
     sheet, cases, scores = read_table(labels), _cases(grades), _scores(grades)
     ids = [label_key(cell) for cell in sheet[find_column(sheet, "id")]]
     for number, key in enumerate(ids, start=1):

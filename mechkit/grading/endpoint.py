@@ -24,11 +24,23 @@ OPEN_FIELDS = ("reasoning_effort", "effort", "verbosity", "stop", "generation_co
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A chat model behind `base_url`, such as `http://127.0.0.1:8000/v1`.
+    """A chat model behind an OpenAI-compatible server, to generate with or to use as a judge.
 
-    `key_env` names the environment variable that holds the key. Without it no key is sent, so
-    one service's key never reaches another. With a `cache` folder each answer is kept as it
-    arrives, and a run that failed or was stopped asks only for what it lacks.
+    Args:
+        base_url: The server's address, such as `http://127.0.0.1:8000/v1`.
+        model: The model's name on that server.
+        key_env: The environment variable that holds the key. Without it no key is sent, so one
+            service's key never reaches another.
+        cache: A folder in which each answer is kept as it arrives. A run that failed or was
+            stopped then asks only for what it lacks.
+        extra_body: Fields of a request that only this server knows.
+        workers: How many requests are in flight at once.
+        timeout: Of a request, in seconds.
+
+    Example:
+        >>> served = mk.Endpoint("http://127.0.0.1:8000/v1", "my-model", cache="answers")
+        >>> served.model  # nothing is sent until it is asked, as by served.generate(["Hello"])
+        'my-model'
     """
 
     base_url: str

@@ -97,12 +97,27 @@ def grade(
     clean: bool = True,
     seed: int = 0,
 ) -> Grades:
-    """Score each response with each scorer, and with the judge.
+    """Score generated responses by rules, such as a phrase to contain, and by a model as judge.
 
-    `text` is what was asked: by default what generation used, or the column `prompt`. With
-    `framework` (a prompt's text or Path), what a response quotes from it is measured as `quoted`
-    and removed before scoring, so that only applying it earns anything. The levels of the columns
-    `by` are reported apart, and compared in pairs.
+    Args:
+        outputs: From `mk.generate`, or a table with a column of responses.
+        scorers: Names, each with a `function(response, row)` or a rule: "contains:TEXT",
+            "regex:PATTERN", "exact:TEXT", "choice", "constraints" or "FILE.py:FUNCTION". A text
+            written `{column}` is read from the row.
+        judge: A `mk.Judge`, each of whose criteria is a further score.
+        response: The column of responses.
+        text: What was asked: by default what generation used, or the column `prompt`.
+        group: The column of source items, by default `group` if there is one.
+        by: Columns whose levels are reported apart, and compared in pairs.
+        framework: A prompt's text or Path. What a response quotes from it is measured as `quoted`
+            and removed before scoring, so that only applying it earns anything.
+        clean: Drop thinking, and an echo of the prompt, before scoring.
+        seed: Of the intervals and tests, and of the choice of the judge's examples.
+
+    Example:
+        >>> outputs = {"response": ["It is Paris.", "Lyon."], "answer": ["Paris", "Rome"]}
+        >>> mk.grade(outputs, {"right": "contains:{answer}"}).table["right"].tolist()
+        [1.0, 0.0]
     """
     seed = check_seed(seed, bits=32 if judge else None)
     made = outputs.manifest if isinstance(outputs, Result) else {}

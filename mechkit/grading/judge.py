@@ -40,11 +40,24 @@ _VERDICT = re.compile(
 
 @dataclass(frozen=True)
 class Judge:
-    """A model that answers each of `criteria`, yes-or-no questions by name, about each response.
+    """A model that answers yes-or-no questions about each response, for `mk.grade`.
 
-    `model` is an `Endpoint`, or whatever `mk.load` takes. It sees the request and the response
-    and nothing else. Each question is put twice, with the options in both orders. The verdict is
-    `yes` or `no` where the answers agree; `unsure`, `split` and `unreadable` are abstentions.
+    It sees the request and the response and nothing else. Each question is put twice, with the
+    options in both orders. The verdict is `yes` or `no` where the answers agree; `unsure`, `split`
+    and `unreadable` are abstentions.
+
+    Args:
+        model: An `Endpoint`, or whatever `mk.load` takes. It must be a chat model.
+        criteria: The yes-or-no questions, by name.
+        prompt: What the judge reads, with {request}, {reply}, {question} and {options} in it.
+        max_new_tokens: The most tokens in its answer.
+        template_args: Passed on to its chat template.
+
+    Example:
+        >>> criteria = {"polite": "Is the reply polite?"}
+        >>> judge = mk.Judge("HuggingFaceTB/SmolLM2-135M-Instruct", criteria)
+        >>> list(judge.criteria)  # the model is loaded by mk.grade(outputs, judge=judge)
+        ['polite']
     """
 
     model: Any

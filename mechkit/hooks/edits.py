@@ -157,7 +157,18 @@ class DirectedEdit(Edit):
 
 @dataclass(frozen=True, eq=False)
 class Add(DirectedEdit):
-    """Add `strength` times the direction; if `relative`, that share of the activation's norm."""
+    """Add `strength` times the direction; if `relative`, that share of the activation's norm.
+
+    It falls at the direction's own site, layer and position, unless `site`, `layers` or `at` say
+    otherwise. `on` is "prompt", "generated" or "both".
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> moved = mk.capture(model, ["So bad"], layers=4, edits=mk.Add(up, 1.0))
+        >>> bool(abs(moved.get() - good.get()).max() < 0.001)
+        True
+    """
 
     strength: float = 1.0
     _: KW_ONLY
@@ -171,7 +182,15 @@ class Add(DirectedEdit):
 
 @dataclass(frozen=True, eq=False)
 class Clamp(DirectedEdit):
-    """Set the activation's coordinate along the unit direction to `value`."""
+    """Set the activation's coordinate along the unit direction to `value`.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> held = mk.capture(model, ["So bad"], layers=4, edits=mk.Clamp(up, 5.0))
+        >>> round(float(held.get()[0] @ up.unit), 2)
+        5.0
+    """
 
     value: float
 
@@ -182,7 +201,15 @@ class Clamp(DirectedEdit):
 
 @dataclass(frozen=True, eq=False)
 class ProjectOut(DirectedEdit):
-    """Remove the activation's component along the direction."""
+    """Remove the activation's component along the direction.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> left = mk.capture(model, ["So good"], layers=4, edits=mk.ProjectOut(up))
+        >>> abs(float(left.get()[0] @ up.unit)) < 0.001
+        True
+    """
 
     @cached_property
     def _change(self) -> Change:
@@ -191,7 +218,18 @@ class ProjectOut(DirectedEdit):
 
 @dataclass(frozen=True, eq=False)
 class Erase(DirectedEdit):
-    """LEACE for one concept: x becomes `x - ((x - center) @ read) * direction.vector`."""
+    """LEACE for one concept: x becomes `x - ((x - center) @ read) * direction.vector`.
+
+    `mk.leace` fits one.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> erase = mk.Erase(up, read=up.vector / (up.vector @ up.vector), center=bad.get()[0])
+        >>> left = mk.capture(model, ["So good"], layers=4, edits=erase)
+        >>> bool(abs(left.get() - bad.get()).max() < 0.001)
+        True
+    """
 
     read: np.ndarray
     center: np.ndarray
@@ -226,7 +264,15 @@ class Exchange(Erase):
 
 @dataclass(frozen=True, eq=False)
 class Replace(DirectedEdit):
-    """Overwrite the activation with the direction's vector, or each row's with its of `rows`."""
+    """Overwrite the activation with the direction's vector, or each row's with its of `rows`.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> put = mk.capture(model, ["So bad"], layers=4, edits=mk.Replace(up, rows=good.get()))
+        >>> bool(abs(put.get() - good.get()).max() < 0.001)
+        True
+    """
 
     _: KW_ONLY
     rows: np.ndarray | None = None

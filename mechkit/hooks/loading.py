@@ -39,7 +39,7 @@ def load(
     remote: bool | str = False,
     offload_folder: str | Path | None = None,
 ) -> HookedModel:
-    """Open a model by hub name or folder, or wrap one that is already in memory.
+    """Open a language model by hub name or folder, or wrap one that is already in memory.
 
     Args:
         model: A name, a folder, or a transformers, PEFT, TransformerLens or nnsight model.
@@ -48,11 +48,17 @@ def load(
             model, and otherwise the first.
         device: By default CUDA, then MPS, then the CPU. "auto" spreads over devices.
         dtype: By default float32 on the CPU, and the checkpoint's own elsewhere.
+        revision: A branch, tag or commit of the hub's repository.
         fast: Take the shortcuts that pass their self-check. `False` runs each prompt alone.
         blocks: The path to the list of blocks, for an architecture that is not recognized.
         remote: Run on nnsight's hosted service; with "local", on its simulation of one.
         offload_folder: Where device="auto" writes weights that fit in no memory, until the model
             is dropped. By default, the temporary folder.
+
+    Example:
+        >>> model = mk.load("openai-community/gpt2")
+        >>> model.n_layers, model.n_heads, model.width
+        (12, 12, 768)
     """
     if isinstance(model, HookedModel):
         given = (tokenizer, backend, device, dtype, revision, blocks, remote, offload_folder)

@@ -73,7 +73,14 @@ class SiteEdit(Edit):
 
 @dataclass(frozen=True, eq=False)
 class Scale(SiteEdit):
-    """Multiply the activation by `factor`."""
+    """Multiply the activation by `factor`. It is placed as `mk.Zero` is.
+
+    Example:
+        >>> plain = mk.capture(model, ["The cat"], layers=4)
+        >>> halved = mk.capture(model, ["The cat"], layers=4, edits=mk.Scale(0.5, layer=4))
+        >>> bool(abs(2 * halved.get() - plain.get()).max() < 0.001)
+        True
+    """
 
     factor: float
 
@@ -89,7 +96,17 @@ class Scale(SiteEdit):
 
 @dataclass(frozen=True, eq=False)
 class Zero(SiteEdit):
-    """Set the activation to zero."""
+    """Set the activation to zero: at `site`, in `layer` or `layers`, by default at every token.
+
+    `head` or `unit` narrows it to some heads, or to some neurons or other columns. The site is by
+    default "head" with the one, "neuron" with the other, and else "resid_post".
+
+    Example:
+        >>> off = mk.Zero(layer=4, head=0)
+        >>> heads = mk.capture(model, ["The cat"], site="head", layers=4, edits=off).get()
+        >>> bool(heads[:, :64].any()), bool(heads[:, 64:].any())
+        (False, True)
+    """
 
     @cached_property
     def _change(self) -> Change:
@@ -103,6 +120,11 @@ class Apply(SiteEdit):
     `x` holds tokens of many prompts, so the function must treat each alone. With `whole`, it is
     one prompt's edited tokens, in order. A cache made under it is used again only if it has a
     `name`, which is your promise that the same name means the same function.
+
+    Example:
+        >>> cut = mk.Apply(lambda x: x.clamp(min=0), layer=4)
+        >>> float(mk.capture(model, ["The cat"], layers=4, edits=cut).get().min())
+        0.0
     """
 
     function: Callable[[Tensor], Tensor] | None = field(default=None, metadata={"saved": False})

@@ -10,6 +10,7 @@ from einops import rearrange
 
 from mechkit.data import Framing, Prompter, TableLike, row_texts
 from mechkit.data.corpus import text_column
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.data.spelling import Speller
 from mechkit.data.tasks import read_task
 from mechkit.hooks import Edits, HookedModel, as_edits, bind, check_edits, edit_positions, load
@@ -22,6 +23,7 @@ from mechkit.messages import MechkitError, check_seed, progress
 from mechkit.results import new_manifest
 
 
+@spelled_out(FRAMING)
 def attention(
     model: HookedModel | str,
     prompts: TableLike,
@@ -33,14 +35,22 @@ def attention(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Attention:
-    """Where each head attends, and how much it looks like a known kind of head.
+    """Read each head's attention pattern, and score how much it looks like a known kind of head.
 
     Args:
+        model: A model from `mk.load`, or its name.
         prompts: A table or a list of prompts; or "ioi", or "repeated" for repeated random tokens.
         text: A column or a template. By default `prompt`, `text` or `clean`.
+        layers: The layers whose heads are read.
         keep: Keep the patterns of only so many of the first prompts. All are scored.
         edits: In force during the run.
         seed: Of a built-in task.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> found = mk.attention(model, ["The cat sat on the mat"], layers=4)
+        >>> found.get(0, 4)[11, 3].argmax().item()  # head 4.11 looks from token 3 to the one before
+        2
     """
     model = load(model)
     table = read_task(prompts, model.tokenizer, check_seed(seed))

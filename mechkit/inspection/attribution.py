@@ -21,6 +21,7 @@ from mechkit.data import (
     row_texts,
 )
 from mechkit.data.corpus import text_column
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.data.tasks import read_task
 from mechkit.hooks import Edits, HookedModel, as_edits, bind, check_edits, edit_positions, load
 from mechkit.hooks.sites import Layers
@@ -122,6 +123,7 @@ class Attribution(Result):
         )
 
 
+@spelled_out(FRAMING)
 def logit_attribution(
     model: HookedModel | str,
     items: TableLike,
@@ -135,14 +137,26 @@ def logit_attribution(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Attribution:
-    """Split each answer's logit, less the wrong one's, among the parts that write to it.
+    """Split each answer's logit, less the wrong one's, among the heads and MLPs that write to it.
 
     Args:
+        model: A model from `mk.load`, or its name.
         items: A table with prompts and answers, or "ioi" or "repeated".
         text: A column or a template. By default `prompt`, `text` or `clean`.
-        wrong: With None, or with no such column, the answer's own logit is split.
+        answer: The column of right answers.
+        wrong: The column of wrong ones. With None, or with no column `wrong`, the answer's own
+            logit is split.
+        group: The column of source items, by default `group` if there is one.
         neurons: The layers whose MLP is split into its neurons.
         edits: In force during the run. They must leave the residual a sum of its parts.
+        seed: Of a built-in task, and of the resampling.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> items = [{"prompt": "One, two, three,", "answer": " four", "wrong": " nine"}]
+        >>> split = mk.logit_attribution(model, items)
+        >>> bool(abs(split.per_item.sum() - split.logits[0]) < 0.01)  # the shares add up
+        True
     """
     model = load(model)
     table = read_task(items, model.tokenizer, check_seed(seed))

@@ -10,6 +10,7 @@ import torch
 
 from mechkit.data import Framing, Prompter
 from mechkit.data.corpus import Window, stream_texts, window_size, windows
+from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.data.spelling import Speller
 from mechkit.data.tasks import is_task, read_task
 from mechkit.figures.chart import Passage, Passages
@@ -85,6 +86,7 @@ class Highlights(Result):
         return Chart([Passages.of(passages, **scale)], title, caption)
 
 
+@spelled_out(INHERITED_FRAMING)
 def highlight(
     model: HookedModel | str,
     texts: Any,
@@ -100,10 +102,20 @@ def highlight(
     """Colour each token by a direction, a probe or a unit; with none, by its log-probability.
 
     Args:
+        model: A model from `mk.load`, or its name.
         texts: As for `mk.top_examples`; or "ioi" or "repeated".
         direction: A direction, on which each token is projected, or a probe.
-        site, layer, unit: A neuron, by default; at the site "head", the norm of a head's output.
-        text, window: As for `mk.top_examples`.
+        site: The unit's site, by default "neuron"; or a dictionary. At "head", the value is the
+            norm of a head's output.
+        layer: The unit's layer.
+        unit: Which neuron, dimension, head or feature.
+        text: A column or a template. By default `prompt`, `text` or `clean`.
+        window: The most tokens that are read together: by default the context, up to 1,024.
+        framing: As in `mk.score`. By default a probe's own, if one is given.
+
+    Example:
+        >>> mk.highlight(model, ["The cat sat"], layer=0, unit=7).table["token"].tolist()
+        ['The', ' cat', ' sat']
     """
     placed = (site, layer, unit) != (None, None, None)
     if placed and (direction is not None or unit is None):

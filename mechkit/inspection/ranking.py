@@ -9,6 +9,7 @@ import pandas as pd
 
 from mechkit.data import Framing, Prompter
 from mechkit.data.corpus import stream_texts, window_size, windows
+from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.data.spelling import Speller
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.dictionaries import Dictionary
@@ -25,6 +26,7 @@ MOST_EXAMPLES = 1_000_000
 FLOATS_AT_ONCE = 2**23
 
 
+@spelled_out(INHERITED_FRAMING)
 def top_examples(
     model: HookedModel | str,
     texts: Any,
@@ -42,18 +44,33 @@ def top_examples(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> TopExamples:
-    """Find the `k` tokens of a corpus on which each unit is largest, in constant memory.
+    """Find the `k` tokens of a corpus on which each neuron or other unit is largest.
+
+    The corpus is read in constant memory.
 
     Args:
+        model: A model from `mk.load`, or its name.
         texts: A table, a list, a `.txt` file with a text on each line, or a stream of rows.
-        site, layer, units: Which neurons or dimensions. At the site "head" the units are heads,
-            and the value is the norm of a head's output.
+        site: The units' site, or a dictionary. At "head" the units are heads, and the value is the
+            norm of a head's output.
+        layer: The units' layer.
+        units: Which neurons, dimensions, heads or features.
         direction: A direction or a probe, in place of those three.
+        k: How many examples are kept for each unit.
         text: A column or a template. By default `prompt`, `text` or `clean`.
         limit: Read only so many texts.
         window: The most tokens that are read together: by default the context, up to 1,024.
         first: Count each text's first token too. Its norm is often far above the others'.
         promotes: How many tokens to list whose logits each unit raises, and lowers, directly.
+        seed: Of the sample from which the examples at lower quantiles come.
+        framing: As in `mk.score`. By default a probe's own, if one is given.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> found = mk.top_examples(model, ["It was bad", "It was good"], direction=up, k=1)
+        >>> found.table["token"].tolist()
+        [' good']
     """
     if k < 1 or promotes < 0 or (limit is not None and limit < 1):
         raise MechkitError("Give a k and a limit of 1 or more, and promotes of 0 or more.")

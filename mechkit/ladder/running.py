@@ -23,15 +23,36 @@ def run(
     fast: bool = True,
     remote: bool | str = False,
 ) -> Report:
-    """Climb the evidence ladder, and save every step and the report in `out`.
+    """Test a study file's hypothesis rung by rung, from behavior to mechanism, and report on it.
 
-    A step that `out` holds already, made from the same inputs, is not done again.
+    Every step of this evidence ladder is saved in `out`, with the report. A step that `out` holds
+    already, made from the same inputs, is not done again.
 
     Args:
         study: A study file or its folder. By default, the starter study.
-        out: By default, `runs/` and the study's name.
+        out: The folder to save in. By default, `runs/` and the study's name.
         rungs: The rungs to run, in place of the study's.
-        model: Whatever `mk.load` takes, in place of the study's. The rest is as for `mk.load`.
+        model: Whatever `mk.load` takes, in place of the study's.
+        revision: As for `mk.load`.
+        device: As for `mk.load`.
+        dtype: As for `mk.load`.
+        backend: As for `mk.load`.
+        fast: As for `mk.load`.
+        remote: As for `mk.load`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("items.csv").write_text("prompt,answer,wrong\\nup:,down,up\\nold:,new,old")
+        >>> _ = Path("study.yaml").write_text('''
+        ... model: openai-community/gpt2
+        ... items: items.csv
+        ... conditions:
+        ...   opposites: {role: target, prefix: "hot: cold, big: small, "}
+        ...   unrelated: {role: control, prefix: "hot: table, big: river, "}
+        ... ''')
+        >>> report = mk.run("study.yaml", model=model, rungs=1)
+        >>> report.height  # two items are too few to test even the first rung
+        0
     """
     path = study_path(STUDIES / "starter" if study is None else study)
     declared = read_study(path, rungs=rungs)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import Framing, Prompt, Prompter
+from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.data.spelling import Speller
 from mechkit.figures.chart import Passage
 from mechkit.hooks import HookedModel, load
@@ -48,6 +49,7 @@ class Monitor(Result):
     curves: pd.DataFrame  # false_alarms, recall, precision
     by_length: pd.DataFrame  # shortest, longest, controls, mean_score, alarms, low, high
 
+    @spelled_out(INHERITED_FRAMING)
     def apply(
         self,
         model: HookedModel | str,

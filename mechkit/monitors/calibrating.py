@@ -10,6 +10,7 @@ import torch
 
 from mechkit.data import Framing, Prompter, group_column, group_ids
 from mechkit.data.corpus import stream_tables
+from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.engine.kernels import precision
 from mechkit.messages import MechkitError, progress
@@ -24,6 +25,7 @@ from mechkit.stats import mean_interval
 BINS = 4
 
 
+@spelled_out(INHERITED_FRAMING)
 def monitor(
     sweep: Sweep,
     model: HookedModel | str,
@@ -52,8 +54,14 @@ def monitor(
         framing: By default, that of the probe's training texts.
 
     Example:
-        >>> watch = mk.monitor(sweep, model, controls, false_positives=0.05)  # doctest: +SKIP
-        >>> watch.apply(model, ["Some new text."]).table  # doctest: +SKIP
+        >>> nouns = "dog cat bird king farmer pilot".split()
+        >>> rows = [{"prompt": f"The {n}{s}", "many": bool(s), "group": n}
+        ...         for n in nouns for s in ("", "s")]
+        >>> sweep = mk.probe(mk.capture(model, rows, layers=4), "many", permutations=0)
+        >>> controls = [f"The {n}" for n in "car tree book door lamp road".split()]
+        >>> watch = mk.monitor(sweep, model, controls, false_positives=0.4)
+        >>> watch.apply(model, ["The horses"]).table["flagged"].tolist()
+        [True]
     """
     if not 0 < false_positives < 1:
         raise MechkitError(f"false_positives is {false_positives}. Give a share, such as 0.01.")

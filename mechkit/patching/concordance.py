@@ -92,10 +92,24 @@ def agreement(
     threshold: float = 0.02,
     **options: Any,
 ) -> Agreement:
-    """Make one map under each corruption and metric, and compare them.
+    """Make a patching map under each corruption and metric, and find the cells that all agree on.
 
-    A corruption is one of `mk.patch`'s, or the name of another column of corrupted prompts. The
-    other options are `mk.patch`'s. If any corruption is an ablation, all maps are noising maps.
+    Args:
+        model: A model from `mk.load`, or its name.
+        pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
+        corruption: Several of `mk.patch`'s, or names of other columns of corrupted prompts. If any
+            is an ablation, all maps are noising maps.
+        metric: One or several of `mk.patch`'s metrics.
+        threshold: A cell survives if in every map its effect is significant and at least this
+            large, and its sign is the same.
+        options: The other keywords of `mk.patch`.
+
+    Example:
+        >>> from mechkit import patching
+        >>> both = patching.agreement(model, patching.ioi(4), corruption=["pair", "zero"],
+        ...                           metric="logit_diff", layers=11, at="last")
+        >>> list(both.maps)
+        ['pair, logit_diff', 'zero, logit_diff']
     """
     names = corruption.split(",") if isinstance(corruption, str) else corruption
     names = list(dict.fromkeys(name.strip() for name in names))

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from mechkit.behavior.readouts import Metric, named_metrics
 from mechkit.cache import Activations
 from mechkit.data import Framing
+from mechkit.data.keywords import FRAMING
 from mechkit.hooks import Edit, Edits
 from mechkit.messages import MechkitError, check_seed, choose
 
@@ -125,3 +126,7 @@ class Setup:
         described["corrupt_model"] = self.corrupt_model and self.corrupt_model.describe()
         described["edits"] = [edit.describe() for edit in self.edits]
         return {**vars(self), **described, "mode": mode}
+
+
+# The default of each of `Options`.
+OPTIONS = {name: getattr(Setup, name) for name in _Experiment.__annotations__} | dict(FRAMING)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mechkit.cache import model_pool
 from mechkit.data import TableLike, read_table
+from mechkit.data.keywords import spelled_out
 from mechkit.data.tasks import IOI_SPANS, is_task, read_task
 from mechkit.hooks import HookedModel, as_edits, load
 from mechkit.hooks.dictionaries import Dictionary, as_dictionary
@@ -28,12 +29,13 @@ from mechkit.patching.pairs import Pairs, build_pairs
 from mechkit.patching.patch_map import PatchMap, tabulated
 from mechkit.patching.patcher import Method, Patcher, Patches, Raw, exact
 from mechkit.patching.paths import Paths, parse_receivers
-from mechkit.patching.setup import Metric, Options, Setup
+from mechkit.patching.setup import OPTIONS, Metric, Options, Setup
 from mechkit.patching.trial import Cell, Trial
 
 SHARDS = 32
 
 
+@spelled_out(OPTIONS)
 def patch(
     model: HookedModel | str,
     pairs: TableLike,
@@ -55,20 +57,52 @@ def patch(
     scheduler: str | None = None,
     **options: Unpack[Options],
 ) -> PatchMap:
-    """Patch each cell of a map in turn, and measure how much of clean minus corrupt it carries.
+    """Map by activation patching how much of clean minus corrupt each layer, token or head carries.
+
+    Each cell of the map is patched in turn.
 
     Args:
+        model: A model from `mk.load`, or its name.
         pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
+        site: What is patched: one of `model.sites`, or a dictionary from `mk.load_sae`.
         by: position, head, span, "head,position", "head,span" or layer. By default, head for a
             site that has heads and otherwise position. With a dictionary as the site, feature.
-        layers, heads, at: A part of the map. `at` takes indices, slices such as "-40:" and spans.
+        layers: Only these layers.
+        heads: Only these heads.
+        at: Only these positions: indices, slices such as "-40:", and spans.
         window: How many neighbouring layers each cell patches together.
         corruption: pair, resample, mean, zero or noise.
         metric: logit_diff, margin, probability, kl, token_sets or a function; or several.
-        method: "exact"; "attribution", an estimate from gradients integrated over `steps`, whose
-            `confirm` largest cells are also run exactly; or "path", straight `to` a receiver.
+        method: "exact"; "attribution", an estimate from gradients; or "path".
+        steps: With attribution, integrate the gradient over so many steps.
+        confirm: With attribution, also run this many of the largest cells exactly.
+        to: With "path", the receivers that each patch goes straight to.
         control: How many of the largest cells are run again with another group's donors.
-        options: The columns, the mode and the rest of `Setup`, and the keywords of `Framing`.
+        workers: Share the pairs among so many local processes.
+        scheduler: Share them on the Dask cluster at this address.
+        clean: The clean prompts: a column or a template.
+        corrupt: The corrupted prompts, likewise.
+        answer: The column of what the clean prompt calls for.
+        wrong: The column of rival answers.
+        group: The column of source items, by default `group` if there is one.
+        spans: Columns whose text marks a stretch of the clean prompt.
+        align: How prompts of unequal length are matched: from the "end", or by "spans".
+        corrupt_system: The corrupted run's system prompt, for one item under two conditions.
+        corrupt_prefix: Its prefix, likewise.
+        corrupt_model: Another model that makes the corrupted run, such as a fine-tune's base.
+        mode: "denoise" puts clean values into the corrupted run, and "noise" the reverse. By
+            default denoise, unless the corruption is mean or zero.
+        noise: Of the corruption "noise", in standard deviations of the span's embeddings.
+        donors: Activations captured at="all": the donors, or the rows of the mean.
+        edits: In force in every run: clean, corrupted and patched.
+        seed: Of a built-in task, the choice of donors, the noise and the resampling.
+        options: The rest is the framing: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> from mechkit import patching
+        >>> found = mk.patch(model, patching.ioi(2), site="head", layers=9, at="last", control=0)
+        >>> found.values.shape, int(found.values.argmax())  # head 9.9 is a name mover
+        ((1, 12), 9)
     """
     if (dictionary := as_dictionary(site)) is not None or by == "feature":
         unused = (by or "feature", heads, window, method, steps, confirm, to)
@@ -146,6 +180,7 @@ def patch(
     )
 
 
+@spelled_out(OPTIONS)
 def patch_cells(
     model: HookedModel | str,
     pairs: TableLike,
@@ -156,7 +191,23 @@ def patch_cells(
     control: bool = True,
     **options: Unpack[Options],
 ) -> single.Patch:
-    """Patch any cells together, such as `[Cell("head", 9, head=9), Cell("mlp_out", 0, "S2")]`."""
+    """Patch any set of heads, layers and positions together, and measure their joint effect.
+
+    Args:
+        model: A model from `mk.load`, or its name.
+        pairs: A table with the columns clean, corrupt, answer and wrong; "ioi"; or "repeated".
+        cells: Such as `[Cell("head", 9, head=9), Cell("mlp_out", 0, "S2")]`, or dicts like them.
+        corruption: pair, resample, mean, zero or noise, as in `mk.patch`.
+        metric: One of `mk.patch`'s metrics.
+        control: Run it again with another group's donors.
+        options: The columns, mode, alignment, donors, edits and framing, as in `mk.patch`.
+
+    Example:
+        >>> from mechkit import patching
+        >>> whole = [patching.Cell("resid_post", 11, "last")]
+        >>> round(patching.patch_cells(model, patching.ioi(2), whole).effect, 2)
+        1.0
+    """
     given = as_cells(cells)
     patcher = make_patcher(model, pairs, False, corruption=corruption, metric=metric, **options)
     patcher.top = single.TOP_TOKENS

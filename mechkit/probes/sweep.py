@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from mechkit.cache import Activations, CellKey
 from mechkit.cache.layout import FEATURE
 from mechkit.data import GENERATED, Framing, TableLike, parse_positions
+from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.messages import MechkitError, choose
 from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
@@ -130,6 +131,7 @@ class Sweep(Result):
             method=f"{self.manifest['probe']} probe, toward {goal}",
         )
 
+    @spelled_out(INHERITED_FRAMING)
     def predict(
         self,
         source: Activations | ArrayLike | TableLike,

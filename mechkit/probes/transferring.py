@@ -42,13 +42,39 @@ def transfer(
     seed: int = 0,
     device: str | None = None,
 ) -> Transfer:
-    """Fit a probe on each source, and score it on the held-out groups of every source.
+    """Test whether a probe fitted on one condition, data set, layer or model works on the others.
 
-    Give activations by name (conditions, data sets, models), or give one and split it `across`
-    "layer", "position" or a column. `train` names the sources to fit on, by default all. Each
-    picks its cell and penalty on its own training rows. `align` carries probes between models
-    that saw the same prompts. `label`, `group` and `within` may be mappings with the sources'
-    names. The rest is as for `probe`.
+    A probe is fitted on each source, and scored on the held-out groups of every source. Each picks
+    its cell and penalty on its own training rows.
+
+    Args:
+        acts: Activations by name (conditions, data sets, models); or one set, with `across`.
+        label: As for `mk.probe`. Like `group` and `within`, it may be a mapping with the sources'
+            names.
+        across: Split one set of activations by "layer", "position" or a column.
+        train: The sources to fit on. By default, all.
+        align: Carry probes between models that saw the same prompts.
+        group: The source items, which never cross a split.
+        kind: The kind of probe, as for `mk.probe`.
+        site: Only these of the captured sites.
+        layers: Only these layers.
+        at: Only these positions.
+        within: Fit and score a probe inside each level of this.
+        where: Rules for the rows to keep, such as "language=en".
+        positive: Which of two classes is the positive one.
+        continuous: Read the label as a quantity, or as classes. By default its values decide.
+        penalties: The regularization strengths to choose among.
+        folds: Of cross-validation.
+        permutations: How many relabelings make the null. 0 gives no test.
+        seed: Of the folds and the permutations.
+        device: Where the probes are fitted.
+
+    Example:
+        >>> rows = [{"prompt": f"The {n}{s}", "many": bool(s), "group": n}
+        ...         for n in "dog cat bird king farmer pilot".split() for s in ("", "s")]
+        >>> acts = mk.capture(model, rows, layers=[3, 4])
+        >>> mk.transfer(acts, "many", across="layer", permutations=0).table["score"].tolist()
+        [1.0, 1.0, 1.0, 1.0]
     """
     from mechkit.probes.crossing import cross
 

@@ -19,9 +19,23 @@ def leace(
     site: str | None = None,
     position: str | int | None = None,
 ) -> Erase:
-    """The least change after which no linear probe tells these rows of a from these of b.
+    """Fit the least edit after which no linear probe tells these rows of a from these of b.
 
     This is LEACE (Belrose et al. 2023) for two classes: it makes their means equal.
+
+    Args:
+        acts_a: One class, from `mk.capture` or `mk.open`.
+        acts_b: The other.
+        layer: Which captured layer, if there are several.
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+
+    Example:
+        >>> texts = ["A cat", "A dog"], ["On Monday", "On Friday"]
+        >>> erase = mk.leace(*(mk.capture(model, own, layers=4) for own in texts))
+        >>> a, b = (mk.capture(model, own, layers=4, edits=erase).get() for own in texts)
+        >>> bool(abs(a.mean(0) - b.mean(0)).max() < 0.001)
+        True
     """
     gap = direction(acts_a, acts_b, layer=layer, site=site, position=position)
     cell = gap.site, gap.layer, gap.position
@@ -52,7 +66,20 @@ def mean_ablation(
     site: str | None = None,
     position: str | int | None = None,
 ) -> Replace:
-    """An edit that overwrites the whole activation with its mean over these rows."""
+    """Make an edit that overwrites the whole activation with its mean over these rows.
+
+    Args:
+        acts: From `mk.capture` or `mk.open`.
+        layer: Which captured layer, if there are several.
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+
+    Example:
+        >>> acts = mk.capture(model, ["A cat", "A dog"], layers=4)
+        >>> ablated = mk.capture(model, ["On Monday"], layers=4, edits=mk.mean_ablation(acts))
+        >>> bool(abs(ablated.get() - acts.get().mean(0)).max() < 0.001)
+        True
+    """
     site, layer, position = cell = acts.cell(site, layer, position)
     if not len(acts):
         raise MechkitError("A mean needs rows, and these activations have none.")

@@ -22,12 +22,25 @@ def direction(
     method: str = "mean_difference",
     across_models: bool = False,
 ) -> Direction:
-    """The way from `acts_b` to `acts_a`. Leave out whatever there is only one of.
+    """Find the direction in activation space that leads from `acts_b` to `acts_a`, to steer with.
 
-    `mean_difference` is the mean of a minus the mean of b. `pca` is the first principal axis of
-    the differences between row i of a and row i of b, as long as the gap between the means on it.
-    With `across_models`, a and b may be from two models of one shape, such as a fine-tune and its
-    base. Both then accept the direction.
+    Args:
+        acts_a: The activations that it points toward, from `mk.capture` or `mk.open`.
+        acts_b: Those that it points away from.
+        layer: Which captured layer, if there are several.
+        site: Which captured site, if there are several.
+        position: Which captured position, if there are several.
+        method: "mean_difference" is the mean of a minus the mean of b. "pca" is the first
+            principal axis of the differences between row i of a and row i of b, as long as the gap
+            between the means on it.
+        across_models: Let a and b be from two models of one shape, such as a fine-tune and its
+            base. Both then accept the direction.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
+        >>> up = mk.direction(good, bad)
+        >>> up.site, up.layer, up.position, up.vector.shape
+        ('resid_post', 4, 'last', (768,))
     """
     choose(method, METHODS, "method")
     site, layer, position = cell = acts_a.cell(site, layer, position)

@@ -20,6 +20,7 @@ from mechkit.data import (
     parse_positions,
     read_table,
 )
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.grading.judge import Judge
 from mechkit.grading.rubric import THRESHOLD, Rubric
 from mechkit.grading.scorers import Scorer
@@ -38,6 +39,7 @@ from mechkit.steering.yardstick import ByReplies
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
 
+@spelled_out(FRAMING)
 def steer(
     model: HookedModel | str,
     items: TableLike,
@@ -65,27 +67,48 @@ def steer(
     seed: int = 0,
     **framing: Unpack[Framing],
 ) -> Outcome:
-    """Edit the model along a direction, and count the items that this corrects and disrupts.
+    """Edit activations along a direction, and count the items that this corrects and disrupts.
 
     One setting of a given direction is judged on every row. Otherwise the rows are split, by a
     column `split` or into half the groups: whatever is fitted or chosen uses the tune rows, and
-    is judged once on the test rows. Items are read as `mk.score` reads them.
+    is judged once on the test rows.
 
     Args:
+        model: A model from `mk.load`, or its name.
+        items: A table of prompts with right and wrong answers, read as `mk.score` reads it.
         direction: One, or several to choose among. By default, answer minus wrong. In its place
             may stand an edit, such as `mk.Apply`, or several; an inner list is made together.
-        strength: Multiples of the direction's length or, if `relative`, shares of the
-            activation's norm. A list is chosen among, as is the default.
+        strength: Multiples of the direction's length. A list is chosen among, as is the default.
         layer: The layers to try. By default a direction's own, or five across the depth.
         edit: "add", "clamp", "project_out", "mean_ablate", "leace", a list of those, or "all".
-        at, on: The tokens to edit, as for `mk.Add`.
+        relative: Read `strength` as shares of the activation's norm.
+        at: The prompt's positions to edit, as for `mk.Add`.
+        on: "prompt", "generated" or "both", as for `mk.Add`.
         placebos: How many sham edits the real one is ranked against. Where a setting is chosen,
             each is the winner of the same search among random directions, and 19 are allowed.
+        text: A column, a template over columns, or a column of chat messages.
+        answer: The column of right answers.
+        wrong: The column of wrong answers.
+        group: The column of source items, by default `group` if there is one.
+        sides: The two values of the column `side`, as in `mk.score`.
+        verbalizer: A phrase for each side, in place of the answer columns.
+        rule: A phrase's score is the "mean" or the "sum" of its tokens' log-probabilities.
         metric: A function as for `mk.score`, in the margin's place: above 0 is a success.
         outcome: Judge generated text in place of answers, by a scorer as for `mk.grade` or a judge
-            with one criterion. A greedy reply of up to `max_new_tokens` is a success where its
-            score is above `threshold`. The default direction is then successes minus failures.
+            with one criterion. The default direction is then successes minus failures.
+        threshold: With `outcome`, a greedy reply is a success where its score is above this.
+        max_new_tokens: With `outcome`, the most tokens in a reply.
         expect: "corrects", or "disrupts" to test that successes need what the edit removes.
+        seed: Of the split, the placebos and the resampling.
+        framing: How a row becomes a prompt: system, prefix, chat, bos and so on, as in `mk.score`.
+
+    Example:
+        >>> good, bad = (mk.capture(model, [f"It was {w}, so"], layers=11) for w in ("good", "bad"))
+        >>> items = [{"prompt": text, "answer": " good", "wrong": " bad"}
+        ...          for text in ("War is", "Pain is")]
+        >>> steered = mk.steer(model, items, mk.direction(good, bad), strength=4)
+        >>> (steered.table["margin_after"] > steered.table["margin_before"]).tolist()
+        [True, True]
     """
     choose(rule, RULES, "rule")
     choose(expect, COUNTED, 'value of "expect"')

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mechkit.data import TableLike, cell_texts, find_column
+from mechkit.data.keywords import spelled_out
 from mechkit.hooks import HookedModel, linear
 from mechkit.hooks.sites import Layers, parse_layers
 from mechkit.messages import MechkitError, notice, progress
@@ -19,7 +20,7 @@ from mechkit.patching.attribution import Attribution
 from mechkit.patching.grid import Where, make_grid
 from mechkit.patching.pairs import build_pairs
 from mechkit.patching.patcher import Patcher
-from mechkit.patching.setup import Metric, Options
+from mechkit.patching.setup import OPTIONS, Metric, Options
 from mechkit.patching.trial import Cell
 from mechkit.patching.verbs import make_patcher
 from mechkit.stats import sign_flip, split_half
@@ -35,6 +36,7 @@ MANY_RUNS = 50_000
 Candidate = tuple[Cell, int]  # a place and a rank
 
 
+@spelled_out(OPTIONS)
 def subspace(
     model: HookedModel | str,
     pairs: TableLike,

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechkit.data import Framing
+from mechkit.data.keywords import FRAMING, spelled_out
 from mechkit.hooks.dictionaries import fit
 from mechkit.hooks.dictionaries.coder import Coder
 from mechkit.hooks.loading import load
@@ -86,6 +87,7 @@ class Dictionary:
             f"splice{' with its error' * error}", partial(_splice, self.coder, error), at, on
         )
 
+    @spelled_out(FRAMING)
     def check(
         self,
         model: HookedModel | str,

@@ -56,6 +56,14 @@ def load_sae(
         revision: A branch, tag or commit of the repository.
 
     Example:
+        >>> import pathlib, torch, safetensors.torch
+        >>> weights = {"W_enc": torch.eye(768, 8), "W_dec": torch.eye(8, 768),
+        ...            "b_enc": torch.zeros(8), "b_dec": torch.zeros(768)}
+        >>> safetensors.torch.save_file(weights, "sae_weights.safetensors")
+        >>> _ = pathlib.Path("cfg.json").write_text('{"hook_name": "blocks.6.hook_resid_post"}')
+        >>> sae = mk.load_sae(pathlib.Path.cwd())
+        >>> sae.site, sae.layer, sae.n_features
+        ('resid_post', 6, 8)
         >>> sae = mk.load_sae("EleutherAI/sae-pythia-70m-32k/layers.3")  # doctest: +SKIP
     """
     folder = _folder(source, revision)

@@ -22,6 +22,7 @@ import mechkit as mk
 from benchmarks.measure import Table, best, check_agreement, flags, on_threads, timed
 from benchmarks.models import Bench, add_model_flags
 from mechkit.data import shared_start
+from mechkit.hooks.engine import kernels
 from mechkit.patching import ioi
 
 Cells = list[tuple[int, int]]  # a layer, and a position or a head
@@ -141,7 +142,10 @@ def main() -> None:
     parser.add_argument("--only", default="position,heads,early,long,one,click")
     parser.add_argument("--peers", default="transformer_lens,nnsight")
     parser.add_argument("--sample", type=int)
+    parser.add_argument("--default-kernel", action="store_true", help="On both sides.")
     options = parser.parse_args()
+    if options.default_kernel:
+        kernels.CLEAR_GAIN = float("inf")
     torch.set_grad_enabled(False)
     bench, table, pairs = Bench(options), Table(options.device), ioi(8)
     peers = [peer for peer in options.peers.split(",") if peer]

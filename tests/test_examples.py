@@ -1,6 +1,5 @@
 """Every example that a reader might copy is run: docs, recipes and notebooks."""
 
-import ast
 import json
 import re
 import runpy
@@ -10,9 +9,11 @@ import pytest
 
 import mechkit as mk
 from mechkit.hooks import loading
+from tools import reference
+from tools.notebooks import execute
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/*.md")])
 RECIPES = sorted(
     file for name in ("hooks", "probes", "patching") for file in ROOT.glob(f"{name}/*.py")
 )
@@ -82,16 +83,21 @@ def test_a_notebook_runs_and_shows_figures(notebook, reader):
     """In this process, where the model is loaded. The explorer's test has a real kernel."""
     from IPython.core.formatters import DisplayFormatter
 
-    cells, namespace, shown = json.loads(notebook.read_text())["cells"], {}, []
-    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
-        # A cell that sets the size of a long run names a smaller one for this test.
-        code = ast.parse(cell["metadata"].get("quick") or "".join(cell["source"]))
-        last = code.body.pop() if isinstance(code.body[-1], ast.Expr) else None
-        exec(compile(code, str(notebook), "exec"), namespace)
-        if last:
-            value = eval(compile(ast.Expression(last.value), str(notebook), "eval"), namespace)
-            shown.append(DisplayFormatter().format(value)[0])
+    ran = execute(json.loads(notebook.read_text())["cells"], quick=True)
+    shown = [DisplayFormatter().format(value)[0] for *_, value in ran if value is not None]
     assert any("<img" in data.get("text/html", "") for data in shown)
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
+def test_a_notebook_can_be_read_unrun_and_is_small(notebook):
+    assert "image/png" in notebook.read_text() and notebook.stat().st_size < 500_000
+
+
+def test_the_reference_is_that_of_the_source_and_every_recipe_is_listed():
+    for file, content in reference.pages().items():
+        assert file.read_text() == content, "Run `python -m tools.reference`."
+    index = (ROOT / "docs" / "recipes.md").read_text()
+    assert [name(file) for file in (*RECIPES, *NOTEBOOKS) if name(file) not in index] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -122,7 +122,7 @@ def capture(
     ):
         # A model that is here speaks for itself: its chat template may have been changed.
         here = ThisProcess(model) if isinstance(model, HookedModel) else pool
-        (found,) = here.map(survey, [(*place, edits)])
+        (found,) = here.map(survey, [(place[0], place[1], edits)])
         needed = [*positions, *edit_positions(edits)]
         decides = any(name.startswith("decision") for name in needed)
         if (generates or response) and decides:

@@ -7,6 +7,7 @@ import numpy as np
 from mechkit.stats import rank_p
 
 RANDOM_CIRCUITS = 39
+FEWEST_GROUPS = 5  # fewer cannot show how far faithfulness varies
 MARGIN = 0.2  # how far from 1 the interval of faithfulness may reach
 
 
@@ -18,6 +19,7 @@ class CircuitEvidence:
     low: float
     high: float
     random: np.ndarray
+    groups: int  # of the test pairs
 
     @property
     def p(self) -> float:
@@ -27,11 +29,16 @@ class CircuitEvidence:
     @property
     def supported(self) -> bool:
         """Whether its interval lies within 0.2 of 1, and it is closer than every random circuit."""
-        return self._close and not self._as_good
+        return self.groups >= FEWEST_GROUPS and self._close and not self._as_good
 
     @property
     def reason(self) -> str:
         """The verdict in a sentence."""
+        if self.groups < FEWEST_GROUPS:
+            return (
+                f"It cannot be tested on {self.groups} held-out groups, where its faithfulness is "
+                f"{self.faithfulness:z.2f}. Give at least {2 * FEWEST_GROUPS} independent pairs."
+            )
         count, best = len(self.random), min(self.random, key=lambda value: abs(1 - value))
         beaten = f"{self._as_good} of {count} random circuits of its size do as well"
         if not self._as_good:

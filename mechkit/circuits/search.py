@@ -103,6 +103,7 @@ def circuit(
         evidence=CircuitEvidence(
             **judged.iloc[0].to_dict(),
             random=judged["faithfulness"][2 : 2 + RANDOM_CIRCUITS].to_numpy(),
+            groups=len(set(patcher.pairs.groups[test])),
         ),
         without=tuple(judged.iloc[1]),
         curve=curve.join(judged.tail(len(curve)).reset_index(drop=True)),

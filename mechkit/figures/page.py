@@ -22,14 +22,14 @@ h1 {{ font-size: 18px }} figure {{ margin: 0 }} figure > div {{ overflow-x: auto
 h1, figcaption {{ max-width: 860px; white-space: pre-wrap; overflow-wrap: anywhere }}</style></head>
 <body><h1>{title}</h1><figure><div><div id="chart"></div></div>
 <figcaption>{caption}</figcaption></figure>
-<script>{plotly}</script>
+{plotly}
 <script type="application/json" id="figures">{figures}</script>
 <script>{script}</script></body></html>
 """
 
 
-def page(chart: Chart, size: Size) -> str:
-    """A whole HTML page, with plotly's script inside it. Only a given `size` is fixed."""
+def page(chart: Chart, size: Size, shared: str | None = None) -> str:
+    """A page that holds plotly's script, or loads a `shared` one. A given `size` is fixed."""
     bare = Chart(chart.panels)
     wide = draw(bare).to_plotly_json()
     figures = {
@@ -43,7 +43,9 @@ def page(chart: Chart, size: Size) -> str:
     return PAGE.format(
         title=html.escape(visible_lines(chart.title)),
         caption=html.escape(visible_lines(chart.caption)),
-        plotly=get_plotlyjs(),
+        plotly=f'<script src="{shared}"></script>'
+        if shared
+        else f"<script>{get_plotlyjs()}</script>",
         figures=to_json_plotly(figures),  # it escapes "<", so no text can end the script
         script=Path(__file__).with_suffix(".js").read_text(encoding="utf-8"),
     )

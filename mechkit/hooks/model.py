@@ -15,7 +15,7 @@ from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
-from mechkit.hooks.engine import routes
+from mechkit.hooks.engine import in_place, routes
 from mechkit.hooks.engine.generation import Cached, Decoding, Watcher, decode, rerunning
 from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
@@ -34,6 +34,7 @@ from mechkit.results.models import behave_alike, differences
 _SHORTCUTS = {
     "padded": "Batching",
     "packed": "Sharing work between prompts",
+    "in_place": "Attending to a shared start in place",
     "cached": "Generating with the key-value cache",
 }
 _USER_HOOKS = (
@@ -305,6 +306,11 @@ class HookedModel:
             return False
         return not request.has_whole and self._may("packed")
 
+    def _in_place(self, shared: int) -> bool:
+        return (
+            shared >= in_place.SHORTEST and in_place.suits(self._anatomy) and self._may("in_place")
+        )
+
     def _needs_solitude(self, request: Request) -> bool:
         """Whether padding alone could change the answer."""
         sees_padding = not self.causal and any(write.site == "pattern" for write in request.writes)
@@ -327,7 +333,9 @@ class HookedModel:
         share = self._may_share(jobs[0].request)
         with self._halving_on_overflow(), self._running():
             if share:
-                return routes.packed(anatomy, jobs, budget, self._memory, remember=remember)
+                return routes.packed(
+                    anatomy, jobs, budget, self._memory, remember=remember, in_place=self._in_place
+                )
             return routes.padded(anatomy, jobs, budget)
         smaller = chunks(jobs, self._budget(), anatomy.widths, anatomy.vocab)
         return [answers for chunk in smaller for answers in self._chunk(chunk, False)]

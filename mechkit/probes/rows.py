@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechkit.hooks.engine.kernels import quick_products
 from mechkit.messages import MechkitError
 from mechkit.probes.learner import Learner
 from mechkit.probes.readout import Readout
@@ -33,7 +34,8 @@ class Rows:
 
     def predict(self, readout: Readout, which: np.ndarray) -> np.ndarray:
         """`[..., output, row]`. Twins share one value: a matrix product may round them apart."""
-        values = readout(self.x[which]).cpu().numpy()
+        with quick_products(self.x.device):
+            values = readout(self.x[which]).cpu().numpy()
         _, firsts, kinds = np.unique(self.twins[which], return_index=True, return_inverse=True)
         return values if len(firsts) == len(which) else values.take(firsts[kinds], axis=-1)
 

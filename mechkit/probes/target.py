@@ -1,5 +1,6 @@
 """What a probe predicts: one of some classes, or a number."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,7 +60,9 @@ class Target:
         if len(self.classes) == 2:
             pair = f'"{self.classes[1]}" against "{self.classes[0]}"'
             # The column that tells a row's texts apart is mechkit's own, and means nothing by name.
-            return pair if self.name == "which" else f"{self.name} ({pair})"
+            if self.name == "which":
+                return re.sub(r"\{[^{}]+\}", "…", pair)  # a template's place for the row's text
+            return f"{self.name} ({pair})"
         return f"{self.name} ({len(self.classes)} classes)" if self.classes else self.name
 
 

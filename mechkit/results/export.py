@@ -50,7 +50,9 @@ def write(results: Sequence[Any], file: Path, size: Size, wording: Wording) -> P
     return file
 
 
-def render(results: Sequence[Any], suffix: str, size: Size, wording: Wording) -> bytes:
+def render(
+    results: Sequence[Any], suffix: str, size: Size, wording: Wording, script: str | None = None
+) -> bytes:
     """The content of an exported file."""
     if suffix == "csv":
         return csv_bytes(_stack([result.table for result in results]))
@@ -61,7 +63,7 @@ def render(results: Sequence[Any], suffix: str, size: Size, wording: Wording) ->
             return own.encode()
         from mechkit.figures.page import page
 
-        return page(chart, size).encode()
+        return page(chart, size, script).encode()
     from mechkit.figures.paper import print_chart
 
     return print_chart(chart, suffix, size)

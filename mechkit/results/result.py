@@ -16,6 +16,7 @@ from mechkit.figures.text import visible_lines
 from mechkit.results import export
 from mechkit.results.folder import FILES, check_destination, write_folder
 from mechkit.results.paths import relative_to
+from mechkit.results.scripts import shared_script
 from mechkit.results.text import html_table, plain, saved_fields
 
 if TYPE_CHECKING:
@@ -56,16 +57,16 @@ class Result:
         folder = Path(folder).expanduser()
         check_destination(folder, self.kind)
         shared, paths = relative_to(folder, self)
-        write_folder(folder, shared, shared._views(), paths)
+        write_folder(folder, shared, shared._views(shared_script(folder)), paths)
         return folder
 
-    def _views(self) -> dict[str, bytes]:
+    def _views(self, script: str | None) -> dict[str, bytes]:
         """The files beside result.h5. A kind that adds some names them in `FURTHER_VIEWS`."""
         manifest = plain({**self.manifest, "saved": {"kind": self.kind, "files": FILES}})
         return {
             "manifest.json": f"{json.dumps(manifest, indent=2)}\n".encode(),
             "table.csv": export.render([self], "csv", Size(), export.Wording()),
-            "figure.html": export.render([self], "html", Size(), export.Wording()),
+            "figure.html": export.render([self], "html", Size(), export.Wording(), script),
         }
 
     def export(

@@ -15,6 +15,14 @@ from mechkit.figures.text import shorten, visible
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"\s*[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 
+# How a summary says what a table holds under a short name.
+WORDS = {
+    "top1": "top-1 accuracy",
+    "top1_change": "change in top-1",
+    "mass": "answers' probability",
+    **{name: name.replace("_", " ") for name in ("not_supported", "not_testable", "not_run")},
+}
+
 
 def cell_text(value: Any) -> str:
     """A table's cell for a reader: short, on one line, and never a small number shown as zero."""
@@ -31,7 +39,13 @@ def text_table(frame: pd.DataFrame, *, rows: int = 40) -> str:
     """The first `rows` of `frame` as aligned columns for a terminal."""
     columns = []
     for name, column in frame.head(rows).items():
-        cells = [visible(name), *map(cell_text, column.astype(object))]
+        own = column.astype(object)
+        own = (
+            own.map(lambda cell: WORDS.get(cell, cell))
+            if name in ("metric", "verdict") and own.isin(list(WORDS)).any()
+            else own
+        )
+        cells = [visible(WORDS.get(name, name)), *map(cell_text, own)]
         align = str.rjust if column.dtype.kind in "iuf" else str.ljust
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])

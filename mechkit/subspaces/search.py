@@ -51,6 +51,7 @@ def subspace(
     batch: int = 16,
     learning_rate: float = 0.3,
     control: bool = True,
+    corruption: str = "pair",
     metric: Metric = "logit_diff",
     **options: Unpack[Options],
 ) -> Subspace:
@@ -69,6 +70,7 @@ def subspace(
         batch: How many pairs a step sees.
         learning_rate: The angle of the first step, in radians.
         control: Without the controls it is many times quicker, and is never supported.
+        corruption: pair, resample or noise, as in `mk.patch`.
         metric: One of `mk.patch`'s metrics, but for "margin".
         options: The columns, alignment, edits and framing, as in `mk.patch`.
 
@@ -81,7 +83,7 @@ def subspace(
         raise MechkitError(
             "Give steps of 0 or more, a positive batch and learning_rate, and a share from 0 to 1."
         )
-    patcher = make_patcher(model, pairs, False, 64, metric=metric, **options)
+    patcher = make_patcher(model, pairs, False, 64, corruption=corruption, metric=metric, **options)
     if not patcher.setup.denoises or len(patcher.setup.metrics) > 1:
         raise MechkitError("A swap goes from the clean run into a corrupted one, under one metric.")
     Attribution().check(patcher.setup, site, 1)
@@ -230,7 +232,7 @@ def _search(
         fits = every[best == index]
         bases = make(candidates[index], tune, fits)
         winners |= {own: (candidates[index], basis) for own, basis in zip(fits, bases, strict=True)}
-    return [winners[own] for own in every], tried, scores[:, 0]
+    return [winners[own] for own in range(len(signs))], tried, scores[:, 0]
 
 
 def _signed(

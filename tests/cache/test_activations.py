@@ -135,7 +135,7 @@ def edited(change):
         (lambda path: path.write_bytes(b""), "not an HDF5 file"),
         (lambda path: path.unlink(), "no file"),
         (lambda path: h5py.File(path, "w").close(), "HDF5, but not a cache"),
-        (edited(lambda file: file.attrs.update(format=2)), "newer mechkit"),
+        (edited(lambda file: file.attrs.update(format=3)), "newer mechkit"),
         (edited(lambda file: file.pop("activations/resid_post/1/last")), "damaged"),
         (edited(lambda file: file["done"].write_direct(np.array([1, 0]))), "1 of 2 rows"),
     ],

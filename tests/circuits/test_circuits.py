@@ -129,10 +129,9 @@ def test_a_random_circuit_and_the_whole_graph_are_not_supported(model, pairs, fo
     ],
 )
 def test_the_verdict_needs_a_narrow_interval_and_every_random_circuit(low, high, best, supported):
-    random = np.append(np.zeros(38), best)
-    assert (
-        CircuitEvidence(faithfulness=0.9, low=low, high=high, random=random).supported == supported
-    )
+    found = {"faithfulness": 0.9, "low": low, "high": high, "random": np.append(np.zeros(38), best)}
+    assert CircuitEvidence(**found, groups=5).supported == supported
+    assert not CircuitEvidence(**found, groups=4).supported
 
 
 def test_a_graph_file_has_the_shape_of_mib_and_comes_back(model, pairs, found, tmp_path):
@@ -167,6 +166,7 @@ def test_the_commands_find_save_and_reuse_a_circuit(cli, model_folder, pairs, tm
     made = cli(
         "circuit", *common, "--size", 30, "--graph", tmp_path / "g.json", "--out", tmp_path / "c"
     )
+    assert not made.code, made.err
     saved = mk.open(tmp_path / "c")
     assert made.out.strip() == saved.summary()
     for edges in ("g.json", "c/table.csv"):

@@ -110,7 +110,7 @@ def test_last_is_one_token_whether_or_not_a_reply_is_opened():
 def test_a_models_own_reply_does_not_get_the_opening_twice(monkeypatch):
     model = with_template(opening_with(" "))
     reply = (*model.tokenizer(" yes")["input_ids"], 1)
-    monkeypatch.setattr(model, "generate", lambda requests, _: [reply] * len(requests))
+    monkeypatch.setattr(model, "generate", lambda requests, *_: [reply] * len(requests))
     chat = mk.turns(TALK, history="own", model=model)["prompt"][1]
     assert "<|assistant|> yes<|end|>" in model.tokenizer.apply_chat_template(chat, tokenize=False)
 
@@ -119,7 +119,7 @@ def test_a_captured_response_is_the_text_that_generate_gives(monkeypatch):
     model = with_template(CHAT_TEMPLATE, llama_like())
     *reply, stop = model.tokenizer("sat on cat", add_special_tokens=False)["input_ids"]
     model.network.generation_config.eos_token_id = stop  # not a special token
-    monkeypatch.setattr(model, "generate", lambda asked, _: [(*reply, stop)] * len(asked))
+    monkeypatch.setattr(model, "generate", lambda asked, *_: [(*reply, stop)] * len(asked))
     captured = mk.capture(model, ["The cat"], at="response").rows["generated"]
     assert [*captured] == [*mk.generate(model, ["The cat"]).table["response"]] == [" sat on"]
 

@@ -113,7 +113,7 @@ def test_a_local_judge_that_writes_noise_abstains(model):
 def test_a_reply_cannot_close_a_local_judges_turn(model, monkeypatch):
     seen, end = [], model.tokenizer.convert_tokens_to_ids("<|end|>")
 
-    def generate(requests, _):
+    def generate(requests, *_):
         seen.extend(request.tokens for request in requests)
         return [(end,)] * len(requests)
 

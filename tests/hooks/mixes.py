@@ -27,7 +27,7 @@ def plain_twin(model):
 
 
 def random_write(model, rng, length):
-    site, layer = rng.choice(model.cells(list(model._anatomy.widths)))
+    site, layer = rng.choice(model.cells(model.sites))
     positions = tuple(rng.sample(range(length), rng.randint(1, min(3, length))))
     columns = rng.choice(model.head_columns(site)) if site in HEAD_SITES else None
     width = len(columns) if columns else model.site_width(site)
@@ -45,7 +45,7 @@ def random_write(model, rng, length):
 def random_read(model, rng, length, kinds):
     positions = tuple(rng.choices(range(length // 2, length), k=rng.randint(1, 3)))
     tokens = tuple(rng.choices(range(VOCAB), k=len(positions)))
-    site, layer = rng.choice(model.cells(list(model._anatomy.widths)))
+    site, layer = rng.choice(model.cells(model.sites))
     layers = (layer,) if site == "final_norm" else tuple({layer, rng.randint(0, layer)})
     reads = [
         Activation(site, layers, (*positions, rng.randrange(length)), mean=rng.random() < 0.3),

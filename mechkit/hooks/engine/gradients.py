@@ -12,7 +12,7 @@ from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job
 from mechkit.hooks.engine.routes import Answers
-from mechkit.hooks.request import Activation, Request, Shift
+from mechkit.hooks.request import Request, Shift
 
 Objective = Callable[[int, Answers], Tensor]
 
@@ -43,7 +43,8 @@ def gradients(
     depth = anatomy.n_layers
     if route == "packed":
         jobs = [Job.trimmed(request, depth, causal=True) for request in requests]
-        _remember(anatomy, jobs, budget, memory)
+        starts = (job.tokens if job.first_layer else job.tokens[: job.first_edit] for job in jobs)
+        routes.keep(anatomy, starts, depth, budget, memory)  # with no gradient
     with torch.enable_grad():
         if route == "packed":
             answered = routes.packed(anatomy, jobs, budget, memory, remember=True)
@@ -55,20 +56,6 @@ def gradients(
         every = [leaf for own in leaves for leaf in own]
         found = iter(torch.autograd.grad(total, every, materialize_grads=True))
     return [tuple(islice(found, len(own))) for own in leaves]
-
-
-def _remember(anatomy: Anatomy, jobs: list[Job], budget: Budget, memory: Memory) -> None:
-    """Compute what comes before the writes with no gradient, unless it is known already."""
-    depth = anatomy.n_layers
-    starts = (job.tokens if job.first_layer else job.tokens[: job.first_edit] for job in jobs)
-    requests = [
-        Request(tokens, (), (Activation("resid_post", (depth - 1,), (len(tokens) - 1,)),))
-        for tokens in dict.fromkeys(starts)
-        if not memory.holds(tokens, depth)
-    ]
-    if requests:
-        unedited = [Job.trimmed(request, depth, causal=True) for request in requests]
-        routes.packed(anatomy, unedited, budget, memory, remember=True)
 
 
 def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:

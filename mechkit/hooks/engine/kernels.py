@@ -86,6 +86,10 @@ class _OnOneDNN(TorchFunctionMode):
                 if not (x.requires_grad and torch.is_grad_enabled()):
                     return _product(x, self._laid_out(weight, turned), bias)
                 return _Differentiable.apply(x, partial(self._laid_out, weight), turned, bias)
+        elif func is Tensor.matmul and args[1].ndim == 2:
+            x, weight = args[0], args[1].T
+            if not (x.requires_grad or weight.requires_grad) and _suits(x, weight, None):
+                return _product(x, weight, None)
         return func(*args, **kwargs or {})
 
     def _laid_out(self, weight: Tensor, turned: bool) -> Tensor:

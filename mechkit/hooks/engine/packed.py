@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.pattern import Keys
 from mechkit.hooks.backends.wiring import Point, swapped
+from mechkit.hooks.engine.in_place import InPlace
 from mechkit.hooks.engine.memory import StateStore
 from mechkit.hooks.engine.tree import Node, Row
 
@@ -45,7 +46,14 @@ class _Sources:
 class PackedBatch(DynamicCache):
     """One batch. To the model it is a key-value cache, which hands each row its own context."""
 
-    def __init__(self, anatomy: Anatomy, rows: Sequence[Row], length: int, depth: int) -> None:
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        rows: Sequence[Row],
+        length: int,
+        depth: int,
+        shared: Sequence[Node] = (),
+    ) -> None:
         super().__init__()
         self.anatomy, self.depth = anatomy, depth
         self.first = rows[0].nodes[0].place
@@ -54,6 +62,7 @@ class PackedBatch(DynamicCache):
         # Rows are sorted by their first layer, so those in play are always the first few.
         self._in_play = [sum(row.first_layer <= layer for row in rows) for layer in range(depth)]
         self._context = _Sources((n for row in rows for n in row.context), self.first, device)
+        self._shared, self._in_place = _Sources(shared, self.first, device), InPlace()
         self._twins = _Sources((n.twin for n in nodes if n.twin), self.first, device)
 
         def grid(lists: list[list[Any]], width: int, fill: Any) -> Tensor:
@@ -116,6 +125,8 @@ class PackedBatch(DynamicCache):
     def attached(self) -> Iterator[None]:
         """Let each row join at its layer. Attach this first, so that taps see the rows join."""
         with ExitStack() as stack:
+            if self._shared.offset:
+                stack.enter_context(self._in_place)
             for layer, block in enumerate(self.anatomy.blocks[: self.depth]):
                 narrow = partial(self._narrow, layer)
                 if not self._in_play[layer]:
@@ -124,6 +135,7 @@ class PackedBatch(DynamicCache):
                 if layer + 1 < self.depth:
                     stack.enter_context(Point(block).watch(partial(self._join, layer)))
             yield
+        self._in_place.check_taken()
         for index, node in enumerate(self._kept):
             node.store, node.index = self._store, index
 
@@ -155,13 +167,15 @@ class PackedBatch(DynamicCache):
         """Called by attention with the rows' own keys and values; returns all that they see."""
         layer = self._layer  # attention's own number is out of date once a block is removed
         index = self._key_index[: len(keys)].to(keys.device)
-        seen = []
+        seen, shared = [], []
         for name, own in (("keys", keys), ("values", values)):
             flat = own.transpose(1, 2).flatten(0, 1)
             self._keep(name, layer, flat)
             table = self._context.table(name, layer, flat)
             gathered = table.index_select(0, index.flatten()).unflatten(0, index.shape)
             seen.append(gathered.transpose(1, 2))
+            shared += [self._shared.table(name, layer, flat[:0])] if self._shared.offset else []
+        self._in_place.offer(*shared)
         return tuple(seen)
 
     def _keep(self, name: str, layer: int, flat: Tensor) -> None:

@@ -4,11 +4,11 @@
 length, stops early and unembeds only what is read. `packed` also computes shared work once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import torch
@@ -72,8 +72,15 @@ def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answer
 
 
 def packed(
-    anatomy: Anatomy, jobs: Sequence[Job], budget: Budget, memory: Memory, *, remember: bool = False
+    anatomy: Anatomy,
+    jobs: Sequence[Job],
+    budget: Budget,
+    memory: Memory,
+    *,
+    remember: bool = False,
+    in_place: Callable[[int], bool] = lambda _: False,
 ) -> list[Answers]:
+    """`in_place` says whether a shared start of some length is attended to where it is stored."""
     from mechkit.hooks.engine.packed import (
         PackedBatch,  # opening a result must not import transformers
     )
@@ -82,6 +89,15 @@ def packed(
         jobs = [replace(job, first_layer=min(job.first_layer, latest)) for job in jobs]
     tree = Tree(jobs, memory.root, remember=remember)
     try:
+        shared = tree.unread_trunk()
+        if len(jobs) == 1 or jobs[0].request.has_pattern or not in_place(len(shared)):
+            shared = []
+        elif shared[-1].store is None:
+            start = tuple(node.token for node in shared)
+            keep(anatomy, [start], tree.depth, budget, memory)
+            tree.release()
+            tree = Tree(jobs, memory.root, remember=remember)
+            shared = list(takewhile(lambda node: node.store, tree.unread_trunk()))
         lengths = [len(job.tokens) for job in jobs]
         slots = sum(len(b) * lengths[b[0]] for b in batches_by_length(lengths, budget.batch_tokens))
         if not remember and 1.1 * tree.work > slots * tree.depth:  # too little is shared to pay
@@ -90,10 +106,10 @@ def packed(
         lasting = [] if torch.is_grad_enabled() else lasting  # it would keep autograd's graph
         for node in lasting:
             node.keep = node.store is None
-        length, batches = tree.batches(budget.batch_tokens)
+        length, batches = tree.batches(budget.batch_tokens, len(shared))
         taps = Taps(anatomy, jobs, lambda i, position: tree.paths[i][position].place, anatomy.exit)
         for rows in batches:
-            batch = PackedBatch(anatomy, rows, length, tree.depth)
+            batch = PackedBatch(anatomy, rows, length, tree.depth, shared)
             if any(taps.touches("pattern", layer) for layer in range(tree.depth)):
                 taps.keys = batch.attended(rows)
             with batch.attached():
@@ -103,6 +119,20 @@ def packed(
         return answers
     finally:
         tree.release()
+
+
+def keep(
+    anatomy: Anatomy, starts: Iterable[tuple[int, ...]], depth: int, budget: Budget, memory: Memory
+) -> None:
+    """See that `memory` holds these unedited tokens, as far as it has room."""
+    requests = [
+        Request(tokens, (), (Activation("resid_post", (depth - 1,), (len(tokens) - 1,)),))
+        for tokens in dict.fromkeys(starts)
+        if not memory.holds(tokens, depth)
+    ]
+    if requests:
+        jobs = [Job.trimmed(request, anatomy.n_layers, causal=True) for request in requests]
+        packed(anatomy, jobs, budget, memory, remember=True)
 
 
 def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[str, Any]) -> None:

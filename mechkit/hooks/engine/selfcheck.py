@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -77,6 +77,10 @@ class SelfCheck:
             )
             for _ in range(2)
         )
+
+    def in_place(self) -> bool:
+        route = partial(routes.packed, self.anatomy, budget=_SMALL, in_place=bool, remember=True)
+        return self._passes(lambda jobs: route(jobs, memory=Memory()))
 
     def cached(self) -> bool:
         def run(requests: list[Request]) -> list[routes.Answers]:

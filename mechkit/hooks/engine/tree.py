@@ -12,7 +12,7 @@ lie in earlier rows, in earlier batches, or in the memory of an earlier call.
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from math import ceil, sqrt
 from typing import Any
 
@@ -89,19 +89,26 @@ class Tree:
             nodes.append(below[key])
         return nodes[1:]
 
+    def unread_trunk(self) -> list[Node]:
+        """The part of the trunk that comes before anything is read or edited."""
+        return list(takewhile(lambda node: not node.read, self.trunk()))
+
     def unedited(self) -> list[Node]:
         """Every unedited node, each after its parent."""
         return list(dict.fromkeys(node for path in self._unedited.values() for node in path))
 
-    def batches(self, batch_tokens: int) -> tuple[int, list[list[Row]]]:
-        """The length of a row, and the rows of each forward pass. Marks what must be kept."""
+    def batches(self, batch_tokens: int, shared: int = 0) -> tuple[int, list[list[Row]]]:
+        """The length of a row, and the rows of each forward pass. Marks what must be kept.
+
+        The first `shared` tokens, which are stored already, are left out of every context.
+        """
         even = ceil(len(self.order) / ceil(len(self.order) / batch_tokens))
-        length = ceil(even / ceil(even / self._best_row_length()))
+        length = ceil(even / ceil(even / self._best_row_length(shared)))
         batches: list[list[Row]] = [[]]
         widest = 0
         for first in range(0, len(self.order), length):
             nodes = self.order[first : first + length]
-            row = Row(nodes, _ancestors_outside(nodes))
+            row = Row(nodes, _ancestors_outside(nodes, shared))
             widest = max(widest, len(row.context))
             rows = len(batches[-1])
             if rows and (rows * length >= even or (rows + 1) * widest > 32 * batch_tokens):
@@ -161,11 +168,11 @@ class Tree:
                 node.parent.leave = max(node.parent.leave, node.leave)
         return nodes
 
-    def _best_row_length(self) -> int:
+    def _best_row_length(self, shared: int) -> int:
         """Short rows fetch a context for few queries; long rows attend to much that is masked."""
         groups = groupby(self.order, key=lambda node: node.first_layer)
-        outside = sum(len(_ancestors_outside(list(nodes))) for _, nodes in groups)
-        context = sum(node.position for node in self.order) / len(self.order)
+        outside = sum(len(_ancestors_outside(list(nodes), shared)) for _, nodes in groups)
+        context = sum(node.position - shared for node in self.order) / len(self.order)
         return ceil(sqrt(GATHER_COST * (context + GATHER_COST) / (1 + outside / len(self.order))))
 
     def release(self) -> None:
@@ -177,12 +184,12 @@ class Tree:
             node.children = {}
 
 
-def _ancestors_outside(nodes: Sequence[Node]) -> list[Node]:
+def _ancestors_outside(nodes: Sequence[Node], shared: int) -> list[Node]:
     seen = set(nodes)
     found = []
     for node in nodes:
         above = node.parent
-        while above and above.parent and above not in seen:
+        while above and above.position >= shared and above not in seen:
             seen.add(above)
             found.append(above)
             above = above.parent

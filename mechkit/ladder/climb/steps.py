@@ -18,6 +18,7 @@ from mechkit.results import Result, check_destination
 from mechkit.results.files import replace_file, take_lock, writing
 from mechkit.results.folder import RESULT, read_result
 from mechkit.results.manifest import FORMAT
+from mechkit.results.scripts import sharing_script
 from mechkit.results.text import plain
 from mechkit.stats import RULES
 
@@ -143,7 +144,8 @@ def open_steps(folder: Path, notices: Notices) -> Iterator[Steps]:
     with lock:
         steps = Steps(folder, notices)
         steps.looks()  # a damaged record is refused before the work, not after it
-        yield steps
+        with sharing_script(folder):
+            yield steps
 
 
 def _kinds(base: type[Result]) -> dict[str, type]:

@@ -1,0 +1,1 @@
+"""Scripts that keep the manual and the install honest. CONTRIBUTING.md says when to run each."""

@@ -94,7 +94,8 @@ def commands() -> Iterator[str]:
         arguments = "".join(
             f" {p.name.upper()}" for p in command.params if p.param_type_name == "argument"
         )
-        yield f"## mechkit {name}\n\n{_escaped(command.help)}\n\n```text\nmechkit {name}{arguments}\n```"
+        yield f"## mechkit {name}\n\n{_escaped(command.help)}"
+        yield f"```text\nmechkit {name}{arguments}\n```"
         same = [p for p in command.params if _flag(p) in map(_flag, common)]
         yield _table("Argument or flag", [_flag(p) for p in command.params if p not in same])
         if same:

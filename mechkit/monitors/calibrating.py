@@ -73,90 +73,86 @@ def monitor(
         )
     check_model((model := load(model)).describe(), sweep.manifest)
     cell, kept = sweep.find(None, None, None)
-    sensors = [Sensor(*cell, kept.readouts[0])]
-    held = sweep.predictions[sweep.predictions["label"] == sweep.target.classes[1]]
-    if positives is None:
-        cells = sweep.predictions.groupby("fold")[["site", "layer", "position"]].first()
-        sensors += [
-            Sensor(**cells.loc[n], readout=own)
-            for n, own in enumerate(sweep.fold_probes)
-            if n in cells.index
-        ]
+    best, (by_fold, held) = Sensor(*cell, kept.readouts[0]), _held_out(sweep)
+    sensors = [best, *by_fold] if positives is None else [best]
     framed = {**sweep.framing, **framing}
     prompter = Prompter(model.tokenizer, **framed)
-    response = response or sweep.manifest["capture"].get("response")
-
-    def prepared(source: Any, role: str) -> tuple[list[Text], np.ndarray]:
-        tables = [table.set_axis(rows) for rows, table in stream_tables(source, text)[0]]
-        table = pd.concat(tables or [pd.DataFrame()])
-        if not len(table):
-            raise MechkitError(f"There are no {role}. Give texts that are not blank.")
-        rows, table = table.index, table.reset_index(drop=True)
-        texts = [own for some in texts_of(table, prompter, sensors, text, response) for own in some]
-        seen = set(sweep.predictions["text"])
-        if known := [row + 1 for row, own in zip(rows, texts, strict=True) if own.words in seen]:
-            raise MechkitError(
-                f"The probe was fitted on {len(known):,} of the {role}, the first in row "
-                f"{known[0]}, so their scores flatter it. Leave those out."
-            )
-        return texts, group_ids(table, group_column(table, group), [own.words for own in texts])
-
-    texts, groups = prepared(controls, "controls")
+    columns: Any = {"text": text, "response": response or sweep.manifest["capture"].get("response")}
+    unseen: Any = partial(_unseen, sweep, prompter, sensors, group=group, **columns)
+    texts, groups = unseen(controls, "controls")
     allowance = Allowance.of(len(set(groups)), false_positives)
-    given = None if positives is None else prepared(positives, "positives")
+    if positives is not None:
+        given, units = unseen(positives, "positives")
+        held = pd.DataFrame(
+            {"sensor": 0, "value": _read(model, sensors, given)[0][0], "group": units}
+        )
+
     whole, highest = _read(model, sensors, texts)
     slack = max(1e-4, 2 * torch.finfo(precision(model.device, model.dtype)).eps)
-    threshold_of = partial(allowance.threshold, groups=groups, rounding=slack)
-    threshold = threshold_of(whole[0])
-
+    *thresholds, running = (allowance.threshold(own, groups, slack) for own in (*whole, highest))
+    table = pd.DataFrame({"group": groups, "tokens": [len(own.positions[0]) for own in texts]})
+    table = table.assign(score=whole[0], flagged=whole[0] > thresholds[0])
     # Each positive text is held against the controls under the probe that scored it.
-    rivals, values, units = np.zeros(0, dtype=int), np.zeros(0), np.zeros(0)
-    if given is not None:
-        values, units = _read(model, sensors, given[0])[0][0], given[1]
-        rivals = np.zeros(len(values), dtype=int)
-    elif len(sensors) > 1:
-        rivals, values, units = (
-            1 + cells.index.get_indexer(held["fold"]),
-            held["value"].to_numpy(),
-            held["group"].to_numpy(),
-        )
-    caught = values > np.array([threshold_of(own) for own in whole])[rivals]
-    lengths = [len(own.positions[0]) for own in texts]
-    table = pd.DataFrame(
-        {"group": groups, "tokens": lengths, "score": whole[0], "flagged": whole[0] > threshold}
+    caught = held["value"] > np.take(thresholds, held["sensor"])
+    above = [(whole[own.sensor] >= own.value).sum() for own in held.itertuples()]
+    recall = (caught.mean(), *mean_interval(caught, held["group"])) if len(held) else [np.nan] * 3
+    manifest = new_manifest(
+        "monitor",
+        model=model.describe(),
+        **{"false_positives": false_positives, **columns, "group": group},
+        framing={name: prompter.describe().get(name, False) for name in framed},
+        pool=best.readout.pool,
+        target=sweep.target.describe(),
+        positives=len(held),
+        given=positives is not None,
+        probe=sweep.manifest,
     )
-    settings = {
-        "false_positives": false_positives,
-        "text": text,
-        "response": response,
-        "group": group,
-    }
     return Monitor(
         table=table,
-        manifest=new_manifest(
-            "monitor",
-            model=model.describe(),
-            **settings,
-            framing={name: prompter.describe().get(name, False) for name in framed},
-            pool=sensors[0].readout.pool,
-            target=sweep.target.describe(),
-            positives=len(values),
-            given=given is not None,
-            probe=sweep.manifest,
-        ),
-        sensor=sensors[0],
-        threshold=threshold,
-        running_threshold=threshold_of(highest),
+        manifest=manifest,
+        sensor=best,
+        threshold=thresholds[0],
+        running_threshold=running,
         bound=allowance.bound,
-        recall=tuple(map(float, (caught.mean(), *mean_interval(caught, units))))
-        if len(values)
-        else (np.nan,) * 3,
-        curves=_curves(
-            np.array([(whole[n] >= v).sum() for n, v in zip(rivals, values, strict=True)]),
-            len(texts),
-        ),
+        recall=tuple(map(float, recall)),
+        curves=_curves(np.array(above), len(texts)),
         by_length=_by_length(table),
     )
+
+
+def _held_out(sweep: Sweep) -> tuple[list[Sensor], pd.DataFrame]:
+    """Each fold's probe; and the positive rows, each with the number of its probe, from 1."""
+    rows = sweep.predictions[sweep.predictions["fold"] < len(sweep.fold_probes)]
+    cells = rows.groupby("fold")[["site", "layer", "position"]].first()
+    sensors = [Sensor(**cell, readout=sweep.fold_probes[fold]) for fold, cell in cells.iterrows()]
+    positive = rows[rows["label"] == sweep.target.classes[1]]
+    return sensors, positive.assign(sensor=1 + cells.index.get_indexer(positive["fold"]))
+
+
+def _unseen(
+    sweep: Sweep,
+    prompter: Prompter,
+    sensors: Sequence[Sensor],
+    source: Any,
+    role: str,
+    *,
+    group: str | None,
+    text: str | None,
+    response: str | None,
+) -> tuple[list[Text], np.ndarray]:
+    """Texts that the probe was not fitted on, and their groups."""
+    tables = [table.set_axis(rows) for rows, table in stream_tables(source, text)[0]]
+    if not tables:
+        raise MechkitError(f"There are no {role}. Give texts that are not blank.")
+    rows, table = (joined := pd.concat(tables)).index, joined.reset_index(drop=True)
+    texts = [own for some in texts_of(table, prompter, sensors, text, response) for own in some]
+    seen = set(sweep.predictions["text"])
+    if known := [row + 1 for row, own in zip(rows, texts, strict=True) if own.words in seen]:
+        raise MechkitError(
+            f"The probe was fitted on {len(known):,} of the {role}, the first in row {known[0]}, "
+            "so their scores flatter it. Leave those out."
+        )
+    return texts, group_ids(table, group_column(table, group), [own.words for own in texts])
 
 
 def _read(

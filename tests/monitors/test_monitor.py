@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,6 +99,11 @@ def test_recall_and_the_curve_are_those_of_the_positives_given(model, sweep):
         roc_auc_score([0] * 60 + [1] * 20, [*watch.table["score"], *found["score"]])
     )
     assert watch.by_length["controls"].sum() == 60
+
+
+def test_a_sweep_that_kept_no_probes_of_its_folds_has_no_recall(model, sweep):
+    watch = mk.monitor(replace(sweep, fold_probes=()), model, CONTROLS, false_positives=0.1)
+    assert np.isnan(watch.recall[0]) and "give positives" in watch.chart().caption
 
 
 def test_seen_repeated_or_grouped_controls_do_not_count(model, sweep):

@@ -51,6 +51,13 @@ def test_the_effect_is_that_of_a_swap_by_hand(model, pairs):
     assert not fitted.supported and "controls were not run" in fitted.evidence.reason
 
 
+def test_the_next_matrix_reads_all_of_a_square_layers_heads(model, pairs):
+    own = mk.subspace(model, pairs, site="head", layers=1, steps=2, control=False).comparisons
+    effects = own.set_index("swap")["effect"]
+    assert effects["part that is read"] == approx(effects["the subspace"], abs=1e-3)
+    assert effects["part that is not"] == approx(0, abs=1e-4)
+
+
 def test_a_subspace_of_full_rank_is_the_whole_site(model, pairs):
     fitted = mk.subspace(model, pairs, layers=1, rank=32, steps=1, control=False)
     whole = mk.patch(model, pairs.iloc[fitted.test], site="resid_post", layers=1, at="last")

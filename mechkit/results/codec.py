@@ -174,6 +174,15 @@ def _array(dtype: str, shape: list[int], cells: list) -> np.ndarray:
     return np.array(cells, dtype=dtype).reshape(shape)
 
 
+def _text(storage: str, missing: Any, cells: list) -> Any:
+    if missing is pd.NA:
+        return pd.array(cells, dtype=pd.StringDtype(storage))
+    try:
+        return pd.array(cells, dtype=pd.StringDtype(storage, missing))
+    except TypeError:  # before pandas 2.3, such text is a column of objects
+        return pd.Series(cells, dtype=object)
+
+
 def _index(names: list, levels: list) -> pd.Index:
     if len(levels) > 1:
         return pd.MultiIndex.from_arrays(levels, names=names)
@@ -196,7 +205,7 @@ BUILDERS: dict[str, Callable[[Any], Any]] = {
     "range": lambda parts: pd.RangeIndex(*parts[1:], name=parts[0][0]),
     "index": lambda parts: _index(*parts),
     "categorical": lambda parts: pd.Categorical.from_codes(*parts),
-    "text": lambda parts: pd.array(parts[2], dtype=pd.StringDtype(*parts[:2])),
+    "text": lambda parts: _text(*parts),
     "column": lambda parts: pd.Series(parts[1], dtype=parts[0]),
 }
 

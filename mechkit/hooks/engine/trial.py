@@ -1,5 +1,6 @@
 """A short trial run, boiled down to a few numbers. It shows changes that no checksum can list."""
 
+import platform
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -59,7 +60,8 @@ def _machine(anatomy: Anatomy, own_precision: str) -> str:
     """All that decides how a run is rounded."""
     device = anatomy.device
     processor = [
-        torch.cpu.get_capabilities(),
+        platform.node(),
+        torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),
         takes_onednn(device),
     ]

@@ -2,79 +2,18 @@
 
 import mechkit as mk
 
-NAMES = [
-    "Alice",
-    "Ben",
-    "Chris",
-    "David",
-    "Emily",
-    "Frank",
-    "Grace",
-    "Henry",
-    "Jack",
-    "Kate",
-    "Laura",
-    "Mark",
-    "Nick",
-    "Paul",
-    "Rachel",
-    "Sam",
-    "Sarah",
-    "Tim",
-    "Anna",
-    "Peter",
-    "James",
-    "Mary",
-    "Tom",
-    "Susan",
-    "Kevin",
-    "Lisa",
-    "Brian",
-    "Amy",
-    "Eric",
-    "Julia",
-    "Adam",
-    "Helen",
-    "Ryan",
-    "Emma",
-    "Scott",
-    "Jane",
-    "Daniel",
-    "Linda",
-    "George",
-    "Karen",
-    "Robert",
-    "Nancy",
-    "Steve",
-    "Diana",
-    "Carl",
-    "Maria",
-    "Andrew",
-    "Rose",
-    "Jason",
-    "Sophie",
-    "Simon",
-    "Alex",
-    "Martin",
-    "Ruth",
-    "Luke",
-    "Claire",
-    "Oliver",
-    "Betty",
-    "Victor",
-    "Megan",
-    "Harry",
-    "Lucy",
-    "Philip",
-    "Tina",
-]
+NAMES = """Alice Ben Chris David Emily Frank Grace Henry Jack Kate Laura Mark Nick Paul Rachel Sam
+Sarah Tim Anna Peter James Mary Tom Susan Kevin Lisa Brian Amy Eric Julia Adam Helen
+Ryan Emma Scott Jane Daniel Linda George Karen Robert Nancy Steve Diana Carl Maria
+Andrew Rose Jason Sophie Simon Alex Martin Ruth Luke Claire Oliver Betty Victor Megan
+Harry Lucy Philip Tina"""
 SCENES = [("shop", "bag"), ("station", "ticket"), ("garden", "key"), ("office", "letter")]
 
 
 def pairs() -> list[dict]:
     """Each two names are a group, in both word orders. So no name is in both halves."""
-    rows = []
-    for group, (io, subject) in enumerate(zip(NAMES[::2], NAMES[1::2], strict=True)):
+    rows, names = [], NAMES.split()
+    for group, (io, subject) in enumerate(zip(names[::2], names[1::2], strict=True)):
         place, thing = SCENES[group % len(SCENES)]
         for first, second in ((io, subject), (subject, io)):
             text = f"When {first} and {second} went to the {place}, {{}} gave a {thing} to"

@@ -129,7 +129,7 @@ class Monitor(Result):
 
     def chart(self) -> Chart:
         own, asked, whole = self.by_length, self.manifest["false_positives"], (0.0, 1.02)
-        ticks = own["shortest"].astype(str) + " to " + own["longest"].astype(str)
+        ticks = own["shortest"].astype(str) + "\N{EN DASH}" + own["longest"].astype(str)
         panels: list[Any] = [
             Bars(
                 [Series(y=own["alarms"], low=own["low"], high=own["high"])],

@@ -1,6 +1,7 @@
 """`mk.load`: from a name, a folder or a live object to a `HookedModel`."""
 
 import copy
+import importlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,14 @@ def _backend(own: str, asked: str | None, remote: bool | str) -> str:
         raise MechkitError(f'This model belongs to {own}. Leave out backend="{backend}".')
     if remote and backend != "nnsight":
         raise MechkitError(f'Only the back end "nnsight" runs remotely, and this is "{backend}".')
+    if backend != own:
+        try:
+            importlib.import_module(backend)
+        except Exception as error:  # with another transformers than it pins, it may raise anything
+            raise MechkitError(
+                f"{backend} cannot be imported here ({error}). Install the versions that it asks "
+                "for, or use the default back end, which does not need it."
+            ) from error
     return backend
 
 

@@ -169,3 +169,17 @@ def test_the_core_imports_no_back_end():
     libraries = {"transformers", "transformer_lens", "nnsight", "peft"}
     code = f"import sys, mechkit.hooks; sys.exit(str({libraries} & sys.modules.keys() or '') or 0)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_default_back_end_runs_where_the_others_are_broken(model_folder, tmp_path):
+    for library in ("transformer_lens", "nnsight"):
+        (tmp_path / f"{library}.py").write_text("raise AttributeError('too new a transformers')")
+    code = f"""
+import mechkit as mk, pytest
+mk.patch(mk.load({str(model_folder)!r}), {PAIRS!r}).save("map")
+for backend in ("transformer_lens", "nnsight"):
+    with pytest.raises(mk.MechkitError, match="too new a transformers.*default back end"):
+        mk.load({str(model_folder)!r}, backend=backend)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert len(mk.open(tmp_path / "map").table)

@@ -20,5 +20,9 @@ def text_or_file(value: str | Path | None) -> str | None:
         return value
     try:
         return Path(value).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise MechkitError(
+            f"Cannot read {value}: there is no such file. Save the text in one, and give its name."
+        ) from None
     except (OSError, UnicodeDecodeError) as error:
         raise MechkitError(f"Cannot read {value} as UTF-8 text: {error}.") from None

@@ -35,9 +35,20 @@ def paired_differences(
             means = keys.assign(value=values[both]).groupby(list(keys))["value"].mean().unstack()
             if len(gaps := (means[second] - means[first]).dropna()):
                 own = gaps.index.get_level_values("group")
-                interval = map(float, mean_interval(gaps.to_numpy(), own, seed=seed))
+                interval = _interval(gaps.to_numpy(), own, values[both], seed)
                 p = sign_flip(gaps.to_numpy(), own, seed=seed)
                 rows.append([metric, second, first, gaps.mean(), *interval, p, len(gaps)])
     table = pd.DataFrame(rows, columns=COLUMNS)
     table.insert(COLUMNS.index("pairs"), "p_adjusted", holm(table["p"]))
     return table
+
+
+def _interval(gaps: np.ndarray, groups: pd.Index, scores: np.ndarray, seed: int) -> list[float]:
+    """Scores from 0 to 1 differ by at most 1, and may do so in groups that were not drawn."""
+    low, high = mean_interval(gaps, groups, seed=seed)
+    if np.nanmin(scores) < 0 or np.nanmax(scores) > 1:
+        return [float(low), float(high)]
+    if not np.ptp(gaps):
+        unseen = 1 - 0.025 ** (1 / groups.nunique())  # the exact bound on a share never seen
+        low, high = low - unseen * (1 + low), high + unseen * (1 - high)
+    return np.clip([low, high], -1, 1).tolist()

@@ -59,7 +59,7 @@ def test_one_scoring_rule_that_disagrees_fails_the_controls():
     rung = behavior.controls(
         margins, "target", ["paraphrase"], ["control"], {"target": 9, "control": 9}
     )
-    assert rung.verdict == "not_supported" and "by the sum rule" in rung.reason
+    assert rung.verdict == "not_supported" and "by the summed log-probability" in rung.reason
 
 
 def test_success_is_not_testable_where_the_side_decides_it_or_failures_are_few():

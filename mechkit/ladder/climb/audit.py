@@ -52,7 +52,8 @@ def audit(run: StudyRun, rung: Rung) -> Rung:
     if lettered := [swap["condition"] for swap in swaps if swap["consistency"] < 0.5]:
         warning = (
             f"Offered the same choice as A or B under {quoted(lettered)}, the model follows the "
-            "letter more often than its meaning, so a score of letters would not measure it."
+            "letter more often than its meaning, so a score of letters would not measure it. "
+            "The verdict is not affected."
         )
         rung = rung.beside(warnings=[warning])
     return _with_churn(run, rung.beside(tables, notes))
@@ -79,7 +80,7 @@ def _beside_outcome(run: StudyRun, rung: Rung) -> Rung:
 def _with_churn(run: StudyRun, rung: Rung) -> Rung:
     repeats, temperature = run.study.audit.repeats, run.study.audit.temperature
     if repeats == 1:
-        note = "Churn: deterministic. Set audit.repeats to sample each item several times."
+        note = "Each item was answered once, greedily. Set audit.repeats to see how samples vary."
         return rung.beside(notes=[note])
     sampling, judged = {"repeats": repeats, "temperature": temperature}, bool(run.study.outcome)
     sampled = _scores(_grades(run, "sampled_", sampling, judged=judged))

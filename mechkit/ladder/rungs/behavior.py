@@ -19,6 +19,10 @@ from mechkit.stats.significance import is_borderline
 LENGTH_TOLERANCE = 0.10
 WHOLE, CUT = "whole replies", "replies cut to one length"  # the scoring rules of generated text
 OFFSET = "a constant offset"
+RULE_WORDS = {
+    "mean": "by the mean log-probability of an answer's tokens",
+    "sum": "by the summed log-probability of an answer's tokens",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -155,7 +159,7 @@ def _beats(margins: Margins, ours: Sequence[str], rivals: Sequence[str], gaps: l
     worst = next(table.sort_values(["p", "difference"], ascending=[False, True]).itertuples())
     case = (
         f'"{worst.condition}" minus "{worst.control}" is {worst.difference:+.3g}{under(worst)} '
-        f"{f'on {worst.rule}' if margins.outcome else f'by the {worst.rule} rule'} "
+        f"{f'on {worst.rule}' if margins.outcome else RULE_WORDS[worst.rule]} "
         f"(p = {worst.p:.2g})"
     )
     ways = f"on {worst.rule}" if margins.outcome else "under at least one way to score the answers"

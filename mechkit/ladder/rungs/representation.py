@@ -62,7 +62,8 @@ class Successes:
                 where = "" if counted.all() else " on a side that has both outcomes"
                 raise NotTestable(
                     f"A probe needs {FEWEST_GROUPS} groups with a {outcome}{where}, "
-                    f"and has {count}. Add groups, or {advice} items."
+                    f"and has {count} of {len(set(self.groups))}, under the prompt that it reads. "
+                    f"Add groups, or {advice} items."
                 )
 
     def sweep(self, acts: Activations, *, holdout: str | None = None, **settings: Any) -> Sweep:
@@ -169,9 +170,9 @@ def generalization(
     axes = {f'unseen values of "{name}"': finding(sweep) for name, sweep in families.items()}
     axes |= {f'the paraphrase "{name}"': _carried(found) for name, found in paraphrases.items()}
     axes |= {f"the model {name}": _agreed(sweeps) for name, sweeps in replications.items()}
-    given = {"families": families, "paraphrases": paraphrases, "a second model": replications}
-    missing = ", ".join(name for name, axis in given.items() if not axis)
-    notes = [f"Not tested, since the study gives none: {missing}."] if missing else []
+    given = {"families": families, "paraphrases": paraphrases, "second model": replications}
+    missing = " or ".join(name for name, axis in given.items() if not axis)
+    notes = [f"The study gives no {missing}, so these were not tested."] if missing else []
     rows = [(axis, found.verdict, found.reason) for axis, found in axes.items()]
     tables = {"Axes": pd.DataFrame(rows, columns=["axis", "verdict", "reason"])}
     for name, sweep in families.items():

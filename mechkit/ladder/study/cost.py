@@ -65,7 +65,9 @@ def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
         rounds = plan.loaded.has_answers + study.audit.repeats * (study.audit.repeats > 1)
         swaps = sum((work_of(own.prompts) for own in plan.swapped.values()), Work())
         asked = Work(rounds * plan.audited.mean() * unedited.tokens)
-        work["audit"] = swaps + asked + replies(rounds * len(prompts) * plan.audited.sum())
+        work["checks of scoring"] = (
+            swaps + asked + replies(rounds * len(prompts) * plan.audited.sum())
+        )
     if {3, 4, 5} & set(study.rungs):
         positions = set(plan.positions[study.target])
         generated = bool(positions & {"first_generated", "response_mean"})
@@ -84,10 +86,12 @@ def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
         )
         work["intervention"] = choosing + judging
         if 3 in study.rungs and not study.label:
-            work["link"] = edited(test, 1 + PLACEBOS, whole=False)
+            work["moving along the probe"] = edited(test, 1 + PLACEBOS, whole=False)
     if plan.batteries:
         each = 2 if study.label else 1
-        work["batteries"] = sum((edited(b.prompts, each) for b in plan.batteries.values()), Work())
+        work["other tasks"] = sum(
+            (edited(b.prompts, each) for b in plan.batteries.values()), Work()
+        )
     return work
 
 

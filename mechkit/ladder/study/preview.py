@@ -119,6 +119,7 @@ def _needs(plan: Plan) -> list[str]:
         ways = len(plan.loaded.verbalizers) * (1 + len(paraphrases))
         gaps, ready = concept.design_gaps(ways, total), f"Asks in {ways} ways."
     both = "of each label" if study.label else f"with a success and {FEWEST_GROUPS} with a failure"
+    counted = f', under "{study.target}". `mechkit run --rungs 1` counts them' * (not study.label)
     changed = "a success" if study.disrupts or study.label else "a failure"
     axes = [*study.families, *paraphrases]
     sizes = [
@@ -129,8 +130,8 @@ def _needs(plan: Plan) -> list[str]:
     needs = {
         1: f"Needs {_fewest(tests)} groups at the very least, and has {total:,}.",
         2: f"Not testable. {' '.join(gaps)}" if gaps else ready,
-        3: f"Needs {FEWEST_GROUPS} groups {both}.",
-        4: f"Holds out {', '.join(axes)}."
+        3: f"Needs {FEWEST_GROUPS} groups {both}{counted}.",
+        4: f"Tests the probe on what it never saw: {', '.join(axes)}."
         if axes
         else "Not testable. Add families or a paraphrase.",
         5: f"Chooses on {tuned:,} groups and tests on {total - tuned:,}, of which {_fewest(1)} "
@@ -139,8 +140,10 @@ def _needs(plan: Plan) -> list[str]:
     if sizes:
         margin = study.specificity.margin
         needs[6] = (
-            f"A margin of {100 * margin:g} points needs about {groups_for(margin, len(sizes)):,} "
-            f"groups on each side of each battery. The smallest has {min(sizes):,}."
+            "Looks for harm to other tasks, which have items of their own. To show that none loses "
+            f"{100 * margin:g} points of accuracy usually takes {groups_for(margin, len(sizes)):,} "
+            f"groups for each kind of item, and the smallest kind has {min(sizes):,}. With fewer, "
+            "harm can still be found, but a harmless edit may come out as not testable."
         )
     return [f"Rung {rung}: {need}" for rung, need in needs.items() if rung in study.rungs]
 

@@ -21,12 +21,12 @@ conditions:
   neutral: {role: control, prefix: " hot: table\n big: river\n"}
   reworded: {role: paraphrase, prefix: " up: down\n fast: slow\n"}
 
-# Narrower searches than the defaults, for a quick first run. Each placebo repeats the edit's.
+# Narrower searches than the defaults, for a quick first run. All that follows may be left out.
 probe:
-  layers: "0::3"
+  layers: "0::3"  # every third layer
 intervention:
-  candidates: steer_condition
-  placebos: 19
+  candidates: steer_condition  # add the mean difference between the target and the control
+  placebos: 19  # random directions, each of which gets the same search as the edit
 
 audit:
-  max_new_tokens: 4
+  max_new_tokens: 4  # of the free responses that check the scoring

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from IPython import display
 from PIL import Image
 
 import mechkit as mk
@@ -18,7 +19,7 @@ from mechkit.figures.paper import print_chart
 from mechkit.figures.sizes import Size
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
-DPI = 120
+DPI, WIDEST = 120, 900
 
 
 def execute(cells: list[dict[str, Any]], *, quick: bool = False) -> Iterator[tuple[dict, str, Any]]:
@@ -37,17 +38,18 @@ def execute(cells: list[dict[str, Any]], *, quick: bool = False) -> Iterator[tup
 
 
 def _outputs(printed: str, value: Any) -> Iterator[dict[str, Any]]:
+    drawn = value.data if isinstance(value, display.Image) else None
     if isinstance(shown := getattr(value, "map", value), mk.Result):  # an explorer shows its map
         printed += f"{shown}\n"
-    elif value is not None and not hasattr(value, "to_plotly_json"):
+        drawn = print_chart(shown.chart(), "png", Size(), dpi=DPI, tell=lambda _: None)
+    elif value is not None and not drawn and not hasattr(value, "to_plotly_json"):
         printed += f"{value!r}\n"
     if printed:
         yield {"name": "stdout", "output_type": "stream", "text": printed.splitlines(True)}
-    if isinstance(shown, mk.Result):
-        drawn = print_chart(shown.chart(), "png", Size(), dpi=DPI, tell=lambda _: None)
-        Image.open(io.BytesIO(drawn)).convert("RGB").quantize(128).save(
-            small := io.BytesIO(), "png", optimize=True
-        )
+    if drawn:
+        picture = Image.open(io.BytesIO(drawn)).convert("RGB")
+        picture.thumbnail((WIDEST, picture.height))
+        picture.quantize(256).save(small := io.BytesIO(), "png", optimize=True)
         data = {"image/png": base64.b64encode(small.getvalue()).decode()}
         yield {"data": data, "metadata": {}, "output_type": "display_data"}
 

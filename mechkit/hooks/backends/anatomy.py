@@ -129,17 +129,22 @@ class Anatomy:
 
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
-        if inputs.get("past_key_values", False) is None and self._masks_suffice:
+        if inputs.get(self.cache_keyword, False) is None and self._masks_suffice:
             from transformers import DynamicCache
 
             # Its own cache would drop keys by the config's window, even one that its masks ignore.
-            inputs["past_key_values"] = DynamicCache()
+            inputs[self.cache_keyword] = DynamicCache()
         return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
 
     def accepts(self, *keywords: str) -> bool:
         """Whether the model's `forward` has a parameter of any of these names."""
         base = getattr(self.network, "get_base_model", lambda: self.network)()  # under PEFT
         return not inspect.signature(type(base).forward).parameters.keys().isdisjoint(keywords)
+
+    @cached_property
+    def cache_keyword(self) -> str:
+        """What `forward` calls its cache. Later releases of transformers say "cache" for all."""
+        return next(filter(self.accepts, ("cache", "cache_params")), "past_key_values")
 
     def width(self, site: str) -> int:
         """The width of a site, which is refused if the model has none."""
@@ -204,7 +209,7 @@ class Anatomy:
         return (
             self.causal
             and self.accepts("position_ids")
-            and self.accepts("past_key_values")
+            and self.accepts("past_key_values", "cache")
             and kinds <= {"full_attention", "sliding_attention"}
             and not any(getattr(self.config, setting, None) for setting in _UNPACKABLE)
         )

@@ -74,7 +74,7 @@ def _masks(anatomy: "Anatomy", length: int) -> list[Tensor]:
         anatomy.forward(
             torch.zeros(1, 2, dtype=torch.long),
             position_ids=torch.arange(2, device=anatomy.device)[None],
-            past_key_values=_LongPast(length - 2),
             use_cache=True,
+            **{anatomy.cache_keyword: _LongPast(length - 2)},
         )
     return masks

@@ -130,7 +130,7 @@ class Cached:
         self, anatomy: Anatomy, requests: Sequence[Request], read: Activation | None = None
     ) -> None:
         self.anatomy, self.requests, self._watched = anatomy, requests, read
-        self._name = "cache_params" if anatomy.accepts("cache_params") else "past_key_values"
+        self._name = anatomy.cache_keyword
         self._cache: Any = None
         self._mask: Tensor
         self._hold(list(range(len(requests))))
@@ -224,7 +224,8 @@ class Cached:
     def _advance(self, tokens: Tensor, taps: Taps) -> tuple[Tensor, list[list[Tensor]]]:
         anatomy, new = self.anatomy, tokens.shape[1]
         inputs = {self._name: self._cache, "use_cache": True, "attention_mask": self._mask}
-        if self._name == "cache_params":  # a recurrent model masks only the tokens that it is given
+        if self._name == "cache_params" or not anatomy.n_heads:
+            # A recurrent model masks only the tokens that it is given.
             inputs["attention_mask"] = self._mask[:, -new:]
         if anatomy.accepts("position_ids"):
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]

@@ -117,7 +117,7 @@ class PackedBatch(DynamicCache):
         return {
             "position_ids": self.positions,
             "attention_mask": self.mask,
-            "past_key_values": self,
+            self.anatomy.cache_keyword: self,
             "use_cache": True,
         }
 

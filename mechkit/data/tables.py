@@ -37,15 +37,15 @@ MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def has_column(table: pd.DataFrame, name: str) -> bool:
-    """Whether some header matches `name`, trimmed and without regard to case."""
-    return any(_fold(header) == _fold(name) for header in table.columns)
+    """Whether some header matches `name`, whatever its case, and with a space for a "_"."""
+    return any(_header_key(header) == _header_key(name) for header in table.columns)
 
 
 def find_column(table: pd.DataFrame, name: str) -> str:
     """The header that `name` means. An exact match wins over one that differs in case."""
     if name in table.columns:
         return name
-    matches = [header for header in table.columns if _fold(header) == _fold(name)]
+    matches = [header for header in table.columns if _header_key(header) == _header_key(name)]
     if len(matches) == 1:
         return matches[0]
     source = table.attrs.get("source", "The table")
@@ -53,6 +53,10 @@ def find_column(table: pd.DataFrame, name: str) -> str:
         both = " and ".join(f'"{header}"' for header in matches)
         raise MechkitError(f'{source} has columns {both}. Spell "{name}" as the one you mean.')
     raise MechkitError(f'{source} has no column "{name}". {suggest(name, list(table.columns))}')
+
+
+def _header_key(header: str) -> str:
+    return _fold(header).replace(" ", "_")
 
 
 def label_key(value: Any) -> str:

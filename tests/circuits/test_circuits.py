@@ -8,6 +8,7 @@ from pytest import approx
 
 import mechkit as mk
 from mechkit.circuits.evidence import CircuitEvidence
+from mechkit.circuits.exchange import edges_in
 from mechkit.circuits.graph import Graph
 from mechkit.patching import Cell, patch_cells
 from tests.patching.oracle import with_a_gap
@@ -181,3 +182,9 @@ def test_the_commands_find_save_and_reuse_a_circuit(cli, model_folder, pairs, tm
 def test_the_diagram_has_every_edge_on_hover(found):
     hovered = {trace.hovertext for trace in found.plot().data if isinstance(trace.hovertext, str)}
     assert len(hovered) == len(found.edges)
+
+
+@pytest.mark.parametrize("header", ["edge,in_graph", "Edge,In Graph"])
+def test_a_table_of_edges_leaves_out_those_that_it_marks_so(header, tmp_path):
+    (file := tmp_path / "edges.csv").write_text(f"{header}\ninput->m0,TRUE\nm0->logits,false\n")
+    assert GRAPH.names(edges_in(file, GRAPH)) == ["input->m0"]

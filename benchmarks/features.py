@@ -32,7 +32,7 @@ def their_fit(work: Work) -> torch.Tensor:
             work.corrupt,
             work.clean,
             torch.tensor(work.right),
-            lambda model, tokens: model(tokens)[:, -1],
+            lambda tokens: work.bench.bridge(tokens)[:, -1],
             rank=1,
             base_positions=last,
             source_positions=last,

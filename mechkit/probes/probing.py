@@ -127,7 +127,7 @@ def probe(
     others = baseline_features(acts, rows, baselines, surface=surface)
     acts = acts.select(rows)
     if labelled is not None:
-        design = tokens.with_shifted_labels(design, acts.rows[tokens.TEXT].to_numpy(), seed)
+        design = tokens.with_traded_labels(design, acts.rows[tokens.TEXT].to_numpy(), seed)
 
     scored = []
     # Workers read a cache file themselves; activations in memory travel one cell at a time.

@@ -11,6 +11,7 @@ from mechkit.cache import Activations
 from mechkit.data import find_column, has_column
 from mechkit.messages import MechkitError
 from mechkit.probes.design import Design
+from mechkit.probes.permutations import permute
 
 LABEL, TEXT, TOKEN, POSITION = "token label", "text number", "token id", "token position"
 
@@ -50,20 +51,31 @@ def by_token(acts: Activations, labels: list[Any], at: str, name: str) -> Activa
     return replace(flat, rows=rows).select(pd.notna(rows[name]).to_numpy())
 
 
-def with_shifted_labels(design: Design, texts: np.ndarray, seed: int) -> Design:
+def with_traded_labels(design: Design, texts: np.ndarray, seed: int) -> Design:
     """Neighbouring tokens resemble each other, and so do their labels. Shuffling would count each
-    as fresh evidence, so a relabeling turns each text's labels round by a random distance, and
-    then all of them together.
+    as fresh evidence, so a text takes another's labels whole, stretched to its own length.
     """
-    random, labelings = np.random.default_rng(seed), design.labelings.copy()
     starts = np.flatnonzero(np.diff(texts, prepend=-1))
-    lengths = np.diff(starts, append=len(texts))
-    first, size = np.repeat(starts, lengths), np.repeat(lengths, lengths)
-    for own in labelings[1:]:
-        turns = np.repeat(random.integers(lengths), lengths)
-        turned = labelings[0, first + (np.arange(len(texts)) - first + turns) % size]
-        own[:] = np.roll(turned, random.choice(starts))
-    return replace(design, labelings=labelings)
+    lengths, count = np.diff(starts, append=len(texts)), len(design.labelings) - 1
+    text = np.repeat(np.arange(len(starts)), lengths)
+    along = (np.arange(len(texts)) - starts[text] + 0.5) / lengths[text]
+    families = np.zeros(len(texts)) if design.families is None else design.families
+    strata = pd.MultiIndex.from_arrays([design.levels, families])[starts].factorize()[0]
+    donors = permute(np.arange(len(starts)), design.groups[starts], strata, count=count, seed=seed)
+
+    def relabelled(turns: np.ndarray) -> Design:
+        labelings = np.empty_like(design.labelings)
+        for own, donor, turn in zip(labelings, donors, turns, strict=True):
+            places = (along + turn[text]) % 1 * lengths[donor[text]]
+            own[:] = design.labelings[0, starts[donor[text]] + places.astype(int)]
+        return replace(design, labelings=labelings)
+
+    turns = np.zeros(donors.shape)
+    if not (traded := relabelled(turns)).too_alike():
+        return traded
+    # Position decides the label, so trading changes nothing. Each text's are turned round too.
+    turns[1:] = np.random.default_rng(seed).random((count, len(starts)))
+    return relabelled(turns)
 
 
 def _parsed(cell: Any) -> Any:

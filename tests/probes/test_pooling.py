@@ -6,7 +6,7 @@ from sklearn.preprocessing import StandardScaler
 
 import mechkit as mk
 from benchmarks.calibration import count, monitors, most_by_chance
-from mechkit.probes import texts
+from mechkit.probes import texts, tokens
 
 QUICK = {"permutations": 0, "layers": 0}
 
@@ -111,3 +111,27 @@ def test_the_best_features_are_chosen_inside_each_fold():
     theirs = Ridge(alpha=80).fit(scaler.transform(x[:, [7, 90]]), y).coef_ / scaler.scale_
     ours = sweep.features().sort_values("feature")["weight"].to_numpy()
     assert ours / ours.sum() == approx(theirs / theirs.sum(), abs=1e-4)
+
+
+def test_relabelled_tokens_change_label_as_seldom_as_the_real_ones(monkeypatch):
+    """Labels that change more often give a narrower null, and so too many small p."""
+    seen, traded = [], tokens.with_traded_labels
+    monkeypatch.setattr(tokens, traded.__name__, lambda *a: seen.append(traded(*a)) or seen[0])
+    mk.probe(acts := monitors.texts(0), "stretch", layers=0, permutations=19)
+    labelings = seen[0].labelings
+    assert (labelings[1:] != labelings[0]).mean() > 0.3
+    for own in np.split(labelings, acts.offsets()[1:-1], axis=1):
+        assert (np.diff(own) != 0).sum(1).max() <= 1
+
+
+def test_labels_that_position_decides_are_tested_and_do_not_beat_position():
+    x = np.random.default_rng(0).normal(size=(20, 6, 4))
+    x[:, 2, 0] += 9
+    acts = mk.Activations.from_arrays(
+        {("resid_post", 0, "all"): x.reshape(-1, 4)},
+        {"label": [[position == 2 for position in range(6)]] * 20},
+        offsets={"all": np.arange(0, 121, 6)},
+    )
+    sweep = mk.probe(acts, "label", permutations=19)
+    assert sweep.best.p == 0.05 and sweep.best.score == 1
+    assert sweep.baselines.set_index("baseline")["score"]["its position"] > 0.5

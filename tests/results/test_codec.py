@@ -103,7 +103,10 @@ def test_a_field_added_later_takes_its_default_and_an_older_class_passes_it_over
 
 def test_a_file_of_format_1_still_opens():
     result = reopen(Path(__file__).parent / "format_1")
-    assert_frame_equal(result.table, awkward_table(), check_column_type=False)
+    expected = awkward_table()
+    if pd.__version__ < "3":  # it defaults to other dtypes than those that the file was made with
+        expected = expected.astype(result.table.dtypes)
+    assert_frame_equal(result.table, expected, check_column_type=False)
     assert result.anything == {("resid_post", 1): [1.5, None]}
     [edit] = result.edits
     assert (edit.strength, edit.direction.layer, edit.direction.vector.tolist()) == (2, 6, [3, 4])

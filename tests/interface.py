@@ -40,9 +40,9 @@ PARTS = [
 INTERNAL = {
     "Activations": {"cell", "flattened", "rows_of"},
     "Alarms": {"page", "shown"},
-    "Dictionary": {"coder", "describe", "first_use", "own_layer"},
+    "Dictionary": {"before_norm", "coder", "describe", "first_use", "own_layer"},
     "FeatureMap": {"extras", "grid", "joint", "raw"},
-    "Monitor": {"live", "sensor", "token_reader"},
+    "Monitor": {"live", "prompter", "sensor", "token_reader"},
     "Attention": {"opened", "page", "weights"},
     "Highlights": {"page"},
     "TopExamples": {"contexts", "page"},
@@ -56,7 +56,15 @@ INTERNAL = {
     "Profile": {"panels"},
     "Report": {"rungs", "outdated"},
     "Scores": {"of"},
-    "Sweep": {"probes", "target", "closeness", "weak_families", "cautions", "token_reader"}
+    "Sweep": {
+        "group_names",
+        "probes",
+        "target",
+        "closeness",
+        "weak_families",
+        "cautions",
+        "token_reader",
+    }
     | {"find", "fold_probes", "framing"},
     "Readings": {"target"},
     "Transfer": {"target", "cautions"},

@@ -85,7 +85,8 @@ def generate(
         top_p: Sample from this much of the probability.
         repeats: Samples for each prompt.
         seed: Of the sampling.
-        monitor: From `mk.monitor`. It scores each response as it is written.
+        monitor: From `mk.monitor`. It scores each response as it is written. The framing is by
+            default that of its controls.
         stop: End a response at the token that raises the monitor's alarm.
         framing: How a row becomes a prompt: system, prefix, chat, bos and so on.
 
@@ -103,7 +104,7 @@ def generate(
     edits = as_edits(edits, len(table), answers=False)
     model = load(model)
     check_edits(model, edits)
-    prompter = Prompter(model.tokenizer, **framing)
+    prompter = monitor.prompter(model, framing) if monitor else Prompter(model.tokenizer, **framing)
     encoded = prompter.encode_rows(table, contents, at=edit_positions(edits))
     stops, rows = model.stop_tokens, np.repeat(np.arange(len(table)), repeats)
     watcher = monitor and monitor.live(model, [encoded[row] for row in rows], max_new_tokens, stop)

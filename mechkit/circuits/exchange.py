@@ -81,8 +81,11 @@ def edges_in(given: Edges, graph: Graph) -> np.ndarray:
     if not isinstance(given, pd.DataFrame):
         return graph.parse(given)
     names = np.array(cell_texts(given, "edge"), dtype=object)
+    # MIB names the k and v of every head, even where heads share them.
+    inputs = (re.search(r"h(\d+)<[kv]>", name.lower()) for name in names)
+    per_head = any(graph.n_kv_heads <= int(own[1]) < graph.n_heads for own in inputs if own)
     names = names[_marked(given)] if has_column(given, "in_graph") else names
-    if "n_layers" not in given.attrs:
+    if "n_layers" not in given.attrs and not per_head:
         return graph.parse(names)
     return _grouped(graph, names, given.attrs)
 

@@ -17,7 +17,7 @@ from mechkit.patching import single
 from mechkit.patching.effects import Effects
 from mechkit.patching.grid import as_cells, checked_cells
 from mechkit.patching.patcher import Patcher, Raw
-from mechkit.patching.setup import OPTIONS, Metric, Options
+from mechkit.patching.setup import ABLATIONS, OPTIONS, Metric, Options
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series
 
 SCALE = (
@@ -62,9 +62,11 @@ class Faithfulness(Result):
         return Chart([bars], "Faithfulness", self.summary().replace("\n", " "))
 
     def _caption(self) -> str:
+        partly = "cells" in self.manifest and self.manifest["corruption"] in ABLATIONS
+        zero = " The corrupted run has only these sites ablated." * partly
         return (
             f"{single.measured(self.manifest, self.metric)} Kept: {self.kept} take their values "
-            f"from {single.corrupted_by(self.manifest)}. {self.raw_because or SCALE}"
+            f"from {single.corrupted_by(self.manifest)}. {self.raw_because or SCALE}{zero}"
         )
 
 
@@ -131,6 +133,14 @@ def keeping(model: HookedModel | str, pairs: TableLike, count: int, /, **options
             'Faithfulness takes one metric that is read at one position, such as "logit_diff". '
             '"margin" reads on into the answers, where nothing is corrupted.'
         )
+    for pair in patcher.pairs.pairs:
+        if not len(pair.matched) == len(pair.clean.stem) == len(pair.corrupt.stem):
+            raise MechkitError(
+                f"Row {pair.index + 1}: the prompts have {len(pair.clean.stem)} and "
+                f"{len(pair.corrupt.stem)} tokens, of which {len(pair.matched)} line up. The rest "
+                "cannot be corrupted, so what is kept would look more faithful than it is. Make "
+                "them as long as each other, as with a neutral prefix in place of none."
+            )
     return patcher
 
 

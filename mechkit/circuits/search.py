@@ -16,9 +16,10 @@ from mechkit.circuits.wired import Wired
 from mechkit.data import TableLike
 from mechkit.data.keywords import spelled_out
 from mechkit.hooks import HookedModel
-from mechkit.messages import MechkitError, progress
+from mechkit.messages import MechkitError, notice, progress
 from mechkit.patching import single
 from mechkit.patching.effects import Effects
+from mechkit.patching.pairs import drawn_within_halves
 from mechkit.patching.setup import ABLATIONS, OPTIONS, Metric, Options
 from mechkit.stats import bootstrap_weights
 
@@ -75,6 +76,7 @@ def circuit(
     if size is not None and (size < 1 or edges is not None):
         raise MechkitError("Give a size of 1 or more, or give edges, but not both.")
     patcher = keeping(model, pairs, 64, corruption=corruption, metric=metric, **options)
+    patcher.pairs = drawn_within_halves(patcher.model, patcher.pairs, patcher.setup)
     wired, seed = Wired(patcher), patcher.setup.seed
     graph, (tune, test) = wired.graph, patcher.pairs.halves(seed)
     given = None if edges is None else graph.mask(edges_in(edges, graph))
@@ -87,6 +89,10 @@ def circuit(
         mask = _largest(graph, abs(effects), size)
     else:
         mask, size = graph.pruned(given), int(given.sum())
+        if dropped := size - mask.sum():
+            notice(
+                f"{dropped:,} of the edges lie on no path from input to logits, and are dropped."
+            )
 
     random = np.random.default_rng(seed)
     controls = [graph.like(mask, random) for _ in range(RANDOM_CIRCUITS)]

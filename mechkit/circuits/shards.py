@@ -11,6 +11,7 @@ from mechkit.circuits.scoring import exact
 from mechkit.circuits.wired import Wired
 from mechkit.hooks import HookedModel
 from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.site_edits import may_change
 from mechkit.messages import MechkitError, notice, progress
 from mechkit.patching.pairs import Pairs
 from mechkit.patching.patcher import Patcher, Raw
@@ -74,8 +75,15 @@ def _beside(parts: list[Raw]) -> Raw:
 
 def _identity(wired: Wired, edges: np.ndarray, rows: np.ndarray) -> dict[str, str]:
     patcher, model = wired.patcher, wired.model.describe()
-    prompts = [(p.clean.stem, p.corrupt.stem, p.right, p.wrong) for p in patcher.pairs.pairs]
-    settings = patcher.setup.describe() | {"edits": [type(e).__name__ for e in patcher.setup.edits]}
+    setup = patcher.setup
+    reads_rows = any(map(callable, setup.metrics.values()))
+    prompts = [
+        (p.clean.stem, p.corrupt.stem, p.right, p.wrong, p.matched, reads_rows and repr(p.row))
+        for p in patcher.pairs.pairs
+    ]
+    # An unnamed function is described anew each time. `_recheck` is all that guards it.
+    edits = ["a function" if may_change([own]) else own.describe() for own in setup.edits]
+    settings = setup.describe() | {"edits": edits}
     return {
         "model": digest([model[key] for key in ("weights", "processing", "dtype")]),
         "pairs": digest([prompts, rows.tolist()]),

@@ -86,6 +86,6 @@ def generate(
         seed=seed,
         monitor=watch,
         stop=stop,
-        **framing.keywords(),
+        **framing.given(),
     )
     output.deliver(generations)

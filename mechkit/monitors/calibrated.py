@@ -16,7 +16,7 @@ from mechkit.hooks import HookedModel, load
 from mechkit.messages import MechkitError, notice, progress
 from mechkit.monitors.alarms import Alarms
 from mechkit.monitors.live import Live
-from mechkit.monitors.reading import Sensor, scores, texts_of
+from mechkit.monitors.reading import Sensor, reframed, scores, texts_of
 from mechkit.probes.readings import check_model
 from mechkit.results import (
     Axis,
@@ -69,7 +69,7 @@ class Monitor(Result):
             framing: By default, that of the controls.
         """
         self._check(model := load(model))
-        prompter = Prompter(model.tokenizer, **{**self.manifest["framing"], **framing})
+        prompter = self.prompter(model, framing)
         spell, rows, highest = Speller(model.tokenizer), [], list[tuple[float, int, Passage]]()
         response = response or self.manifest["response"]
         with progress("Reading texts", None) as advance:
@@ -99,6 +99,16 @@ class Monitor(Result):
             ),
             shown=tuple(passage for *_, passage in sorted(highest, reverse=True)),
         )
+
+    def prompter(self, model: HookedModel, framing: Framing) -> Prompter:
+        """It frames texts as the controls were, but for what `framing` says."""
+        prompter = Prompter(model.tokenizer, **{**self.manifest["framing"], **framing})
+        if changed := reframed(self.manifest["framing"], prompter):
+            notice(
+                f"The controls had another {' and '.join(changed)}, so the bound on false alarms "
+                "does not hold here. Set the threshold on controls that are framed alike."
+            )
+        return prompter
 
     def live(
         self, model: HookedModel, prompts: Sequence[Prompt], new_tokens: int, stop: bool

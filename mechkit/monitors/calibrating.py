@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechkit.data import Framing, Prompter, group_column, group_ids
+from mechkit.data import Framing, Prompter, group_column, group_ids, label_key, labels
 from mechkit.data.corpus import stream_tables
 from mechkit.data.keywords import INHERITED_FRAMING, spelled_out
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.engine.kernels import precision
-from mechkit.messages import MechkitError, progress
+from mechkit.messages import MechkitError, notice, progress
 from mechkit.monitors.calibrated import Monitor
-from mechkit.monitors.reading import Sensor, Text, scores, texts_of
+from mechkit.monitors.reading import Sensor, Text, reframed, scores, texts_of
 from mechkit.monitors.threshold import Allowance
 from mechkit.probes import Sweep
 from mechkit.probes.readings import check_model
@@ -74,10 +74,14 @@ def monitor(
     check_model((model := load(model)).describe(), sweep.manifest)
     cell, kept = sweep.find(None, None, None)
     best, (by_fold, held) = Sensor(*cell, kept.readouts[0]), _held_out(sweep)
-    sensors = [best, *by_fold] if positives is None else [best]
     framed = {**sweep.framing, **framing}
     prompter = Prompter(model.tokenizer, **framed)
     columns: Any = {"text": text, "response": response or sweep.manifest["capture"].get("response")}
+    longer = bool(columns["response"]) and any(own.position == "all" for own in by_fold)
+    if positives is None and (why := _read_otherwise(sweep, prompter, longer)):
+        notice(f"The sweep's texts were read {why}, so they give no recall. Give positives.")
+        by_fold, held = [], held[:0]
+    sensors = [best, *by_fold] if positives is None else [best]
     unseen: Any = partial(_unseen, sweep, prompter, sensors, group=group, **columns)
     texts, groups = unseen(controls, "controls")
     allowance = Allowance.of(len(set(groups)), false_positives)
@@ -129,6 +133,15 @@ def _held_out(sweep: Sweep) -> tuple[list[Sensor], pd.DataFrame]:
     return sensors, positive.assign(sensor=1 + cells.index.get_indexer(positive["fold"]))
 
 
+def _read_otherwise(sweep: Sweep, prompter: Prompter, longer: bool) -> str | None:
+    """How the sweep's own scores differ in kind from the monitor's, if they do."""
+    if sweep.manifest["capture"].get("edits"):
+        return "under edits"
+    if reframed(sweep.framing, prompter):
+        return "in another framing"
+    return "without their replies" if longer else None
+
+
 def _unseen(
     sweep: Sweep,
     prompter: Prompter,
@@ -152,7 +165,15 @@ def _unseen(
             f"The probe was fitted on {len(known):,} of the {role}, the first in row {known[0]}, "
             "so their scores flatter it. Leave those out."
         )
-    return texts, group_ids(table, group_column(table, group), [own.words for own in texts])
+    if column := group_column(table, group):
+        fitted = set(map(label_key, sweep.group_names))
+        if shared := [str(own) for own in labels(table, column) if label_key(own) in fitted]:
+            raise MechkitError(
+                f"{len(shared):,} of the {role} are in groups that the probe was fitted on, "
+                f'such as "{shared[0]}", so their scores flatter it. Leave those out or, if they '
+                "are other items, give their groups other names."
+            )
+    return texts, group_ids(table, column, [own.words for own in texts])
 
 
 def _read(

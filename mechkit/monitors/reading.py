@@ -1,6 +1,6 @@
 """Texts through a probe. Only each token's few projections leave the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechkit.data import Prompter, as_text, cell_answers, row_texts
+from mechkit.data import Framing, Prompter, as_text, cell_answers, row_texts
 from mechkit.data.corpus import Window, cut, stream_tables, text_column
 from mechkit.data.positions import GENERATED
 from mechkit.hooks import HookedModel
@@ -76,6 +76,12 @@ class Text:
     words: str
     tokens: tuple[int, ...]  # with any reply
     positions: list[tuple[int, ...]]  # for each sensor
+
+
+def reframed(framing: Mapping[str, Any], prompter: Prompter) -> list[str]:
+    """The settings in which `prompter` frames texts otherwise than `framing` does."""
+    given, own = prompter.describe(), Prompter(prompter.tokenizer, **framing).describe()
+    return [name for name in Framing.__annotations__ if given.get(name) != own.get(name)]
 
 
 def texts_of(

@@ -95,14 +95,26 @@ class Pairs:
         return np.flatnonzero(tune), np.flatnonzero(~tune)
 
 
-def build_pairs(model: HookedModel, table: pd.DataFrame, setup: Setup) -> Pairs:
-    """Tokenize, check and align every row."""
+def drawn_within_halves(model: HookedModel, pairs: Pairs, setup: Setup) -> Pairs:
+    """Under resampling, no pair's corrupted prompt comes from the other of its `halves`."""
+    if setup.corruption != "resample":
+        return pairs
+    halves, drawn = pairs.halves(setup.seed), np.arange(len(pairs.groups))
+    for rows in halves:
+        drawn[rows] = rows[_partners(pairs.groups[rows], setup.seed)]
+    return replace(build_pairs(model, pairs.table, setup, drawn.tolist()), groups=pairs.groups)
+
+
+def build_pairs(
+    model: HookedModel, table: pd.DataFrame, setup: Setup, drawn: list[int] | None = None
+) -> Pairs:
+    """Tokenize, check and align every row. `drawn` gives each row's partner, if that is fixed."""
     by_spans = setup.align == "spans"
     contents = row_texts(table, setup.clean)
     texts = [as_text(content) for content in contents]
     group = group_column(table, setup.group)
     groups = group_ids(table, group, texts)
-    partners = _partners(groups, setup.seed)
+    partners = drawn or _partners(groups, setup.seed)
     right, wrong = _answers(table, setup, ids=isinstance(contents[0], TokenIds))
     answers = [a + b for a, b in zip(right, wrong, strict=True)]
     prompter = Prompter(model.tokenizer, **setup.framing)

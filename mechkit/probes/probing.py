@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.cache import Activations, CellKey
-from mechkit.data import is_ragged, parse_positions
+from mechkit.data import is_ragged, labels, parse_positions
 from mechkit.messages import progress
 from mechkit.parallel import open_pool
 from mechkit.probes import tokens
@@ -177,6 +177,11 @@ def probe(
         null=hardest(np.max([cell.scores[:, 1:] for cell in scored], axis=0)),
         untestable=design.untestable(),
         unconverged=report_unconverged(sum(cell.unconverged for cell in scored)),
+        group_names=tuple(
+            np.unique(labels(acts.rows, question.group)).tolist()
+            if isinstance(question.group, str)
+            else ()
+        ),
         levels=design.level_names if within is not None else (),
         probes=tuple(Kept(cell.probes, cell.gaps) for cell in scored),
         fold_probes=tuple(

@@ -79,6 +79,7 @@ class Sweep(Result):
     levels: tuple[str, ...]
     probes: tuple[Kept, ...]  # one for each row of `table`
     fold_probes: tuple[Readout, ...] = ()  # what made each fold's `predictions`
+    group_names: tuple[str, ...] = ()  # by which a monitor knows the items that were seen
 
     def features(self, *, level: object = None) -> pd.DataFrame:
         """The dimensions or dictionary features that the best probe uses, and their weights."""
@@ -227,7 +228,7 @@ class Sweep(Result):
 
     def to_json(self) -> str:
         """As for any result, without the probes' weights."""
-        return Result.to_json(replace(self, probes=(), fold_probes=()))
+        return Result.to_json(replace(self, probes=(), fold_probes=(), group_names=()))
 
     def summary(self) -> str:
         top = self.table.nlargest(ROWS_SHOWN, "score").sort_index()

@@ -52,6 +52,11 @@ class Texts:
     def __init__(self, acts: Activations, cell: CellKey, device: str = "cpu") -> None:
         self._acts, self._cell, self._device = acts, cell, device
         self._lengths = np.diff(acts.offsets(cell[2]))
+        made = acts.manifest
+        generated = cell[2] == "response" and "response" not in made
+        # A generated reply that ended early ends in a stop token, which a monitor never reads.
+        longest = (generated and made.get("max_new_tokens")) or 0
+        self._stopped = (self._lengths > 1) & (self._lengths < longest)
         self._width = acts.select([0]).get(*cell).shape[1]
         self.center = torch.zeros(self._width, device=device)
         self.x, self.variances = torch.zeros(2, len(acts), self._width, device=device)
@@ -87,6 +92,7 @@ class Texts:
             real = np.arange(lengths.max()) < lengths[:, None]
             x = np.zeros((*real.shape, self._width), np.float32)
             x[real] = self._acts.rows_of(own, self._cell)
+            real[np.arange(len(own)), lengths - 1] &= ~self._stopped[own]
             for mask, norms in zip(real, np.linalg.norm(x, axis=-1), strict=True):
                 mask[: first_counted(norms[mask])] = False
             parts = [torch.from_numpy(part).to(self._device) for part in (own, x, real)]

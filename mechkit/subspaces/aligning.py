@@ -16,7 +16,7 @@ from mechkit.messages import MechkitError, notice
 from mechkit.patching import single
 from mechkit.patching.attribution import Attribution
 from mechkit.patching.grid import Where, make_grid
-from mechkit.patching.pairs import build_pairs
+from mechkit.patching.pairs import build_pairs, drawn_within_halves
 from mechkit.patching.patcher import Patcher
 from mechkit.patching.setup import OPTIONS, Metric, Options
 from mechkit.patching.trial import Cell
@@ -84,9 +84,12 @@ def subspace(
     if not patcher.setup.denoises or len(patcher.setup.metrics) > 1:
         raise MechkitError("A swap goes from the clean run into a corrupted one, under one metric.")
     Attribution().check(patcher.setup, site, 1)
-    patcher.pairs, seed = patcher.pairs.unmirrored(), patcher.setup.seed
+    if target is not None and "kl" in patcher.setup.metrics:
+        raise MechkitError('"kl" reads no answer, so it takes no target. Use "logit_diff".')
+    whole, seed = patcher.pairs.unmirrored(), patcher.setup.seed
+    tune, test = whole.halves(seed, fewest=10)  # sign flips of 5 groups can reach 0.05
+    patcher.pairs = drawn_within_halves(patcher.model, whole, patcher.setup)
     candidates = _candidates(patcher, site, layers, at, rank)
-    tune, test = patcher.pairs.halves(seed, fewest=10)  # sign flips of 5 groups can reach 0.05
     shams = CONTROLS * control
     if (runs := len(candidates) * (1 + shams) * steps * min(batch, len(tune))) >= MANY_RUNS:
         notice(
@@ -157,4 +160,5 @@ def _swaps(patcher: Patcher, cells: list[Cell], target: str | None) -> Swaps:
     aims = Swaps(patcher, cells[:1], None, stays & False).goals.after
     table = table.assign(**{find_column(table, setup.answer): np.where(stays, answers, aimed)})
     pairs = replace(build_pairs(patcher.model, table, setup), groups=patcher.pairs.groups)
+    pairs = drawn_within_halves(patcher.model, pairs, setup)
     return Swaps(Patcher(patcher.models[0], pairs, setup), cells, aims, stays)

@@ -9,8 +9,10 @@ from pytest import approx
 import mechkit as mk
 from mechkit.circuits.evidence import CircuitEvidence
 from mechkit.circuits.exchange import edges_in
+from mechkit.circuits.faithful import keeping
 from mechkit.circuits.graph import Graph
 from mechkit.patching import Cell, patch_cells
+from mechkit.patching.pairs import drawn_within_halves
 from tests.patching.oracle import with_a_gap
 
 GRAPH = Graph(n_layers=3, n_heads=4, n_kv_heads=2, parallel=False, width=32)
@@ -59,11 +61,22 @@ def test_all_edges_give_one_and_those_with_no_path_from_the_input_zero(model, pa
         assert list(rows[2]["kept"]) == approx(list(rows[2]["corrupt"]), abs=1e-4)
 
 
-def test_both_ends_hold_for_prompts_of_different_lengths(model, pairs):
-    uneven = pairs.assign(clean="The big" + pairs["clean"].str[3:])
-    for edges, end in ((EVERY, "clean"), ([], "corrupt")):
-        table = mk.faithfulness(model, uneven[:4], edges=edges).table
-        assert list(table["kept"]) == approx(list(table[end]), abs=1e-4)
+@pytest.mark.parametrize("longer", ["clean", "corrupt"])
+def test_prompts_of_different_lengths_are_refused(model, pairs, longer):
+    """Tokens with no counterpart would reach the logits with no edge from the input."""
+    uneven = pairs.assign(**{longer: "The big" + pairs[longer].str[3:]})
+    for verb, kept in ((mk.faithfulness, {"heads": "1.0"}), (mk.circuit, {"size": 9})):
+        with pytest.raises(mk.MechkitError, match="as long as each other"):
+            verb(model, uneven, **kept)
+
+
+def test_resampling_draws_no_prompt_from_the_other_half(model, pairs):
+    patcher = keeping(model, pairs, 0, corruption="resample")
+    drawn = drawn_within_halves(model, patcher.pairs, patcher.setup)
+    for rows in drawn.halves(0):
+        own = [drawn.pairs[row] for row in rows]
+        assert {pair.corrupt.stem for pair in own} <= {pair.clean.stem for pair in own}
+        assert all(pair.corrupt.stem != pair.clean.stem for pair in own)
 
 
 @pytest.mark.parametrize("corruption", ["pair", "mean"])
@@ -149,6 +162,9 @@ def test_a_graph_file_has_the_shape_of_mib_and_comes_back(model, pairs, found, t
     assert table["score"].sum() == approx(found.scores.table["effect"].sum())
     again = mk.faithfulness(model, pairs, edges=tmp_path / "graph.json")
     assert set(again.manifest["edges"]) == set(found.edges)
+
+    table.to_csv(tmp_path / "graph.csv")
+    assert set(GRAPH.names(edges_in(tmp_path / "graph.csv", GRAPH))) == set(found.edges)
 
     content["edges"]["input->a0.h1<k>"]["in_graph"] ^= True
     for change, message in (

@@ -164,6 +164,18 @@ def test_a_checkpoint_of_another_function_is_refused(model, pairs, tmp_path):
         mk.patch_edges(model, pairs, metric=lambda log_probs, _: log_probs[8], **settings)
 
 
+def test_a_checkpoint_of_other_edits_or_of_other_rows_is_refused(model, pairs, tmp_path):
+    direction = mk.Direction.of(np.ones(model.width), layer=0, site="mlp_out")
+    settings = {"edges": SOME, "checkpoint": tmp_path, "metric": lambda x, row: x[row["token"]]}
+    table = pairs.assign(token=7)
+    mk.patch_edges(model, table, edits=[mk.Add(direction, 1)], **settings)
+    with pytest.raises(mk.MechkitError, match="differs in its settings"):
+        mk.patch_edges(model, table, edits=[mk.Add(direction, 1.0001)], **settings)
+    table.loc[len(table) - 1, "token"] = 8
+    with pytest.raises(mk.MechkitError, match="differs in its pairs"):
+        mk.patch_edges(model, table, edits=[mk.Add(direction, 1)], **settings)
+
+
 def test_a_long_run_says_its_cost_first(model, pairs, monkeypatch, caplog):
     monkeypatch.setattr(shards, "LONG", 1)
     with (

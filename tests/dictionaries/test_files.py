@@ -8,6 +8,7 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 
 import mechkit as mk
+from tests.tiny import tiny_model, tiny_tokenizer
 
 X = 3 * torch.randn(20, 32, generator=torch.Generator().manual_seed(0)) + 1
 pytestmark = pytest.mark.slow  # sae-lens takes seconds to import
@@ -149,3 +150,22 @@ def test_a_stated_scale_and_centring_are_applied_and_undone(tmp_path):
     assert ours.coder.rebuild(X, features).numpy() == approx(
         (sae.decode(features) * 2 + mean).numpy(), abs=1e-4
     )
+
+
+def test_a_sublayers_own_output_is_refused_where_a_norm_follows_it(tmp_path):
+    raw, normed = (
+        mk.load_sae(write_sparsify(tmp_path / f"layers.1.{module}"))
+        for module in ("mlp", "post_feedforward_layernorm")
+    )
+    gemma, llama = (mk.load(tiny_model(f), tokenizer=tiny_tokenizer()) for f in ("gemma2", "llama"))
+    for model, sae in ((gemma, normed), (llama, raw)):
+        assert mk.capture(model, ["The cat sat"], site=sae).get().shape == (1, 96)
+    with pytest.raises(mk.MechkitError, match="before the norm"):
+        mk.capture(gemma, ["The cat sat"], site=raw)
+
+
+def test_another_file_than_the_one_named_is_not_loaded(tmp_path):
+    folder = write_sparsify(tmp_path / "layers.1")
+    (folder / "final.safetensors").touch()
+    with pytest.raises(mk.MechkitError, match="a folder of its own"):
+        mk.load_sae(folder / "final.safetensors")

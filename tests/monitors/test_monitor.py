@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import mechkit as mk
 from mechkit.monitors.threshold import Allowance
+from mechkit.probes.texts import Texts
 from tests.tiny import tiny_model, tiny_tokenizer
 
 WORDS = [" cat", " dog", " the", " sat", " mat", " shop", " bag", " ran", " home", " to"]
@@ -203,3 +205,45 @@ def test_the_commands_fit_calibrate_and_watch(cli, model, tmp_path, monkeypatch)
             "generate", "train.csv", *model, "--monitor", "m", "--stop", "--max-new-tokens", 2
         ).out
     )
+
+
+def fitted(model, table=TRAIN, **options):
+    acts = mk.capture(model, table, layers=1, **{"at": "all", **options})
+    return mk.probe(acts, pool="mean", permutations=0)
+
+
+def test_generation_frames_prompts_as_the_controls_were(model, caplog):
+    watch = mk.monitor(fitted(model, prefix=" hot hot"), model, CONTROLS, false_positives=0.1)
+    write = partial(mk.generate, model, CONTROLS[:3], max_new_tokens=2, monitor=watch)
+    assert write().table.equals(write(prefix=" hot hot").table)
+    assert "does not hold" not in caplog.text
+    write(prefix=" cold")
+    assert "another prefix, so the bound on false alarms does not hold" in caplog.text
+
+
+def test_controls_from_the_groups_that_were_fitted_are_refused(model):
+    sweep = fitted(model, TRAIN.assign(group=[f"note {n}" for n in range(60)]))
+    controls = {"prompt": CONTROLS, "group": [f"Note {n}" for n in range(59, 119)]}
+    with pytest.raises(mk.MechkitError, match=r'1 of the controls .* "Note 59"'):
+        mk.monitor(sweep, model, controls, false_positives=0.1)
+
+
+def test_texts_that_the_sweep_read_otherwise_give_no_recall(model):
+    plain, controls = fitted(model), {"prompt": CONTROLS, "reply": CONTROLS[::-1]}
+    edited = fitted(model, edits=[mk.Add(plain.direction(), 3)])
+    calibrate = partial(mk.monitor, model=model, controls=controls, false_positives=0.1)
+    assert np.isfinite(calibrate(plain).recall[0])
+    for sweep, options in (
+        (edited, {}),
+        (plain, {"prefix": " hot"}),
+        (plain, {"response": "reply"}),
+    ):
+        assert np.isnan(calibrate(sweep, **options).recall[0])
+
+
+def test_the_stop_token_of_a_generated_reply_is_not_pooled():
+    x = np.random.default_rng(0).normal(size=(7, 4))
+    cell = "resid_post", 0, "response"
+    acts = mk.Activations.from_arrays({cell: x}, {"n": [0, 1]}, offsets={"response": [0, 3, 7]})
+    means = Texts(replace(acts, manifest={**acts.manifest, "max_new_tokens": 4}), cell).x
+    assert means.numpy() == approx(np.stack([x[:2].mean(0), x[3:].mean(0)]), abs=1e-5)

@@ -107,3 +107,8 @@ def test_what_cannot_be_fitted_is_refused(model, pairs, options, message):
         mk.subspace(model, pairs, **options)
     with pytest.raises(mk.MechkitError, match="at least 10"):
         mk.subspace(model, pairs[:6])
+
+
+def test_a_metric_that_reads_no_answer_takes_no_target(model, pairs):
+    with pytest.raises(mk.MechkitError, match="takes no target"):
+        mk.subspace(model, pairs.assign(aim="cat"), layers=1, metric="kl", target="aim")

@@ -33,6 +33,9 @@ class Dictionary:
     layer: int
     coder: Coder
     trained_on: str | None = None  # the model that its file names
+    before_norm: bool = (
+        False  # it was trained on a sublayer's own output, before any norm that follows
+    )
     _checked: set[str] = field(default_factory=set, init=False)
 
     def __repr__(self) -> str:
@@ -133,6 +136,14 @@ class Dictionary:
 
     def _check_place(self, model: HookedModel) -> None:
         model.cells(self.site, self.layer)
+        if (
+            self.before_norm
+            and "Norm" in type(model._anatomy.points[self.site][self.layer].module).__name__
+        ):
+            raise MechkitError(
+                f"{self.name} reads a sublayer's output before the norm that {model.name} applies "
+                f"to it, and {self.site} lies after that norm. Use a dictionary of another site."
+            )
         self._check_width(model.site_width(self.site), f"{self.site} of {model.name} has")
 
     def _check_width(self, width: int, whose: str) -> None:

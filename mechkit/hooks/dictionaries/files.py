@@ -27,6 +27,7 @@ class Found(NamedTuple):
     site: str | None
     layer: int | None
     model: str | None
+    raw: bool = False  # it reads a sublayer's own output, before any norm that follows
 
 
 class Unsupported(Exception):
@@ -81,6 +82,11 @@ def load_sae(
             else "Pickles, such as .pt files, are never read."
         )
         raise MechkitError(f"{source} holds none of {', '.join(FORMATS)}. {hint}")
+    if (given := Path(source)).suffix in (".safetensors", ".npz") and given.name != file.name:
+        raise MechkitError(
+            f"A dictionary is read by its folder, which gives {file.name} and not {given.name}. "
+            f"Put that file in a folder of its own, as {file.name}, beside its config."
+        )
     try:
         found = FORMATS[file.name](file, weights := _weights(file), scale)
         if weights:
@@ -115,7 +121,8 @@ def load_sae(
     # Centring the weights leaves the other sites as they are.
     stated = found.coder.center and name.startswith(("resid", "attn_out", "mlp_out"))
     coder = replace(found.coder, center=stated if center is None else center, scale=scale or 1.0)
-    return Dictionary("/".join(Path(source).parts[-2:]), name, layer, coder, found.model)
+    raw = found.raw and site is None
+    return Dictionary("/".join(Path(source).parts[-2:]), name, layer, coder, found.model, raw)
 
 
 def as_dictionary(site: Any) -> Dictionary | None:
@@ -247,7 +254,7 @@ def _saelens(file: Path, weights: Weights, scale: float | None) -> Found:
     try:
         ((site, layer),) = parse_sites(hook)
     except MechkitError:  # trained on a model of transformers
-        return Found(coder, *_module_place(hook), told.get("model_name"))
+        return _of_module(coder, hook, told.get("model_name"))
     return Found(coder, site, layer, told.get("model_name"))
 
 
@@ -264,7 +271,7 @@ def _sparsify(file: Path, weights: Weights, _: float | None) -> Found:
             raise Unsupported(f"has the option {key}={json.dumps(value)}")
     weights |= {"w_enc": weights.pop("encoder.weight").T, "b_enc": weights.pop("encoder.bias")}
     coder = _coder(weights, subtracts_offset=True, k=config["k"])
-    return Found(coder, *_module_place(file.parent.name), run.get("model"))
+    return _of_module(coder, file.parent.name, run.get("model"))
 
 
 def _gemma_scope(file: Path, weights: Weights, _: float | None) -> Found:
@@ -280,7 +287,7 @@ def _gemma_scope(file: Path, weights: Weights, _: float | None) -> Found:
         raise Unsupported("reads embeddings before they are scaled")
     coder = _coder(weights, subtracts_offset=False, threshold=weights.pop("threshold"))
     if config or not release:
-        return Found(coder, *_module_place(hook), config.get("model_name"))
+        return _of_module(coder, hook, config.get("model_name"))
     layer = re.search(r"/layer_(\d+)/", path)
     site = {"res": "resid_post", "mlp": "mlp_out", "att": "head"}[release[2]]
     return Found(coder, site, int(layer[1]) if layer else None, f"gemma-2-{release[1]}")
@@ -294,9 +301,13 @@ _MODULES = {
 }
 
 
-def _module_place(name: str) -> tuple[str | None, int | None]:
+def _of_module(coder: Coder, name: str, model: str | None) -> Found:
     found = re.search(r"(?:layers|\bh)[._](\d+)(.*?)(?:\.output)?$", name)
-    return (_MODULES.get(found[2]), int(found[1])) if found else (None, None)
+    if not found:
+        return Found(coder, None, None, model)
+    site = _MODULES.get(found[2])
+    raw = site in ("mlp_out", "attn_out") and "norm" not in found[2]
+    return Found(coder, site, int(found[1]), model, raw)
 
 
 # By the name of the file of weights. A reader takes out of the weights all that it uses.

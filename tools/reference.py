@@ -86,7 +86,7 @@ def commands() -> Iterator[str]:
         for name in SHARED
         for field in vars(import_module("mechkit.cli.flags.common"))[name].__dataclass_fields__
     ]
-    yield f"# Command reference\n\n`mechkit COMMAND --help` says the same. {NOTE}"
+    yield f"# Command reference\n\nEach command says the same under `--help`. {NOTE}"
     yield "## Flags that many commands take"
     common = [p for p in every["patch"].params if p.name in shared]
     yield _table("Flag", list(map(_flag, common)))

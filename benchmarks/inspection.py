@@ -42,9 +42,9 @@ def main() -> None:
     from transformer_lens.model_bridge import TransformerBridge
 
     parser = flags(__doc__)
-    parser.add_argument("--texts", type=int, default=64)
+    parser.add_argument("--texts", type=int, default=32)
     given = parser.parse_args()
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         sizes = [2 * given.texts, 20 * given.texts]
         peaks = [pool.apply(peak_megabytes, (size, given.device)) for size in sizes]
 

@@ -64,8 +64,9 @@ def main() -> None:
         name = f"Watching 16 replies of 64 tokens, which costs {watched / plain - 1:+.1%}"
         Table(options.device).add(name, watched, {"unwatched": plain})
     if "memory" in options.only:
-        spawn = multiprocessing.get_context("spawn")
-        with TemporaryDirectory() as folder, spawn.Pool(1, maxtasksperchild=1) as pool:
+        # A spawned process would inherit this one's peak memory as its own.
+        fresh = multiprocessing.get_context("forkserver")
+        with TemporaryDirectory() as folder, fresh.Pool(1, maxtasksperchild=1) as pool:
             saved = str(watch.save(Path(folder, "monitor")))
             for texts in (300, 3000):
                 peak = pool.apply(peak_megabytes, (saved, texts))

@@ -1,5 +1,6 @@
 """Whether a dictionary fits a model and its text. A text's first token is left out throughout."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -53,6 +54,8 @@ class DictionaryFit(Result):
             f" Spliced in, it recovers {self.loss_recovered:.1%} of the loss that mean ablation "
             f"costs ({losses})."
         )
+        if math.isnan(self.loss_recovered):
+            recovered = f" Mean ablation costs no loss, so there is none to recover ({losses})."
         return " ".join([
             f"{own['name']} explains {self.variance_explained:.1%} of the variance at "
             f"{own['site']}, layer {own['layer']} of {made['model']['name']}, with "

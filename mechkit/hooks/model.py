@@ -35,6 +35,7 @@ _SHORTCUTS = {
     "padded": "Batching",
     "packed": "Sharing work between prompts",
     "in_place": "Attending to a shared start in place",
+    "at_heads": "Starting an edited run after attention",
     "cached": "Generating with the key-value cache",
 }
 _USER_HOOKS = (
@@ -334,7 +335,13 @@ class HookedModel:
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(
-                    anatomy, jobs, budget, self._memory, remember=remember, in_place=self._in_place
+                    anatomy,
+                    jobs,
+                    budget,
+                    self._memory,
+                    remember=remember,
+                    in_place=self._in_place,
+                    at_heads=lambda: anatomy.splits_at_heads and self._may("at_heads"),
                 )
             return routes.padded(anatomy, jobs, budget)
         smaller = chunks(jobs, self._budget(), anatomy.widths, anatomy.vocab)

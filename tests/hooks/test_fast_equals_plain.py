@@ -38,7 +38,26 @@ def test_each_family_takes_every_shortcut_that_it_can(any_model):
     assert any_model._may("padded")
     assert any_model._may("cached")
     assert any_model._anatomy.packable != recurrent_or_alibi
-    assert recurrent_or_alibi or any_model._may("packed")
+    assert recurrent_or_alibi or (any_model._may("packed") and any_model._may("at_heads"))
+
+
+@pytest.mark.parametrize("site", ["head", "attn_out", "resid_mid", "neuron", "mlp_out"])
+def test_an_edit_after_attention_runs_none_in_its_own_layer(site):
+    model = mk.load(network := tiny_model(), tokenizer=tiny_tokenizer())
+    reads, random = (Top((9,)),), torch.Generator().manual_seed(0)
+    shifts = torch.randn(40, model.site_width(site), generator=random)
+    requests = [Request(tuple(range(10)), (Write(site, 1, (2,), Shift(s)),), reads) for s in shifts]
+    assert_agree(model.run(requests, remember=True), list(plain_twin(model).run(requests)))
+    block, tokens = network.model.layers[1], {}
+    for name, part in (("keys", block.self_attn.k_proj), ("mlp", block.mlp.up_proj)):
+
+        def counted(x, name=name, own=part.forward):
+            tokens[name] = x.shape[:-1].numel()
+            return own(x)
+
+        part.forward = counted
+    list(model.run(requests, remember=True))
+    assert tokens["mlp"] >= 40 * 8 > 5 * tokens["keys"]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])

@@ -220,6 +220,11 @@ class Anatomy:
         # Flash attention takes no such mask, and on CUDA fails past recovery if it is given one.
         return self._masks_suffice and self.attention in ("eager", "sdpa") and bool(self.windows)
 
+    @property
+    def splits_at_heads(self) -> bool:
+        """Whether rows can be made to join a block between its heads and their projection."""
+        return self.backend == "transformers" and "head" in self.points
+
     @cached_property
     def latest_start(self) -> int | None:
         """The first layer that lends its keys to later ones, as in Gemma 4. No run may skip it."""

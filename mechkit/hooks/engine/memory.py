@@ -10,7 +10,7 @@ from mechkit.hooks.engine.tree import Node, Remembered, Tree
 
 @dataclass(eq=False)
 class StateStore:
-    """The state of some tokens: `keys`, `values` and `residuals`, by layer."""
+    """The state of some tokens: `keys`, `values`, `heads` and `residuals`, by layer."""
 
     state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 

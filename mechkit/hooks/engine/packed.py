@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.backends.pattern import Keys
 from mechkit.hooks.backends.wiring import Point, swapped
 from mechkit.hooks.engine.in_place import InPlace
@@ -60,7 +60,8 @@ class PackedBatch(DynamicCache):
         device = anatomy.device
         nodes = [node for row in rows for node in row.nodes]
         # Rows are sorted by their first layer, so those in play are always the first few.
-        self._in_play = [sum(row.first_layer <= layer for row in rows) for layer in range(depth)]
+        self._in_play = [sum(row.first_layer < layer + 1 for row in rows) for layer in range(depth)]
+        self._attending = [sum(row.first_layer <= layer for row in rows) for layer in range(depth)]
         self._context = _Sources((n for row in rows for n in row.context), self.first, device)
         self._shared, self._in_place = _Sources(shared, self.first, device), InPlace()
         self._twins = _Sources((n.twin for n in nodes if n.twin), self.first, device)
@@ -128,40 +129,69 @@ class PackedBatch(DynamicCache):
             if self._shared.offset:
                 stack.enter_context(self._in_place)
             for layer, block in enumerate(self.anatomy.blocks[: self.depth]):
-                narrow = partial(self._narrow, layer)
                 if not self._in_play[layer]:
                     stack.enter_context(swapped(block, self.anatomy.hand_back))
-                stack.enter_context(block.register_forward_pre_hook(narrow, with_kwargs=True))
+                stack.enter_context(
+                    self._narrowed(block, layer, len(self.tokens), self._in_play[layer])
+                )
                 if layer + 1 < self.depth:
-                    stack.enter_context(Point(block).watch(partial(self._join, layer)))
+                    stack.enter_context(Point(block).watch(self._join_block))
+                    if self.anatomy.splits_at_heads:
+                        stack.enter_context(self._joining_at_heads(layer))
             yield
         self._in_place.check_taken()
         for index, node in enumerate(self._kept):
             node.store, node.index = self._store, index
 
-    def _narrow(self, layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Cut everything that a block is given down to the rows in play."""
-        self._layer = layer
+    @contextmanager
+    def _joining_at_heads(self, layer: int) -> Iterator[None]:
+        """Spare attention the rows that are first edited after it."""
+        attention: Any = parts_of(self.anatomy.blocks[layer])[0]
+        # A module cannot take no rows at all. What it makes of the spare one is dropped.
+        rows = self._in_play[layer], max(1, self._attending[layer])
+        with ExitStack() as stack:
+            if rows[1] < rows[0]:
+                stack.enter_context(self._narrowed(attention, layer, *rows))
+            stack.enter_context(self.anatomy.points["head"][layer].watch(self._join_heads))
+            yield
+
+    def _narrowed(
+        self, module: nn.Module, layer: int, given: int, rows: int
+    ) -> AbstractContextManager[Any]:
+        """Cut everything that a module is called with from `given` rows down to the first few."""
 
         def cut(value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(map(cut, value))
-            if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != len(self.tokens):
+            if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != given:
                 return value
             if value.shape == self.mask.shape:
                 value = self._masks[self.anatomy.windows[layer]].to(value.device)
-            return value[: self._in_play[layer]]
+            return value[:rows]
 
-        return cut(args), {name: cut(value) for name, value in kwargs.items()}
+        def narrow(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            self._layer = layer
+            return cut(args), {name: cut(value) for name, value in kwargs.items()}
 
-    def _join(self, layer: int, hidden: Tensor) -> Tensor:
-        flat = hidden.flatten(0, 1)
-        self._keep("residuals", layer, flat)
-        joining = self._twin_index[len(hidden) : self._in_play[layer + 1]]
+        return module.register_forward_pre_hook(narrow, with_kwargs=True)
+
+    def _join_heads(self, heads: Tensor) -> Tensor:
+        return self._join(
+            "heads", heads[: self._attending[self._layer]], self._in_play[self._layer]
+        )
+
+    def _join_block(self, hidden: Tensor) -> Tensor:
+        return self._join("residuals", hidden, self._in_play[self._layer + 1])
+
+    def _join(self, name: str, computed: Tensor, rows: int) -> Tensor:
+        """Make up `rows` rows: those that were computed, and for the others their twins' values."""
+        flat = computed.flatten(0, 1)
+        self._keep(name, self._layer, flat)
+        joining = self._twin_index[len(computed) : rows]
         if not len(joining):
-            return hidden
-        table = self._twins.table("residuals", layer, flat)
-        return torch.cat([hidden, table[joining.to(table.device)]])
+            return computed
+        table = self._twins.table(name, self._layer, flat)
+        return torch.cat([computed, table[joining.to(table.device)]])
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
         """Called by attention with the rows' own keys and values; returns all that they see."""

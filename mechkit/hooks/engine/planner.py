@@ -7,6 +7,11 @@ from mechkit.data import shared_start
 from mechkit.hooks.request import Activation, Distribution, Request, Write
 
 REQUESTS_IN_A_CHUNK = 8192
+# How much of a block's work comes before a site, as far as a run can skip it.
+_BEFORE = {
+    **dict.fromkeys(("head", "attn_out", "resid_mid", "mlp_in", "neuron", "mlp_out"), 0.25),
+    **dict.fromkeys(("resid_post", "final_norm"), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Job:
     writes: tuple[Write, ...]  # those that some read can see
     depth: int  # how many layers are run
     first_edit: int = 0  # tokens before this are as in the unedited run
-    first_layer: int = 0  # and so are the layers below this
+    first_layer: float = 0  # and so are the layers below this; with a fraction, its attention too
 
     @classmethod
     def whole(cls, request: Request, n_layers: int) -> "Job":
@@ -37,7 +42,7 @@ class Job:
             if w.layer < depth and min(w.positions, default=length) < length
         )
         first_edit = min((min(w.positions) for w in writes), default=length)
-        layers = [w.layer + (w.site in ("resid_post", "final_norm")) for w in writes]
+        layers = [w.layer + _BEFORE.get(w.site, 0) for w in writes]
         layers += [
             min(r.layers)
             for r in reads

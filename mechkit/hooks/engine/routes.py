@@ -79,14 +79,21 @@ def packed(
     *,
     remember: bool = False,
     in_place: Callable[[int], bool] = lambda _: False,
+    at_heads: Callable[[], bool] = lambda: False,
 ) -> list[Answers]:
-    """`in_place` says whether a shared start of some length is attended to where it is stored."""
+    """The two functions allow a further shortcut each, and are asked only where it would serve.
+
+    `in_place` says whether a shared start of some length is attended to where it is stored, and
+    `at_heads` whether a run may begin after its first layer's attention.
+    """
     from mechkit.hooks.engine.packed import (
         PackedBatch,  # opening a result must not import transformers
     )
 
     if (latest := anatomy.latest_start) is not None:
         jobs = [replace(job, first_layer=min(job.first_layer, latest)) for job in jobs]
+    if any(job.first_layer % 1 for job in jobs) and not at_heads():
+        jobs = [replace(job, first_layer=int(job.first_layer)) for job in jobs]
     tree = Tree(jobs, memory.root, remember=remember)
     try:
         shared = tree.unread_trunk()

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from mechkit.hooks.backends.anatomy import Anatomy
+from mechkit.hooks.backends.anatomy import Anatomy, disturbance
 from mechkit.hooks.backends.wiring import MODEL_ERRORS, raised_by_model
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, rerunning
@@ -81,6 +81,16 @@ class SelfCheck:
     def in_place(self) -> bool:
         route = partial(routes.packed, self.anatomy, budget=_SMALL, in_place=bool, remember=True)
         return self._passes(lambda jobs: route(jobs, memory=Memory()))
+
+    def at_heads(self) -> bool:
+        """One batch, in which the first row attends and the second does not."""
+        anatomy, like = self.anatomy, self.requests[1]
+        shift = Shift(disturbance(anatomy.widths["head"]) / 10)
+        requests = [replace(like, writes=(Write("head", 0, (at,), shift),)) for at in (1, 2)]
+        jobs = [Job.trimmed(request, anatomy.n_layers, causal=True) for request in requests]
+        budget = replace(_SMALL, batch_tokens=32)
+        found = routes.packed(anatomy, jobs, budget, Memory(), remember=True, at_heads=lambda: True)
+        return all(map(self._close, found[-1], routes.plain(anatomy, requests[-1])))
 
     def cached(self) -> bool:
         def run(requests: list[Request]) -> list[routes.Answers]:

@@ -2,14 +2,15 @@
 
 A node is one token in one context, so whatever jobs share is one node. An edit begins a branch.
 Below the edit's layer each node of the branch equals its *twin*, the same token in the unedited
-run, so the branch joins the forward pass only at that layer, from its twins' residuals.
+run, so the branch joins the forward pass only at that layer, from its twins' residuals. If the
+edit comes after that layer's attention, the branch takes its twins' head outputs too.
 
 Nodes are sorted by that layer and then depth first, and cut into rows of equal length wherever the
 cut falls, so nothing is padded. A row attends to itself and to its nodes' other ancestors, which
 lie in earlier rows, in earlier batches, or in the memory of an earlier call.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
@@ -37,7 +38,7 @@ class Node:
     token: int
     position: int
     parent: "Node | None"
-    first_layer: int = 0
+    first_layer: float = 0
     twin: "Node | None" = None
     remembered: Remembered | None = None
     children: dict[Hashable, "Node"] = field(default_factory=dict)
@@ -56,7 +57,7 @@ class Row:
     context: list[Node]  # the nodes' ancestors outside the row
 
     @property
-    def first_layer(self) -> int:
+    def first_layer(self) -> float:
         return self.nodes[0].first_layer
 
 
@@ -68,7 +69,7 @@ class Tree:
         self.root = Node(0, -1, None, remembered=memory)
         self._unedited: dict[tuple[int, ...], list[Node]] = defaultdict(list)
         # Twins cost one unedited run, so they must save more layers than that.
-        saved: Counter[tuple[int, ...]] = Counter()
+        saved: dict[tuple[int, ...], float] = defaultdict(float)
         for job in jobs:
             saved[job.tokens] += job.first_layer
         self.paths = [self._add(job, remember or saved[job.tokens] > self.depth) for job in jobs]
@@ -78,7 +79,7 @@ class Tree:
             node.place = place
 
     @property
-    def work(self) -> int:
+    def work(self) -> float:
         """Tokens times the layers that each goes through."""
         return sum(self.depth - node.first_layer for node in self.order)
 
@@ -103,7 +104,9 @@ class Tree:
         The first `shared` tokens, which are stored already, are left out of every context.
         """
         even = ceil(len(self.order) / ceil(len(self.order) / batch_tokens))
-        length = ceil(even / ceil(even / self._best_row_length(shared)))
+        # Even the self-check's small batches get two rows, which may join at different layers.
+        longest = min(self._best_row_length(shared), ceil(batch_tokens / 2))
+        length = ceil(even / ceil(even / longest))
         batches: list[list[Row]] = [[]]
         widest = 0
         for first in range(0, len(self.order), length):

@@ -1,5 +1,7 @@
 """The `mechkit` command. Each module here holds the command of its name."""
 
+import atexit
+import gc
 import pkgutil
 from importlib import import_module
 
@@ -25,5 +27,8 @@ for _name in sorted(_names, key=lambda name: FIRST.index(name) if name in FIRST 
 
 
 def main() -> None:
+    # Sweeping the million objects of torch and transformers, as they load and at exit, takes 2 s.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with as_command():
         app()

@@ -98,6 +98,17 @@ def test_a_shortcut_that_gives_other_numbers_is_switched_off_with_a_notice(caplo
     assert caplog.text.count("Sharing work between prompts is off") == 1
 
 
+@pytest.mark.parametrize("leak", [lambda x: x.mean(0), lambda x: x * x.shape[1] / 9])
+def test_a_model_that_sees_other_rows_or_the_padding_is_not_batched(leak, caplog):
+    network = tiny_model()
+    mlp = network.model.layers[1].mlp
+    mlp.forward = lambda x, own=mlp.forward: own(x + leak(x))
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    requests = [Request(tuple(range(n, 2 * n)), (), (Top((n - 1,)),)) for n in (4, 5, 8)]
+    assert_agree(model.run(requests), list(plain_twin(model).run(requests)))
+    assert caplog.text.count("Batching is off") == 1
+
+
 def test_running_out_of_memory_halves_the_batch_and_goes_on():
     network = tiny_model()
     model = mk.load(network, tokenizer=tiny_tokenizer())

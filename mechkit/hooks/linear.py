@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.names import parts_of
+from mechkit.hooks.engine.kernels import quick_products
 from mechkit.hooks.engine.vocabulary import unembed
 
 Vectors = Float[Tensor, "row width"]
@@ -122,7 +123,8 @@ def unembedding_of(
 def promoted(anatomy: Anatomy, directions: Vectors) -> Float[Tensor, "row vocab"]:
     """How each direction of the residual moves the logits directly, up to a positive factor."""
     normed = nn.functional.normalize(final_norm(anatomy).through(directions), dim=-1)
-    logits = unembed(anatomy, anatomy.exit, torch.cat([normed, 0 * normed[:1]])).cpu()
+    with quick_products(anatomy.device, anatomy.packed):
+        logits = unembed(anatomy, anatomy.exit, torch.cat([normed, 0 * normed[:1]])).cpu()
     return logits[:-1] - logits[-1]
 
 

@@ -1,7 +1,7 @@
 """`mk.top_examples`: what a neuron, a head or a direction responds to."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Unpack
 
 import numpy as np
@@ -142,15 +142,15 @@ def _tabulated(
         own.transpose(0, 1).flatten(0, 1).numpy() for own in vars(found).values()
     )
     texts = np.full(ids.shape, "", dtype=object)
-    texts[ids >= 0] = [text for own in ids for text in spell(own[own >= 0].tolist())]
+    texts[ids >= 0] = [*chain.from_iterable(spell(own[own >= 0].tolist()) for own in ids)]
     codes, pieces = pd.factorize(texts.ravel())
     table = pd.DataFrame(
         {
             "unit": np.repeat(units, len(found.value)),
             **{name: np.tile(own, len(units)) for name, own in order.items()},
             **{"row": row, "position": position, "value": value, "token": texts[:, BEFORE]},
-            "before": list(map("".join, texts[:, :BEFORE])),
-            "after": list(map("".join, texts[:, BEFORE + 1 :])),
+            "before": list(map("".join, texts[:, :BEFORE].tolist())),
+            "after": list(map("".join, texts[:, BEFORE + 1 :].tolist())),
         }
     )
     codes = np.where(ids >= 0, codes.reshape(ids.shape), -1).astype(np.int32)

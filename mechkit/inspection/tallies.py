@@ -126,8 +126,8 @@ class Sample:
         batch = Batch([read for _, read in self._heap], first)
         count = len(batch.values)
         ranks = torch.tensor(quantiles)[:, None] * (count - 1) + each // 2 - torch.arange(each)
-        order = batch.values.argsort(dim=0, stable=True)
-        return batch.examples(order[ranks.round().long().clamp(0, count - 1).flatten()])
+        wanted = ranks.round().long().clamp(0, count - 1).flatten().numpy()
+        return batch.examples(torch.tensor(batch.values.numpy().argpartition(wanted, 0)[wanted]))
 
 
 def _fresh(window: Window) -> int:

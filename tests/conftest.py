@@ -83,11 +83,13 @@ def smol(load_once):
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
+    firefox = os.environ.get("MECHKIT_FIREFOX")
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    if not (chromium := next(found, None)):
+    if not (program := firefox or next(found, None)):
         pytest.skip("needs Chromium on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
+        kind, channel = (driver.firefox, "moz-firefox") if firefox else (driver.chromium, None)
+        yield kind.launch(executable_path=program, channel=channel)
 
 
 @pytest.fixture

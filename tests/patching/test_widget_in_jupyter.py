@@ -241,8 +241,11 @@ def test_labels_and_the_hover_box_stay_in_view_in_a_narrow_window(ui, width):
     if ui.page.locator("#filebrowser").is_visible():
         ui.page.locator('.lm-TabBar-tab[data-id="filebrowser"].lm-mod-current').click()
     last = ui.find(".mk-foot text").count() - 1
-    ui.find(".mk-grid").scroll_into_view_if_needed()
-    ui.square(last).hover()
+    ui.find(".mk-grid").evaluate(
+        "grid => { grid.scrollIntoView({block: 'center'}); grid.scrollLeft = grid.scrollWidth }"
+    )
+    box = ui.square(last).bounding_box()  # in Firefox, `hover` would scroll the page again
+    ui.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     for part in (ui.find(".mk-tip"), ui.find(".mk-side text").first, ui.find(".mk-foot text").last):
         expect(part).to_be_in_viewport(ratio=0.9, timeout=5000)
 

@@ -14,7 +14,7 @@ MAPS = "--peers transformer_lens --sample 12 --only"
 RUNS = {
     "patching": "patching --sample 24",
     "default-kernel": f"patching {MAPS} position,heads,long --default-kernel",
-    "llama": f"patching {MAPS} position,heads --shape smollm2",
+    "llama": f"patching {MAPS} position,heads,long --shape smollm2",
     "capture": "capture --sample 8 --only shared,ragged",
     **{name: name for name in ("steering", "generation", "probes", "inspection", "circuits")},
     **{name: name for name in ("features", "monitors", "commands")},

@@ -334,6 +334,6 @@ def test_a_report_of_format_1_still_opens(tmp_path):
     assert len(Steps(Path(__file__).parent / "format_1").looks()) == 1
     report.save(tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert "Rung 3: correlation" in page and "judged by rules 1" in page
-    assert "judged by rules 1" in " ".join(report.summary().split())
+    assert "Rung 3: correlation" in page and "judged by version 1" in page
+    assert "judged by version 1" in " ".join(report.summary().split())
     assert {own["rules"] for own in json.loads((tmp_path / "verdicts.json").read_text())} == {1}

@@ -48,6 +48,7 @@ def render_page(report: Any) -> str:
     )
     pages.filters |= {"cells": _cells, "code": _code, "image": _image, "lines": visible_lines}
     pages.filters |= {"worded": _worded, "brief": lambda text: shorten(text, LONGEST_EXAMPLE)}
+    pages.filters["named"] = wording.name
     ran = {rung.number for rung in report.rungs if rung.verdict != "not_run"}
     subject = Subject(**report.manifest.get("subject", {}))
     script = (PARTS / "report.js").read_text(encoding="utf-8")

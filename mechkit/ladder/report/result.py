@@ -69,8 +69,8 @@ class Report(Result):
         if self.rules > 1:  # rules 3 mend only edits that no study under rules 2 could make
             return ""
         return (
-            f"This study was judged by rules {self.rules}, under which rungs 4 to 6 could be "
-            f"supported by luck. Run it again to have it judged by rules {RULES}."
+            f"This study was judged by version {self.rules} of mechkit's rules, under which rungs "
+            f"4 to 6 could be supported by luck. Run it again to use version {RULES}."
         )
 
     def save(self, folder: str | Path) -> Path:

@@ -41,6 +41,16 @@ NAMES = {
     "verbalizer": "answer words",
     "battery": "skill",
     "holdout": "unseen",
+    "said=answer": "names the right answer",
+    "said=wrong": "names the wrong answer",
+    "said=clarify": "asks to clarify",
+    "said=several": "names both answers",
+    "said=none": "names neither answer",
+    "thought": "has a <think> block",
+    "echoed": "repeats the prompt",
+    "looped": "ends in a loop",
+    "spent": "ran out of tokens",
+    "quoted": "share quoted from the instructions",
 }
 _PLACE = re.compile(rf"\b({'|'.join(SITES)}) (\d+), ([\w:+-]+)")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby, islice
+from math import ceil
 from typing import Any
 
 import torch
@@ -237,6 +238,10 @@ class HookedModel:
         steady &= not any(w.whole and w.generated for r in requests for w in r.writes)
         cached = steady and not any(r.has_pattern for r in requests) and self._may("cached")
         read = watcher.read if watcher else None
+        if cached:  # a new token holds only keys and values, where a budget counts three residuals
+            held = sum(self._anatomy.widths.get(site, self.width) for site in "kv")
+            new = ceil(decoding.max_new_tokens * held / (3 * self.width))
+            lengths = [len(request.tokens) + new for request in requests]
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
             tokens = self._budget().kept_tokens

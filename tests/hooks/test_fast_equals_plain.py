@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechkit as mk
+from mechkit.hooks.backends.growing import SPARE
 from mechkit.hooks.engine.generation import Decoding
 from mechkit.hooks.engine.planner import Budget
 from mechkit.hooks.request import (
@@ -18,7 +19,7 @@ from mechkit.hooks.request import (
     Write,
 )
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import VOCAB, tiny_model, tiny_tokenizer
 
 
 @settings(max_examples=8)
@@ -74,6 +75,14 @@ def test_generation_is_the_same_with_the_cache_on_and_off(any_model, temperature
     decoding = Decoding(6, temperature, top_p=0.9)
     fast, plain = (m.generate(requests, decoding) for m in (any_model, plain_twin(any_model)))
     assert fast == plain
+
+
+def test_long_replies_outgrow_the_cache_and_retire_at_their_own_times(model, monkeypatch):
+    monkeypatch.setattr(type(model), "stop_tokens", set(range(0, VOCAB, 25)))
+    requests, decoding = [Request(tuple(range(5, 6 + n % 4))) for n in range(12)], Decoding(60, 1.0)
+    replies = model.generate(requests, decoding)
+    assert replies == plain_twin(model).generate(requests, decoding)
+    assert min(map(len, replies)) < SPARE and max(map(len, replies)) > 2 * SPARE
 
 
 def test_a_prompt_past_the_longrope_threshold_does_not_disturb_short_ones():

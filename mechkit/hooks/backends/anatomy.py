@@ -130,10 +130,10 @@ class Anatomy:
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
         if inputs.get(self.cache_keyword, False) is None and self._masks_suffice:
-            from transformers import DynamicCache
+            from mechkit.hooks.backends.growing import growing_cache  # it imports transformers
 
             # Its own cache would drop keys by the config's window, even one that its masks ignore.
-            inputs[self.cache_keyword] = DynamicCache()
+            inputs[self.cache_keyword] = growing_cache()
         return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
 
     def accepts(self, *keywords: str) -> bool:

@@ -2,7 +2,7 @@
 
     python -m benchmarks [NAME ...] [--device cuda] [--repeats N]
 
-All of them take about 40 minutes on two cores. Each runs in a process of its own.
+All of them take about 45 minutes on two cores. Each runs in a process of its own.
 """
 
 import subprocess

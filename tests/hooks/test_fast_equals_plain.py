@@ -118,6 +118,20 @@ def test_a_model_that_sees_other_rows_or_the_padding_is_not_batched(leak, caplog
     assert caplog.text.count("Batching is off") == 1
 
 
+def test_attention_that_uses_its_input_after_its_heads_is_run_whole(caplog):
+    network = tiny_model()
+    for attention in (block.self_attn for block in network.model.layers):
+        attention.forward = lambda hidden_states, own=attention.forward, **inputs: (
+            own(hidden_states, **inputs)[0] * hidden_states.sigmoid(),
+            None,
+        )
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    writes = (Write("head", n % 2, (n % 9,), Shift(torch.ones(32))) for n in range(30))
+    requests = [Request(tuple(range(10)), (write,), (Top((9,)),)) for write in writes]
+    assert_agree(model.run(requests), list(plain_twin(model).run(requests)))
+    assert caplog.text.count("Starting an edited run after attention is off") == 1
+
+
 def test_running_out_of_memory_halves_the_batch_and_goes_on():
     network = tiny_model()
     model = mk.load(network, tokenizer=tiny_tokenizer())

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby, islice
-from math import ceil
 from typing import Any
 
 import torch
@@ -22,9 +21,10 @@ from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
-from mechkit.hooks.engine.room import free_memory, is_out_of_memory
+from mechkit.hooks.engine.room import is_out_of_memory
 from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
+from mechkit.hooks.engine.sizing import as_kept, budget_for
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.request import Activation, Request
@@ -238,9 +238,8 @@ class HookedModel:
         steady &= not any(w.whole and w.generated for r in requests for w in r.writes)
         cached = steady and not any(r.has_pattern for r in requests) and self._may("cached")
         read = watcher.read if watcher else None
-        if cached:  # a new token holds only keys and values, where a budget counts three residuals
-            held = sum(self._anatomy.widths.get(site, self.width) for site in "kv")
-            new = ceil(decoding.max_new_tokens * held / (3 * self.width))
+        if cached:
+            new = as_kept(self._anatomy, decoding.max_new_tokens)
             lengths = [len(request.tokens) + new for request in requests]
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
@@ -368,22 +367,7 @@ class HookedModel:
             self._memory.clear()
 
     def _budget(self) -> Budget:
-        """Limits taken from free memory, and no larger than what still gains speed."""
-        if self.device.type == "cuda":
-            spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
-                self.device
-            )
-            room = (torch.cuda.mem_get_info(self.device)[0] + spare) // 4
-            batch_tokens, read_floats = 16384, 2**28
-        else:
-            room = min(free_memory() // 4, 2**30)
-            batch_tokens, read_floats = 1024, 2**25
-        residual = self.width * self.dtype.itemsize
-        budget = Budget(
-            batch_tokens=max(1, min(batch_tokens, room // (64 * residual))),
-            kept_tokens=max(1, min(2**17, room // (3 * self.n_layers * residual))),
-            read_floats=min(read_floats, room // 4),
-        )
+        budget = budget_for(self._anatomy)
         for _ in range(self._halvings):
             budget = budget.halved()
         return budget

@@ -17,18 +17,17 @@ class Speller:
         self._lead = tokenizer("a", add_special_tokens=False)["input_ids"]
         self._skip = len(tokenizer.decode(self._lead))
         self._text = cache(self._decoded)
-        self._alone = cache(lambda token: self._decoded((token,)))
 
     def __call__(self, tokens: Sequence[int]) -> list[str]:
         """A character that takes several tokens goes to the last of them."""
-        texts = list(map(self._alone, tokens))
+        texts = list(map(self._text, tokens))
         for first in (place for place, text in enumerate(texts) if BROKEN in text):
             for end in range(first + 2, min(first + 2 * LONGEST_CHARACTER, len(texts)) + 1):
-                if BROKEN not in (whole := self._text(tuple(tokens[first:end]))):
+                if BROKEN not in (whole := self._text(*tokens[first:end])):
                     texts[first:end] = [*[""] * (end - first - 1), whole]
                     break
         return texts
 
-    def _decoded(self, tokens: tuple[int, ...]) -> str:
+    def _decoded(self, *tokens: int) -> str:
         text = self._tokenizer.decode([*self._lead, *tokens], clean_up_tokenization_spaces=False)
         return text[self._skip :]

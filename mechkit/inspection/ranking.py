@@ -1,7 +1,7 @@
 """`mk.top_examples`: what a neuron, a head or a direction responds to."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Unpack
 
 import numpy as np
@@ -142,7 +142,7 @@ def _tabulated(
         own.transpose(0, 1).flatten(0, 1).numpy() for own in vars(found).values()
     )
     texts = np.full(ids.shape, "", dtype=object)
-    texts[ids >= 0] = [*chain.from_iterable(spell(own[own >= 0].tolist()) for own in ids)]
+    texts[ids >= 0] = [text for own in ids for text in spell(own[own >= 0].tolist())]
     codes, pieces = pd.factorize(texts.ravel())
     table = pd.DataFrame(
         {

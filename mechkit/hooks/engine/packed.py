@@ -137,23 +137,20 @@ class PackedBatch(DynamicCache):
                 if layer + 1 < self.depth:
                     stack.enter_context(Point(block).watch(self._join_block))
                     if self.anatomy.splits_at_heads:
-                        stack.enter_context(self._joining_at_heads(layer))
+                        self._split_at_heads(stack, layer)
             yield
         self._in_place.check_taken()
         for index, node in enumerate(self._kept):
             node.store, node.index = self._store, index
 
-    @contextmanager
-    def _joining_at_heads(self, layer: int) -> Iterator[None]:
+    def _split_at_heads(self, stack: ExitStack, layer: int) -> None:
         """Spare attention the rows that are first edited after it."""
-        attention: Any = parts_of(self.anatomy.blocks[layer])[0]
         # A module cannot take no rows at all. What it makes of the spare one is dropped.
-        rows = self._in_play[layer], max(1, self._attending[layer])
-        with ExitStack() as stack:
-            if rows[1] < rows[0]:
-                stack.enter_context(self._narrowed(attention, layer, *rows))
-            stack.enter_context(self.anatomy.points["head"][layer].watch(self._join_heads))
-            yield
+        given, rows = self._in_play[layer], max(1, self._attending[layer])
+        if rows < given:
+            attention: Any = parts_of(self.anatomy.blocks[layer])[0]
+            stack.enter_context(self._narrowed(attention, layer, given, rows))
+        stack.enter_context(self.anatomy.points["head"][layer].watch(self._join_heads))
 
     def _narrowed(
         self, module: nn.Module, layer: int, given: int, rows: int

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 import mechkit as mk
@@ -84,3 +85,10 @@ def test_other_types_and_the_switch_keep_the_usual_kernel(products, monkeypatch)
         with kernels.quick_products(CPU):
             layer.float()(x)
     assert not products
+
+
+def test_the_quick_gelu_is_gpt2s_own_out_to_the_largest_numbers():
+    x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-3e38, -1e20, 1e20, 3e38])])
+    torch.testing.assert_close(
+        kernels.quick_gelu(x), NewGELUActivation()(x.double()).float(), rtol=1e-6, atol=1e-6
+    )

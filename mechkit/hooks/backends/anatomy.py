@@ -32,6 +32,7 @@ from mechkit.hooks.backends.wiring import (
     Point,
     evaluating,
     has_user_hooks,
+    is_plain_matrix,
     without_user_hooks,
 )
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS, SITES
@@ -189,6 +190,11 @@ class Anatomy:
         attention, out, mlp, _ = parts_of(self.blocks[layer])
         whole = not neurons and "mlp_out" in self.points and not self._mlp_adds_residual
         return [m for m in (child(attention, ["q_proj"]), out, mlp if whole else None) if m]
+
+    def fused_projection(self, layer: int) -> list[inside.Fused]:
+        """q, k and v, if they are the columns of one plain matrix."""
+        points = [self.points[site][layer] for site in "qkv" if site in self.points]
+        return [p for p in points if isinstance(p, inside.Fused) and is_plain_matrix(p.module)]
 
     @cached_property
     def windows(self) -> list[int | None]:

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +42,11 @@ class Fused(Point):
         queries = self.heads * self.size
         ends = 0, queries, (x.shape[-1] + queries) // 2, x.shape[-1]
         return x[..., None, ends[self.part] : ends[self.part + 1]]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """What the projection gives, from its q, k and v."""
+        heads = [part.unflatten(-1, (-1, self.size)) if self.woven else part for part in parts]
+        return torch.cat(heads, dim=-1).flatten(parts[0].ndim - 1)
 
     def watch(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
         def narrowed(x: Tensor) -> Tensor:

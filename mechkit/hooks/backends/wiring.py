@@ -19,6 +19,8 @@ _KNOWN_CODE = (
     *("torch.", "peft.", "accelerate.", "bitsandbytes.", "torchao.", "gptqmodel.", "awq."),
 )
 
+_CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's linear layer, with its weight transposed
+
 # The ways in which an architecture refuses an input.
 MODEL_ERRORS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -98,6 +100,17 @@ def has_user_hooks(network: nn.Module) -> bool:
 def has_user_code(network: nn.Module) -> bool:
     """Whether some module's `forward` comes from no known library, as a wrapper's does."""
     return not all(_home(module.forward).startswith(_KNOWN_CODE) for module in network.modules())
+
+
+def is_plain_matrix(module: Any) -> bool:
+    """Whether a module is a linear layer and no more, so that part of its weight gives part of it.
+
+    One that is quantized, adapted, offloaded or sharded is not.
+    """
+    kind = type(module)
+    known = kind is nn.Linear or f"{kind.__module__}.{kind.__name__}" == _CONV1D
+    own = known and "forward" not in vars(module)
+    return own and type(module.weight) is nn.Parameter and not module.weight.is_meta
 
 
 def raised_by_model(error: BaseException) -> bool:

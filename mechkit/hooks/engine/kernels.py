@@ -9,6 +9,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from math import pi, sqrt
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ def quick_products(
     Whoever gives `packed` must empty it when a weight changes.
     """
     return _OnOneDNN(packed) if takes_onednn(device) else nullcontext()
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """GELU by its tanh formula. On a CPU a sigmoid, which is the same curve, is far quicker."""
+    if not _is_dense_float32(x) or x.requires_grad:
+        return nn.functional.gelu(x, approximate="tanh")
+    slope = x.new_tensor(sqrt(8 / pi))
+    return slope.addcmul(x, x, value=0.044715 * sqrt(8 / pi)).mul_(x).sigmoid_().mul_(x)
 
 
 def takes_onednn(device: torch.device) -> bool:

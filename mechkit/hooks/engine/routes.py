@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
 
 from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.traced import Traced
-from mechkit.hooks.backends.wiring import Point, Stop, map_first, stop, swapped
-from mechkit.hooks.engine.kernels import quick_products
+from mechkit.hooks.backends.wiring import Point, Stop, stop, swapped
+from mechkit.hooks.engine.kernels import quick_gelu, quick_products
+from mechkit.hooks.engine.last_block import only_for
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length
 from mechkit.hooks.engine.taps import Taps
 from mechkit.hooks.engine.tree import Tree
-from mechkit.hooks.engine.vocabulary import Unembed, read_vocabulary, unembed
+from mechkit.hooks.engine.vocabulary import EVERY, Tokens, Unembed, read_vocabulary, tiles, unembed
 from mechkit.hooks.request import Activation, Request
 
 Answers = tuple[Tensor, ...]
@@ -45,10 +45,10 @@ def plain(anatomy: Anatomy, request: Request) -> Answers:
         if taps.exit.slots:
             taps.visit("logits", anatomy.n_layers - 1, output.logits)
 
-    def pick(logits: Tensor, tokens: Tensor | None) -> Tensor:
-        return logits if tokens is None else logits[:, tokens.to(logits.device)]
+    def pick(logits: Tensor, tokens: Tokens) -> Tensor:
+        return logits[:, tokens]
 
-    return _answers(taps, jobs, pick, len(request.tokens))[0]
+    return _answers(taps, jobs, pick, len(request.tokens), [EVERY])[0]
 
 
 def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
@@ -147,45 +147,40 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
     anatomy, last = taps.anatomy, depth - 1
     taps.first = first
     read = taps.places_read(last) - first
-    rows = torch.from_numpy(read[(read >= 0) & (read < tokens.numel())]).to(anatomy.device)
+    read = read[(read >= 0) & (read < tokens.numel())]
     to_norm = taps.touches("final_norm", last)
     end = anatomy.points["final_norm"][last] if to_norm else Point(anatomy.blocks[last])
     with ExitStack() as stack, quick_products(anatomy.device, anatomy.packed), suppress(Stop):
         stack.enter_context(taps.attached())
         stack.enter_context(end.watch(stop))
         for activation in anatomy.slow_gelus():
-            stack.enter_context(swapped(activation, partial(gelu, approximate="tanh")))
-        if 2 * len(rows) < tokens.numel() and not torch.is_grad_enabled():
-            some = rows if len(rows) else rows.new_zeros(1)
-            for part in anatomy.positionwise(last, neurons=taps.touches("neuron", last)):
-                stack.enter_context(swapped(part, partial(_only_rows, part.forward, some)))
+            stack.enter_context(swapped(activation, quick_gelu))
+        if 2 * len(read) < tokens.numel() and not torch.is_grad_enabled():
+            neurons = taps.touches("neuron", last)
+            stack.enter_context(only_for(anatomy, last, read, tokens.shape, neurons=neurons))
         anatomy.forward(tokens, **inputs)
-
-
-def _only_rows(forward: Callable[..., Any], rows: Tensor, x: Tensor, *args: Any, **kw: Any) -> Any:
-    def spread(some: Tensor) -> Tensor:
-        full = some.new_zeros(x.shape[:-1].numel(), some.shape[-1])
-        full[rows.to(some.device)] = some.flatten(0, -2)  # Llama 4's experts return it flat
-        return full if some.ndim == 2 else full.unflatten(0, x.shape[:-1])
-
-    return map_first(spread, forward(x.flatten(0, -2)[rows.to(x.device)][None], *args, **kw))
 
 
 def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
     anatomy = taps.anatomy
-    step = max(1, budget.read_floats // (4 * anatomy.vocab))
+    reads = (read for job in jobs for read in job.request.reads)
+    step, parts = tiles(anatomy, reads, max(1, taps.exit.slots), budget.read_floats // 4)
     with quick_products(anatomy.device, anatomy.packed):
-        return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
+        return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step, parts)
 
 
-def _answers(taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int) -> list[Answers]:
+def _answers(
+    taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int, parts: list[slice]
+) -> list[Answers]:
     taps.check_served()
     pairs = [
         list(zip(job.request.reads, where, strict=True))
         for job, where in zip(jobs, taps.where, strict=True)
     ]
     wanted: Any = [pair for own in pairs for pair in own if not isinstance(pair[0], Activation)]
-    scores = iter(read_vocabulary(wanted, taps.exit.values()[0], logits_of, step) if wanted else ())
+    scores = iter(
+        read_vocabulary(wanted, taps.exit.values()[0], logits_of, step, parts) if wanted else ()
+    )
     fetched: dict[Any, Tensor] = {}
 
     def answer(where: Any) -> Tensor:

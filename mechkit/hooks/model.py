@@ -21,7 +21,7 @@ from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
 from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
-from mechkit.hooks.engine.room import is_out_of_memory
+from mechkit.hooks.engine.room import is_out_of_memory, reuse_freed_pages
 from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
 from mechkit.hooks.engine.sizing import as_kept, budget_for
@@ -59,6 +59,7 @@ class HookedModel:
         self._memory = Memory()
         self._watch = Watch(anatomy)
         self._passed: dict[str, bool] = {}
+        reuse_freed_pages()
         self.refresh()
 
     def __repr__(self) -> str:

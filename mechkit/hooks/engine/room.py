@@ -1,6 +1,7 @@
 """How much memory this process may still take."""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,16 @@ def free_memory() -> int:
                 with suppress(OSError, ValueError):  # it is hidden from here, or its limit is "max"
                     free.append(_left(GROUPS / controller / level, *_FILES[controller]))
     return max(0, min(free))
+
+
+@cache
+def reuse_freed_pages() -> None:
+    """Have the allocator keep the memory of one layer's temporaries for those of the next.
+
+    glibc returns free memory to the system once it is twice the largest block yet freed, up to 32
+    MiB, and mapping it again at every layer takes up to a fifth of a run. So free such a block.
+    """
+    bytes(2**25 - 2**16)  # never touched, so it takes no time
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -40,6 +40,7 @@ class JoinCheck:
     """The space before an answer is a guess, and wrong after "the year 13". The model can tell."""
 
     trials: list[Trial] = field(default_factory=list)
+    remember: bool = False  # whether the model keeps these prompts for the runs that follow
 
     @classmethod
     def of(
@@ -56,7 +57,8 @@ class JoinCheck:
             return
         vocab = _vocab(model) or len(model.tokenizer)
         trials = [trial for trial in self.trials if _can_run(trial, model.context, vocab)]
-        answered = model.run(request for trial in trials for request in _requests(trial))
+        requests = (request for trial in trials for request in _requests(trial))
+        answered = model.run(requests, remember=self.remember)
         doubts = []
         for trial in trials:
             log_probs = [next(answered)[0].double().numpy() for _ in trial.sequences]

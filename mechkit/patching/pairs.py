@@ -158,7 +158,7 @@ def build_pairs(
         marked = prompter.encode_rows(table, contents, answers=answers, at=at)
         pairs = [_edited(model, setup, *own) for own in zip(pairs, marked, strict=True)]
     longest = max(len(p.tokens) + max(map(len, p.answers)) - 1 for p in (*cleans, *corrupts))
-    join = JoinCheck.of(prompter, contents, answers)
+    join = replace(JoinCheck.of(prompter, contents, answers), remember=True)
     return Pairs(table, pairs, groups, partners, prompter.describe(), longest, join)
 
 

@@ -106,3 +106,12 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(code=stopped.value.code or 0, out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def four_threads():
+    """As on a machine of four cores, whatever this one has."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)

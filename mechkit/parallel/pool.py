@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeVar
 
 from mechkit.messages import MechkitError
+from mechkit.parallel.threads import side_by_side
 
 Shard = TypeVar("Shard")
 Answer = TypeVar("Answer")
@@ -28,24 +30,30 @@ class Pool(Protocol):
 @dataclass(frozen=True)
 class ThisProcess:
     state: Any
+    threads: int = 1
 
     def map(
         self, task: Callable[[Any, Shard], Answer], shards: Iterable[Shard]
     ) -> Iterator[Answer]:
-        return (task(self.state, shard) for shard in shards)
+        return side_by_side(partial(task, self.state), shards, self.threads)
 
 
 @contextmanager
 def open_pool(
-    setup: Callable[[], Any], *, workers: int | None = None, scheduler: str | None = None
+    setup: Callable[[], Any],
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    threads: int = 1,
 ) -> Iterator[Pool]:
     """Run tasks on `workers` local processes, on the cluster at `scheduler`, or else right here.
 
     Each worker calls `setup` once, and hands what it returns to every task as `state`. `setup`
     and the task travel with each shard, so they should name large things, not hold them.
+    Here, up to `threads` tasks run at once, and share one `state`.
     """
     if workers is None and scheduler is None:
-        yield ThisProcess(setup())
+        yield ThisProcess(setup(), threads)
         return
     if workers is not None and scheduler is not None:
         raise MechkitError("Give workers or a scheduler, not both: a cluster has its own workers.")

@@ -29,7 +29,9 @@ def closed_form(
         center, scale = moments.standard(fit)
         if penalties is None:
             scale = scale.sign()
-        rows, labels = x[train].sub_(center).mul_(scale), truth[:count, :, train].to(x.dtype)
+        inside = train.nonzero()[:, 0]
+        rows = x.index_select(0, inside).sub_(center).mul_(scale)
+        labels = truth[:count].to(x.dtype).index_select(2, inside)
         mean = labels.mean(-1, keepdim=True)
         centered = ((labels - mean) / len(rows)).flatten(0, 1)
         covariance = centered @ rows
@@ -44,13 +46,16 @@ def closed_form(
         bias = mean.expand(len(weights), -1, -1, -1)
         if truth.dtype == torch.bool:
             weights, bias = fair_to_classes(weights, covariance.view(weights.shape[1:]), bias)
-        yield Readout(center, (weights * scale).contiguous(), bias)
+        yield Readout(center, weights.mul_(scale), bias)
 
 
 def fair_to_classes(weights: Tensor, covariance: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights and a bias that give +1 at the class's mean and -1 at that of the other rows."""
+    """Weights and a bias that give +1 at the class's mean and -1 at that of the other rows.
+
+    It overwrites `weights`.
+    """
     along = (weights * covariance).sum(-1, keepdim=True)
-    return weights * torch.where(along > 0, 2 * share * (1 - share) / along, 0), 2 * share - 1
+    return weights.mul_(torch.where(along > 0, 2 * share * (1 - share) / along, 0)), 2 * share - 1
 
 
 def _ridge(
@@ -60,11 +65,11 @@ def _ridge(
 ) -> Float[Tensor, "penalty target size"]:
     """`targets @ inverse(gram + penalty)`. It overwrites `gram`."""
     diagonal = gram.diagonal().clone()
-    solutions = []
-    for penalty in penalties:
+    solutions = targets.repeat(len(penalties), 1, 1)
+    for penalty, own in zip(penalties, solutions, strict=True):
         gram.diagonal().copy_(diagonal + penalty)
         # The transpose is the same matrix, already in the order that LAPACK wants.
         factor = cholesky(gram.T)
-        halfway = solve_triangular(factor.T, targets, upper=True, left=False)
-        solutions.append(solve_triangular(factor, halfway, upper=False, left=False))
-    return torch.stack(solutions)
+        solve_triangular(factor.T, own, upper=True, left=False, out=own)
+        solve_triangular(factor, own, upper=False, left=False, out=own)
+    return solutions

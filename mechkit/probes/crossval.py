@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mechkit.hooks.engine.room import free_memory
 from mechkit.probes.closed_form import closed_form
 from mechkit.probes.descent import MEMORY
 from mechkit.probes.design import Design
@@ -17,12 +18,13 @@ from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import score_of, tally
 from mechkit.probes.pooled import pooled
 from mechkit.probes.readout import Readout
-from mechkit.probes.rows import Rows
+from mechkit.probes.rows import Rows, device_of
 from mechkit.probes.selection import best_features
 from mechkit.probes.splits import Split
 from mechkit.probes.texts import Texts
 
 FLOATS_AT_ONCE = 2**26
+WORKING_COPIES = 16  # of a cell's activations: about what its fits hold, beside their runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +73,10 @@ def fit_splits(
         kept = {}
         for key, stack, count in zip(masks, stacks, counts, strict=True):
             for fold, test in checks[key]:
-                values = cell.predict(stack, test)
-                tallies[:, fold, :, :count] += tally(values, truth[:count, :, test], centers[test])
+                # The last fold only chooses the probe that is kept, and that is the first run's.
+                some = slice(1 if fold == splits[-1].fold else count)
+                values = cell.predict(stack.map(itemgetter((slice(None), some))), test)
+                tallies[:, fold, :, some] += tally(values, truth[some, :, test], centers[test])
             if key in outer:
                 kept[key] = stack
         scores = np.nan_to_num(score_of(tallies), nan=-np.inf)
@@ -195,6 +199,14 @@ def _solve(
             return iterative(x, labels, trains, runs, learner.penalties, hidden=hidden, seed=seed)
     penalties = learner.penalties if learner.kind == "ridge" else None
     return closed_form(x, labels, trains, runs, penalties), 0
+
+
+def cells_at_once(rows: int, width: int, learner: Learner) -> int:
+    """As many as a quarter of the free memory holds. On a GPU, or with every token read, one."""
+    if learner.pool or device_of(learner) != "cpu":
+        return 1
+    floats = WORKING_COPIES * rows * width + FLOATS_AT_ONCE
+    return max(1, free_memory() // 4 // (4 * floats))
 
 
 def _runs_at_once(x: Tensor, learner: Learner, outputs: int, *, fits: int, kept: int) -> int:

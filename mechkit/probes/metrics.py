@@ -19,12 +19,16 @@ def tally(predictions: np.ndarray, truth: np.ndarray, centers: np.ndarray) -> np
         return np.stack(np.broadcast_arrays(spread - errors, spread))
     rows, positives = truth.shape[-1], truth.sum(-1)
     # Sorting values is several times quicker than ranking them, so each label rides in the last
-    # bit of its prediction. Sorting with ties broken each way in turn counts a tie as half.
+    # bit of its prediction. Where there are ties, a sort that breaks them the other way makes each
+    # count as half.
     bits = (predictions.astype(np.float32, copy=False) + np.float32(0)).view(np.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)) & ~1
     places = np.arange(rows, dtype=np.int32) if rows < 2**15 else np.arange(rows)
-    above, below = (np.einsum("...r,r", np.sort(keys | t) & 1, places) for t in (truth, ~truth))
-    wins = (above + (rows * (rows - 1) // 2 - below) - positives * (positives - 1)) / 2
+    ordered = np.sort(keys | truth)
+    above = np.einsum("...r,r->...", ordered & 1, places).astype(float)
+    if (tied := ((ordered[..., 1:] ^ ordered[..., :-1]) == 1).any(-1)).any():
+        above[tied] = (above[tied] + (~np.sort(ordered[tied] ^ 1) & 1) @ places) / 2
+    wins = above - positives * (positives - 1) / 2
     return np.stack(np.broadcast_arrays(wins, positives * (rows - positives)))
 
 

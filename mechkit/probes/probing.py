@@ -98,6 +98,7 @@ def probe(
         1.0
     """
     from mechkit.probes.baselines import baseline_features, compare, cue_words, named
+    from mechkit.probes.crossval import cells_at_once
 
     acts = as_activations(acts)
     settings: Any = {"seed": seed, "device": device, "pool": pool, "features": features}
@@ -131,10 +132,13 @@ def probe(
 
     scored = []
     # Workers read a cache file themselves; activations in memory travel one cell at a time.
-    shards = ((acts, cell) if acts.path or pool else (acts.get(*cell), None) for cell in cells)
+    by_name = pool or (acts.path and (workers or scheduler))
+    shards = ((acts, cell) if by_name else (acts.get(*cell), None) for cell in cells)
+    width = max(acts.rows_of([0], cell).shape[1] for cell in {c[0]: c for c in cells}.values())
+    threads = min(len(cells), cells_at_once(len(acts), width, learner))
     task = partial(_score_cell, design=design, learner=learner)
     with (
-        open_pool(dict, workers=workers, scheduler=scheduler) as shared,
+        open_pool(dict, workers=workers, scheduler=scheduler, threads=threads) as shared,
         progress("Probing cells", len(cells)) as advance,
     ):
         for scores in shared.map(task, shards):

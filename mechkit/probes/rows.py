@@ -35,7 +35,11 @@ class Rows:
     def predict(self, readout: Readout, which: np.ndarray) -> np.ndarray:
         """`[..., output, row]`. Twins share one value: a matrix product may round them apart."""
         with quick_products(self.x.device):
-            values = readout(self.x[which]).cpu().numpy()
+            values = (
+                readout(self.x.index_select(0, torch.from_numpy(which).to(self.x.device)))
+                .cpu()
+                .numpy()
+            )
         _, firsts, kinds = np.unique(self.twins[which], return_index=True, return_inverse=True)
         return values if len(firsts) == len(which) else values.take(firsts[kinds], axis=-1)
 

@@ -153,6 +153,14 @@ def test_both_ways_to_an_auc_are_scikit_learns_with_ties_and_signed_zeros():
     assert row_scores(values, truth, np.zeros(70), np.zeros(70)).mean() == pytest.approx(expected)
 
 
+def test_ties_count_as_half_where_only_some_of_the_runs_have_any():
+    rng = np.random.default_rng(0)
+    values, truth = rng.normal(size=(2, 5, 1, 70)).astype(np.float32), rng.random((5, 1, 70)) < 0.3
+    values[0, 1], values[1, 3] = values[0, 1].round(), 0
+    expected = [[roc_auc_score(truth[run, 0], v[run, 0]) for run in range(5)] for v in values]
+    assert score_of(tally(values, truth, np.zeros(70))) == pytest.approx(np.array(expected))
+
+
 @pytest.mark.parametrize("metric", [roc_auc_score, r2_score])
 def test_row_scores_vary_as_the_jackknife_does(metric):
     rng = np.random.default_rng(0)

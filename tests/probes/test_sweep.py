@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import mechkit as mk
 from mechkit.cache import Activations
+from mechkit.probes import crossval
 from tests.probes.planted import layered, planted, watched
 
 X, Y = planted(gap=4)
@@ -189,11 +191,33 @@ def test_each_control_reaches_the_probe_from_the_command_line(cli, model, tmp_pa
 
 
 @pytest.mark.parametrize("verb", [mk.probe, lambda acts: mk.transfer(acts, across="layer")])
-def test_a_cache_is_held_a_layer_or_two_at_a_time(verb):
+@pytest.mark.usefixtures("four_threads")
+def test_where_memory_is_short_a_cache_is_held_a_layer_or_two_at_a_time(verb, monkeypatch):
+    monkeypatch.setattr(crossval, "free_memory", lambda: 2**30)
     x, y = planted(40, 4)
     acts, most_held = watched(layered([x + layer for layer in range(5)], label=y))
     verb(acts)
     assert 0 < most_held() <= 2
+
+
+@pytest.mark.parametrize("kind", ["ridge", "logistic"])
+@pytest.mark.usefixtures("four_threads")
+def test_cells_fitted_side_by_side_get_the_scores_that_they_get_in_turn(kind, monkeypatch):
+    arrays = [planted(60, 8, gap=layer / 4)[0] for layer in range(9)]
+    acts, most_held = watched(layered(arrays, label=planted(60, 8)[1]))
+    sweeps, shares = [], []
+
+    def cross_validate(*arguments, own=crossval.cross_validate):
+        shares.append(torch.get_num_threads())
+        return own(*arguments)
+
+    monkeypatch.setattr(crossval, "cross_validate", cross_validate)
+    for free in (2**30, 2**40):
+        monkeypatch.setattr(crossval, "free_memory", lambda free=free: free)
+        sweeps.append(mk.probe(acts, kind=kind, permutations=5, device="cpu"))
+    assert shares == [4] * 9 + [1] * 9 and most_held() <= 5
+    for column in ("score", "p", "penalty"):
+        assert sweeps[0].table[column].tolist() == pytest.approx(sweeps[1].table[column].tolist())
 
 
 def test_one_penalty_gives_the_null_that_two_equal_ones_would():

@@ -1,0 +1,37 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mechkit.parallel.threads import side_by_side
+
+pytestmark = pytest.mark.usefixtures("four_threads")
+
+
+def threads_of_a_new_thread():
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.get_num_threads).result()
+
+
+def test_calls_meet_each_on_its_share_of_the_threads_and_answer_in_order():
+    meeting = threading.Barrier(2, timeout=60)
+
+    def call(item):
+        meeting.wait()
+        return item, torch.get_num_threads()
+
+    assert list(side_by_side(call, range(6), 2)) == [(item, 2) for item in range(6)]
+    assert torch.get_num_threads() == threads_of_a_new_thread() == 4
+
+
+def test_items_are_taken_only_as_there_is_room():
+    items = iter(range(100))
+    assert next(side_by_side(str, items, 3)) == "0"
+    assert next(items) == 4
+
+
+def test_an_error_is_raised_here_and_the_threads_are_given_back():
+    with pytest.raises(ZeroDivisionError):
+        list(side_by_side(lambda item: 1 / item, [2, 1, 0, 1], 4))
+    assert torch.get_num_threads() == threads_of_a_new_thread() == 4

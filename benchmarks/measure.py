@@ -49,16 +49,11 @@ def best(settings: Iterable[Callable[[], Any]], repeats: int = 1) -> Timed:
 
 
 def on_threads(work: Callable[[], Any], threads: int) -> Callable[[], Any]:
-    """`work`, with BLAS and torch held to `threads`."""
+    """`work`, with BLAS and torch held to `threads`. torch's own setter would slow later runs."""
 
     def limited() -> Any:
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        try:
-            with threadpool_limits(threads):
-                return work()
-        finally:
-            torch.set_num_threads(before)
+        with threadpool_limits(threads):
+            return work()
 
     return limited
 

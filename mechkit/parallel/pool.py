@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any, Protocol, TypeVar
 
 from mechkit.messages import MechkitError
-from mechkit.parallel.threads import side_by_side
 
 Shard = TypeVar("Shard")
 Answer = TypeVar("Answer")
@@ -35,6 +34,8 @@ class ThisProcess:
     def map(
         self, task: Callable[[Any, Shard], Answer], shards: Iterable[Shard]
     ) -> Iterator[Answer]:
+        from mechkit.parallel.threads import side_by_side  # it imports torch
+
         return side_by_side(partial(task, self.state), shards, self.threads)
 
 

@@ -6,7 +6,11 @@ A small matrix keeps one core busy but not many, and the Python around it uses o
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -16,19 +20,33 @@ def side_by_side(
     function: Callable[[Item], Answer], items: Iterable[Item], most: int
 ) -> Iterator[Answer]:
     """`map`, with up to `most` calls at once, and no more than torch has threads."""
-    import torch
-
-    cores = torch.get_num_threads()
-    if (count := min(most, cores)) == 1:
+    if (count := min(most, torch.get_num_threads())) == 1:
         yield from map(function, items)
         return
     running: deque[Future[Answer]] = deque()
-    try:
-        with ThreadPoolExecutor(count, "mechkit", torch.set_num_threads, (cores // count,)) as pool:
-            for item in items:
-                if len(running) == count:
-                    yield running.popleft().result()
-                running.append(pool.submit(function, item))
-            yield from (future.result() for future in running)
-    finally:
-        torch.set_num_threads(cores)  # or any thread that starts later would get only a share
+    with _sharing_threads(count) as pool:
+        for item in items:
+            if len(running) == count:
+                yield running.popleft().result()
+            running.append(pool.submit(function, item))
+        yield from (future.result() for future in running)
+
+
+@contextmanager
+def _sharing_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    cores, openmp = torch.get_num_threads(), ThreadpoolController().select(user_api="openmp")
+
+    def take_share() -> None:
+        openmp.limit(limits=cores // count)
+        # torch overrules OpenMP where the user has fixed its count. Its own setter is kept for
+        # that case, since once it is called attention on short rows takes half as long again.
+        if torch.get_num_threads() != cores // count:
+            afterwards.callback(torch.set_num_threads, cores)
+            torch.set_num_threads(cores // count)
+
+    with (
+        ExitStack() as afterwards,
+        openmp.limit(),
+        ThreadPoolExecutor(count, "", take_share) as pool,
+    ):
+        yield pool

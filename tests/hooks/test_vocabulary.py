@@ -39,7 +39,7 @@ def test_slices_give_what_the_models_own_logits_do(family, k, monkeypatch):
     model, shapes = tight(network := tiny_model(family), monkeypatch)
     reads = LogProbs(EVERYWHERE, SCORED), Logits(EVERYWHERE, SCORED), Top(EVERYWHERE, k)
     ((log_probs, picked, top),) = model.run([Request(TOKENS, reads=reads)])
-    assert {shape[0] for shape in shapes} == {30} and max(shape[1] for shape in shapes) == 50
+    assert {shape[0] for shape in shapes} == {30} and max(shape[1] for shape in shapes) == 25
     logits = network(torch.tensor([TOKENS])).logits[0].detach()
     expected = logits.log_softmax(-1)
     torch.testing.assert_close(log_probs, expected[EVERYWHERE, SCORED])

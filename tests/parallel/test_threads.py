@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,3 +38,16 @@ def test_an_error_is_raised_here_and_the_threads_are_given_back():
     with pytest.raises(ZeroDivisionError):
         list(side_by_side(lambda item: 1 / item, [2, 1, 0, 1], 4))
     assert torch.get_num_threads() == threads_of_a_new_thread() == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the slowdown is MKL's")
+def test_torchs_own_setter_which_slows_attention_for_good_is_not_called_without_need():
+    code = (
+        "import torch; from mechkit.parallel.threads import side_by_side; "
+        "torch.set_num_threads = None; "
+        "print(*side_by_side(lambda _: torch.get_num_threads(), range(2), 2))"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "MKL_NUM_THREADS"}
+    env["OMP_NUM_THREADS"] = "2"
+    assert subprocess.check_output([sys.executable, "-c", code], env=env).split() == [b"1", b"1"]

@@ -16,7 +16,8 @@ from mechkit.hooks.backends.wiring import is_plain_matrix, swapped
 from mechkit.hooks.request import Distribution, Divergence, Logits, LogProbs, Read, Top
 from mechkit.messages import MechkitError
 
-ROWS_AT_ONCE = 1024  # With far fewer, the product spends its time on fetching the weights.
+ROWS_AT_ONCE = 1024
+FEWEST_ROWS = 256  # With fewer, a product spends much of its time on fetching the weights.
 EVERY = slice(None)
 
 Whole = Distribution | Divergence  # reads that need all of a row's logits at once
@@ -61,9 +62,13 @@ def tiles(
     head: Any = anatomy.unembedding
     fitting, step = max(1, floats // anatomy.vocab), ceil(rows / ceil(rows / ROWS_AT_ONCE))
     divisible = is_plain_matrix(head) and len(head.weight) == anatomy.vocab
-    if fitting >= step or not divisible or any(isinstance(read, Whole) for read in reads):
+    if (
+        fitting >= min(step, FEWEST_ROWS)
+        or not divisible
+        or any(isinstance(r, Whole) for r in reads)
+    ):
         return fitting, [EVERY]
-    width = ceil(floats / step / 2)  # the allocator then reuses one block, and maps no new pages
+    width = ceil(floats / step / 4)  # small enough for the allocator to reuse its memory
     return step, [slice(start, start + width) for start in range(0, anatomy.vocab, width)]
 
 

@@ -15,7 +15,7 @@ from mechkit.hooks.backends.anatomy import Anatomy
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
-from mechkit.hooks.engine import in_place, routes
+from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, Decoding, Watcher, decode, rerunning
 from mechkit.hooks.engine.gradients import Objective, fitting, gradients
 from mechkit.hooks.engine.limits import check_context, checked, need_logits
@@ -24,26 +24,14 @@ from mechkit.hooks.engine.planner import Budget, Job, batches_by_length, chunks
 from mechkit.hooks.engine.room import is_out_of_memory, reuse_freed_pages
 from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
+from mechkit.hooks.engine.shortcuts import Shortcuts
 from mechkit.hooks.engine.sizing import as_kept, budget_for
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
-from mechkit.messages import MechkitError, notice, progress
+from mechkit.messages import MechkitError, progress
 from mechkit.results.models import behave_alike, differences
-
-_SHORTCUTS = {
-    "padded": "Batching",
-    "packed": "Sharing work between prompts",
-    "in_place": "Attending to a shared start in place",
-    "at_heads": "Starting an edited run after attention",
-    "cached": "Generating with the key-value cache",
-}
-_USER_HOOKS = (
-    "The model has hooks of your own, so each prompt runs alone to suit them. Where answers are "
-    'scored, x[:, -1] may be an answer\'s token. mk.Apply(function, layer=..., at="last") finds '
-    "the prompt's, and keeps the fast path."
-)
 
 
 class HookedModel:
@@ -53,12 +41,12 @@ class HookedModel:
         self, anatomy: Anatomy, tokenizer: Any, *, name: str, revision: str | None, fast: bool
     ) -> None:
         self._anatomy = anatomy
-        self.tokenizer, self.name, self.revision, self.fast = tokenizer, name, revision, fast
+        self.tokenizer, self.name, self.revision = tokenizer, name, revision
         self.n_heads, self.context, self.causal = anatomy.n_heads, anatomy.context, anatomy.causal
         self.width = anatomy.width("resid_post")
         self._memory = Memory()
         self._watch = Watch(anatomy)
-        self._passed: dict[str, bool] = {}
+        self._shortcuts = Shortcuts(anatomy, name, wanted=fast)
         reuse_freed_pages()
         self.refresh()
 
@@ -70,6 +58,15 @@ class HookedModel:
     def network(self) -> Any:
         """The torch module that is run."""
         return self._anatomy.network
+
+    @property
+    def fast(self) -> bool:
+        """Whether shortcuts are taken, where they pass their self-check."""
+        return self._shortcuts.wanted
+
+    @fast.setter
+    def fast(self, wanted: bool) -> None:
+        self._shortcuts.wanted = wanted
 
     @property
     def n_layers(self) -> int:
@@ -100,11 +97,11 @@ class HookedModel:
         watch.look()
         self.fit_patterns(0)
         if watch.build != build:
-            self._passed.clear()
+            self._shortcuts.passed.clear()
         if watch.epoch != epoch:
             self._memory.clear()
             self._anatomy.packed.clear()
-            self._check = SelfCheck(self._anatomy)
+            self._shortcuts.check = SelfCheck(self._anatomy)
 
     def record(self, tokens: Sequence[int]) -> dict[str, Any]:
         """Plain data to save with a result, for `changes_since`. `tokens` is a prompt of it."""
@@ -186,11 +183,11 @@ class HookedModel:
         all share is kept for later calls; with `remember`, so is every unedited token.
         """
         anatomy = self._anatomy
-        fast = self._may("padded")
+        fast = self._shortcuts.allow("padded")
         # Only prompts that are short enough for a pattern may share a chunk with one.
         kinds = groupby(
             map(self._checked, requests),
-            lambda r: (self._needs_solitude(r), r.has_pattern, r.has_whole),
+            lambda r: (self._shortcuts.must_run_alone(r), r.has_pattern, r.has_whole),
         )
         for (alone, *_), some in kinds:
             if alone or not fast:
@@ -212,9 +209,11 @@ class HookedModel:
         The tokens and layers before the first write are kept, so a fit reruns only what follows.
         """
         route = "plain"
-        if self._may("padded") and not any(map(self._needs_solitude, requests)):
+        if self._shortcuts.allow("padded") and not any(
+            map(self._shortcuts.must_run_alone, requests)
+        ):
             kinds = {(r.has_pattern, r.has_whole): r for r in requests}.values()
-            route = "packed" if all(map(self._may_share, kinds)) else "padded"
+            route = "packed" if all(map(self._shortcuts.allow_sharing, kinds)) else "padded"
         first = 0
         while first < len(requests):
             size = (
@@ -237,7 +236,9 @@ class HookedModel:
         lengths = [len(self._checked(r).tokens) + decoding.max_new_tokens for r in requests]
         steady = max(lengths, default=0) <= self._anatomy.steady_length
         steady &= not any(w.whole and w.generated for r in requests for w in r.writes)
-        cached = steady and not any(r.has_pattern for r in requests) and self._may("cached")
+        cached = (
+            steady and not any(r.has_pattern for r in requests) and self._shortcuts.allow("cached")
+        )
         read = watcher.read if watcher else None
         if cached:
             new = as_kept(self._anatomy, decoding.max_new_tokens)
@@ -305,23 +306,6 @@ class HookedModel:
         with torch.inference_mode(False), self._running():
             return gradients(self._anatomy, batch, objective, route, self._budget(), self._memory)
 
-    def _may_share(self, request: Request) -> bool:
-        """Whether the request may share a row with others."""
-        # An edited pattern may reach past a window, to keys that a packed row's mask hides.
-        if not self._anatomy.packable or (request.has_pattern and any(self._anatomy.windows)):
-            return False
-        return not request.has_whole and self._may("packed")
-
-    def _in_place(self, shared: int) -> bool:
-        return (
-            shared >= in_place.SHORTEST and in_place.suits(self._anatomy) and self._may("in_place")
-        )
-
-    def _needs_solitude(self, request: Request) -> bool:
-        """Whether padding alone could change the answer."""
-        sees_padding = not self.causal and any(write.site == "pattern" for write in request.writes)
-        return sees_padding or len(request.tokens) > self._anatomy.steady_length
-
     def _alone(self, request: Request) -> Answers:
         with self._running():
             answers = routes.plain(self._anatomy, request)
@@ -336,7 +320,7 @@ class HookedModel:
 
     def _chunk(self, jobs: list[Job], remember: bool) -> list[Answers]:
         anatomy, budget = self._anatomy, self._budget()
-        share = self._may_share(jobs[0].request)
+        share = self._shortcuts.allow_sharing(jobs[0].request)
         with self._halving_on_overflow(), self._running():
             if share:
                 return routes.packed(
@@ -345,8 +329,8 @@ class HookedModel:
                     budget,
                     self._memory,
                     remember=remember,
-                    in_place=self._in_place,
-                    at_heads=lambda: anatomy.splits_at_heads and self._may("at_heads"),
+                    in_place=self._shortcuts.allow_in_place,
+                    at_heads=self._shortcuts.allow_at_heads,
                 )
             return routes.padded(anatomy, jobs, budget)
         smaller = chunks(jobs, self._budget(), anatomy.widths, anatomy.vocab)
@@ -372,23 +356,6 @@ class HookedModel:
         for _ in range(self._halvings):
             budget = budget.halved()
         return budget
-
-    def _may(self, shortcut: str) -> bool:
-        """Whether a shortcut is allowed, and has been seen to give this model's own numbers."""
-        if not self.fast or self._anatomy.remote:
-            return False
-        if self._anatomy.has_user_hooks():
-            if self._passed.setdefault("hooks", True):
-                notice(_USER_HOOKS)
-            self._passed["hooks"] = False
-            return False
-        if shortcut not in self._passed:
-            with self._running():
-                failure = self._check.failure(shortcut)
-            self._passed[shortcut] = not failure
-            if failure:
-                notice(f"{_SHORTCUTS[shortcut]} is off for {self.name}: its self-check {failure}.")
-        return self._passed[shortcut]
 
     def _checked(self, request: Request) -> Request:
         return checked(self._anatomy, self.name, request)

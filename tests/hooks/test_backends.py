@@ -127,7 +127,7 @@ def test_the_lens_agrees(model, other):
 
 def test_shortcuts_are_taken_unless_the_model_is_remote(other):
     wanted = not other.describe()["remote"]
-    assert [other._may(name) for name in ("padded", "packed", "cached")] == [wanted] * 3
+    assert [other._shortcuts.allow(name) for name in ("padded", "packed", "cached")] == [wanted] * 3
 
 
 def inside_attention(request):

@@ -196,7 +196,7 @@ def test_stored_prefixes_do_not_outlive_a_change_of_weights(own):
     list(own.run([request], remember=True))
     own.network.transformer.h[0].mlp.c_fc.weight.data[:4] = 0
     assert_agree(mk.load(own).run([request]), [(logits(own)[2:].log_softmax(-1),)])
-    assert own._may("cached")
+    assert own._shortcuts.allow("cached")
 
 
 def test_a_gradient_equals_a_finite_difference(own):

@@ -36,10 +36,12 @@ def test_fast_equals_plain(any_model, seed, batch, remember):
 
 def test_each_family_takes_every_shortcut_that_it_can(any_model):
     recurrent_or_alibi = any_model.network.config.model_type in ("mamba", "bloom")
-    assert any_model._may("padded")
-    assert any_model._may("cached")
+    assert any_model._shortcuts.allow("padded")
+    assert any_model._shortcuts.allow("cached")
     assert any_model._anatomy.packable != recurrent_or_alibi
-    assert recurrent_or_alibi or (any_model._may("packed") and any_model._may("at_heads"))
+    assert recurrent_or_alibi or (
+        any_model._shortcuts.allow("packed") and any_model._shortcuts.allow("at_heads")
+    )
 
 
 @pytest.mark.parametrize("site", ["head", "attn_out", "resid_mid", "neuron", "mlp_out"])

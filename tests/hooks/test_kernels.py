@@ -39,7 +39,7 @@ def test_the_fast_path_takes_them_and_equals_the_plain_path_which_does_not(famil
     assert not products
     assert_agree(model.run(requests), expected)
     assert products
-    assert all(model._passed.values())
+    assert all(model._shortcuts.passed.values())
 
 
 @pytest.mark.parametrize("layer", [nn.Linear(9, 5), nn.Linear(9, 5, bias=False), Conv1D(5, 9)])

@@ -62,4 +62,4 @@ def test_an_adapter_on_a_fused_projection_is_not_passed_by():
     model = mk.load(get_peft_model(tiny_model("gpt_neox"), config), tokenizer=tiny_tokenizer())
     requests = [Request(tuple(range(LENGTH)), reads=(Activation("resid_post", (1,), (30,)),))]
     assert_agree(model.run(requests), plain_twin(model).run(requests))
-    assert model._may("padded")
+    assert model._shortcuts.allow("padded")

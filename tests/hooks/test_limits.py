@@ -44,7 +44,7 @@ def assert_plain(model, requests):
 def test_the_window_is_the_one_in_the_models_own_mask(family, changes, window):
     model = load(family, sliding_window=12, **changes)
     assert_plain(model, LONG)
-    assert model._anatomy.windows == [window] * 3 and model._may("packed")
+    assert model._anatomy.windows == [window] * 3 and model._shortcuts.allow("packed")
     assert model.generate(LONG, Decoding(6)) == plain_twin(model).generate(LONG, Decoding(6))
 
 
@@ -70,7 +70,7 @@ def test_flash_attention_is_never_given_a_mask_of_ours(monkeypatch):
     assert_plain(model, LONG)
     model.network.config._attn_implementation = "flash_attention_2"
     assert_plain(mk.load(model), LONG)
-    assert masks and all(mask is None for mask in masks) and model._may("padded")
+    assert masks and all(mask is None for mask in masks) and model._shortcuts.allow("padded")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_flash_attention_is_never_given_a_mask_of_ours(monkeypatch):
 def test_flat_experts_and_shared_keys_keep_their_shortcuts(family, changes, shortcut):
     model = load(family, **changes)
     assert_plain(model, random_requests(model, 0))
-    assert model._may(shortcut)
+    assert model._shortcuts.allow(shortcut)
 
 
 def test_a_model_whose_first_block_is_removed_still_shares_work():
@@ -89,7 +89,7 @@ def test_a_model_whose_first_block_is_removed_still_shares_work():
     model.network.model.layers = model.network.model.layers[1:]
     model.network.config.num_hidden_layers = 2
     assert_plain(mk.load(model), LONG)
-    assert model.n_layers == 2 and model._may("packed")
+    assert model.n_layers == 2 and model._shortcuts.allow("packed")
 
 
 def test_a_fault_of_ours_in_a_shortcut_is_not_hidden(monkeypatch):
@@ -101,11 +101,11 @@ def test_a_fault_of_ours_in_a_shortcut_is_not_hidden(monkeypatch):
 @torch.no_grad()
 def test_tf32_is_held_to_the_tolerance_of_its_ten_bits():
     model, wanted = load(), torch.ones(4)
-    assert not model._check._close(1.003 * wanted, wanted)
+    assert not model._shortcuts.check._close(1.003 * wanted, wanted)
     torch.set_float32_matmul_precision("high")
     try:
         assert precision(torch.device("cuda"), torch.float32) == torch.float16
-        assert model._check._close(1.003 * wanted, wanted)
+        assert model._shortcuts.check._close(1.003 * wanted, wanted)
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -115,8 +115,8 @@ def test_a_model_that_magnifies_rounding_as_pythia_does_passes_its_self_check():
     for block in network.transformer.h:
         block.attn.c_attn.bias.data[32:64] += 6000  # the same for every key, so only rounding moves
     model = mk.load(network, tokenizer=tiny_tokenizer())
-    assert model._may("packed")
-    assert model._check._own_rounding > 1e-4
+    assert model._shortcuts.allow("packed")
+    assert model._shortcuts.check._own_rounding > 1e-4
 
 
 @pytest.mark.parametrize(

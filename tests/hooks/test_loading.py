@@ -62,7 +62,7 @@ def test_each_state_of_an_adapter_is_a_model_of_its_own(device):
     assert len(set(prints)) == 3
     assert prints[-1] == prints[0]
     assert_fast_equals_plain(model)
-    assert model._may("packed")
+    assert model._shortcuts.allow("packed")
 
 
 def test_an_adapter_added_after_loading_is_hooked_too(device):
@@ -97,7 +97,7 @@ def test_a_model_spread_over_devices_is_the_same_model(model, model_folder, devi
     spread, requests = mk.load(network), random_requests(model, 5)
     assert_agree(spread.run(requests), list(model.run(requests)))
     assert spread.describe()["weights"] == model.describe()["weights"]
-    assert spread._may("packed")
+    assert spread._shortcuts.allow("packed")
     assert_is_its_own_forward(spread, network)
 
 
@@ -113,7 +113,7 @@ def test_the_language_model_inside_a_multimodal_checkpoint_is_found(family, tmp_
     model = mk.load(tmp_path, tokenizer=tiny_tokenizer(), device="cpu")
     assert_is_its_own_forward(model, network)
     assert_fast_equals_plain(model)
-    assert model._may("packed")
+    assert model._shortcuts.allow("packed")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
@@ -128,7 +128,7 @@ def test_an_encoder_is_captured_without_the_causal_shortcuts(family, device):
         expected = output.hidden_states[2][0].cpu()
         np.testing.assert_allclose(acts.get("resid_post", 1, "0")[row], expected[0], atol=1e-4)
     assert not model.causal
-    assert model._may("padded")
+    assert model._shortcuts.allow("padded")
     assert len(mk.capture(model, [" cat" * model.context]).tokens[0]) >= 30
     with pytest.raises(mk.MechkitError, match="capture and probes"):
         mk.generate(model, PROMPTS, max_new_tokens=1)
@@ -172,7 +172,7 @@ def test_half_precision_takes_the_shortcuts_and_stays_near_full(dtype, model_fol
     got, expected = (torch.cat([a[0] for a in m.run(asked)]) for m in (half, full))
     assert got.dtype == torch.float32
     assert 0 < (got - expected).norm() < TOLERANCE[half.dtype] * expected.norm()
-    assert all(half._may(name) for name in ("padded", "packed", "cached"))
+    assert all(half._shortcuts.allow(name) for name in ("padded", "packed", "cached"))
     toward = mk.direction(*(mk.capture(full, [text]) for text in PROMPTS[:2]), layer=1)
     assert len(mk.generate(half, PROMPTS, edits=[mk.Add(toward)], max_new_tokens=1).table) == 3
 

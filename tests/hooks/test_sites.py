@@ -109,7 +109,7 @@ def test_fast_equals_plain_on_the_odd_families(odd, device):
     model = mk.load(tiny_model(odd).to(device), tokenizer=tiny_tokenizer())
     requests = random_requests(model, 5) + random_requests(model, 6)
     assert_agree(model.run(requests, remember=True), list(plain_twin(model).run(requests)))
-    assert model._may("padded")
+    assert model._shortcuts.allow("padded")
     assert model._anatomy.packable == (odd != "qwen3_next")
 
 

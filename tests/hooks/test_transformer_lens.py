@@ -173,7 +173,7 @@ def test_processed_weights_are_another_model(device):
     expected = bridge.run_with_cache(ids(CLEAN, device))[1]["blocks.1.hook_resid_post"][0, -1]
     np.testing.assert_allclose(centred, expected.cpu(), atol=1e-4)
     assert model.describe()["processing"]
-    assert model._may("packed")
+    assert model._shortcuts.allow("packed")
     with pytest.raises(mk.MechkitError, match="other weights"):
         mk.generate(model, [CLEAN], edits=[mk.Add(toward)])
 

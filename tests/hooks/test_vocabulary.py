@@ -21,8 +21,8 @@ SCORED = (0, VOCAB - 1, 49, 50, *range(100, 360, 10))
 def tight(network, monkeypatch):
     """The model with room for 3,000 logits, and the shapes of those that it holds."""
     model, shapes = mk.load(network, tokenizer=tiny_tokenizer()), []
-    assert model._may("padded")
-    model._may("packed")
+    assert model._shortcuts.allow("padded")
+    model._shortcuts.allow("packed")
     monkeypatch.setattr(model, "_budget", lambda: Budget(1024, 400, 12_000))
 
     def unembed(*arguments, own=routes.unembed):
@@ -94,10 +94,10 @@ def test_the_self_check_sees_a_model_whose_last_step_does_not_suit_slices(caplog
 
     with mock.patch.object(network, "forward", without_padding_rows):
         model = mk.load(network, tokenizer=tiny_tokenizer())
-        model._check.requests = [
+        model._shortcuts.check.requests = [
             Request(TOKENS[: 9 + n], reads=(LogProbs((7, 8), (5, 6)),)) for n in range(3)
         ]
-        assert not model._may("padded")
+        assert not model._shortcuts.allow("padded")
     assert "gave other numbers" in caplog.text
 
 

@@ -58,3 +58,10 @@ def test_a_batch_never_waits_for_the_host_and_its_operations_do_not_grow_with_it
             list(model.run(requests(size)))
     few, many = counts
     assert few.waits == many.waits == 0 and many.operations < 1.2 * few.operations
+
+
+def test_a_long_shared_start_under_autocast_gives_the_plain_answers():
+    with torch.autocast("cpu"):
+        model = mk.load(tiny_model(), tokenizer=tiny_tokenizer())
+        found, expected = (list(own.run(requests(6))) for own in (model, plain_twin(model)))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.2)

@@ -63,3 +63,29 @@ def test_an_adapter_on_a_fused_projection_is_not_passed_by():
     requests = [Request(tuple(range(LENGTH)), reads=(Activation("resid_post", (1,), (30,)),))]
     assert_agree(model.run(requests), plain_twin(model).run(requests))
     assert model._shortcuts.allow("padded")
+
+
+@pytest.mark.parametrize("layers", [3, 4])
+@pytest.mark.parametrize(
+    ("family", "key_heads"), [("olmo_hybrid", 2), ("minimax", 2), ("minimax", 4)]
+)
+def test_a_hybrid_is_read_rightly_at_every_kind_of_block(family, key_heads, layers, caplog):
+    network = tiny_model(family, num_key_value_heads=key_heads, num_hidden_layers=layers)
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    for layer in range(layers):
+        read = Activation("resid_post", (layer,), (LENGTH - 1,))
+        requests = [Request(tuple(range(2, 2 + LENGTH)), reads=(read,))]
+        assert_agree(model.run(requests), plain_twin(model).run(requests))
+    assert "is off" not in caplog.text
+    # MiniMax's linear attention has them in other columns than its names would say.
+    assert family != "minimax" or not {"q", "k", "v"} & set(model.sites)
+
+
+def test_many_read_tokens_of_a_long_prompt_get_no_mask():
+    model = mk.load(tiny_model(), tokenizer=tiny_tokenizer())
+    read = Activation("resid_post", (0,), tuple(range(150, 250)), mean=True)
+    requests = [Request(tuple(range(250)), reads=(read,))]
+    assert_agree(model.run(requests), plain_twin(model).run(requests))
+    with Flops() as flops:
+        list(model.run(requests))
+    assert flops.attention == 4 * WIDTH * 250 * 250

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mechkit as mk
-from mechkit.hooks.engine import routes
+from mechkit.hooks.engine import routes, sizing
 from mechkit.hooks.engine.planner import Budget
 from mechkit.hooks.request import Distribution, Logits, LogProbs, Request, Shift, Top, Write
 from tests.hooks.mixes import assert_agree, plain_twin
@@ -101,6 +101,16 @@ def test_the_self_check_sees_a_model_whose_last_step_does_not_suit_slices(caplog
     assert "gave other numbers" in caplog.text
 
 
-def test_a_scored_token_that_the_model_lacks_is_refused(model):
-    with pytest.raises(mk.MechkitError, match="token id 384"):
-        list(model.run([Request(TOKENS, reads=(LogProbs((3,), (VOCAB,)),))]))
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_token_that_gets_no_logit_is_refused(fast):
+    network = tiny_model(vocab_size=1024)
+    network.lm_head = torch.nn.Linear(32, 1000)
+    model = mk.load(network, tokenizer=tiny_tokenizer(), fast=fast)
+    with pytest.raises(mk.MechkitError, match="no logit to the token id 1,000"):
+        list(model.run([Request(TOKENS, reads=(LogProbs((3, 3), (999, 1000)),))]))
+
+
+def test_with_no_memory_to_spare_one_rows_worth_of_logits_is_held(model, monkeypatch):
+    requests = [Request(TOKENS[:4], reads=(LogProbs((2, 3), (5, 6)),))]
+    monkeypatch.setattr(sizing, "free_memory", lambda: 0)
+    assert_agree(model.run(requests), plain_twin(model).run(requests))

@@ -185,16 +185,25 @@ class Anatomy:
         """GPT-2 and its kin spell out in eight passes over memory what torch's GELU does in one."""
         return [m for m in self._surveyed if type(m).__name__ == "NewGELUActivation"]
 
+    def is_like_last(self, layer: int) -> bool:
+        """Whether a block is built as the last one is. In a hybrid, some are not."""
+        own, last = ([type(m) for m in self.blocks[n].modules()] for n in (layer, -1))
+        return own == last
+
     def positionwise(self, layer: int, neurons: bool) -> list[nn.Module]:
         """The costly parts of a block that other positions' keys and values do not depend on."""
         attention, out, mlp, _ = parts_of(self.blocks[layer])
         whole = not neurons and "mlp_out" in self.points and not self._mlp_adds_residual
-        return [m for m in (child(attention, ["q_proj"]), out, mlp if whole else None) if m]
+        # Linear attention may mix neighbouring queries by a convolution.
+        mixes = any(isinstance(module, nn.Conv1d) for module in self.blocks[layer].modules())
+        queries = None if mixes else child(attention, ["q_proj"])
+        return [m for m in (queries, out, mlp if whole else None) if m]
 
     def fused_projection(self, layer: int) -> list[inside.Fused]:
         """q, k and v, if they are the columns of one plain matrix."""
         points = [self.points[site][layer] for site in "qkv" if site in self.points]
-        return [p for p in points if isinstance(p, inside.Fused) and is_plain_matrix(p.module)]
+        fused = [p for p in points if isinstance(p, inside.Fused) and is_plain_matrix(p.module)]
+        return fused if len(fused) == 3 else []
 
     @cached_property
     def windows(self) -> list[int | None]:
@@ -287,23 +296,27 @@ class Anatomy:
         if "head" not in self.points or not self.n_heads:
             return
         attentions: list[Any] = [parts_of(block)[0] for block in self.blocks]
-        size, (head, *_), end = (
-            self.widths["head"] // self.n_heads,
-            self.points["head"],
-            self.points["resid_post"][-1],
-        )
+        heads, end = self.points["head"], self.points["resid_post"][-1]
+        size = self.widths["head"] // self.n_heads
         layouts = list(
             zip(*(inside.projections(own, self.n_heads, size) for own in attentions), strict=False)
         )
-        seen = self._observe([head, end, *(p for layout in layouts for own in layout for p in own)])
+        seen = self._observe([*heads, end, *(p for way in layouts for own in way for p in own)])
+
+        def fits(head: Point, points: tuple[Point, ...]) -> bool:
+            q, _, v = points
+            if not set(points) <= seen.keys() or seen[q].shape != seen[head].shape:
+                return False
+            fused = q.module is v.module
+            return not fused or inside.holds_values(seen[v], seen[head], size, self.causal)
+
         for layout in layouts:
-            q, k, v = layout[0]
-            if {q, k, v} <= seen.keys() and seen[q].shape == seen[head].shape:
-                fused = q.module is v.module
-                if not fused or inside.holds_values(seen[v], seen[head], size, self.causal):
-                    for site, points in zip("qkv", zip(*layout, strict=True), strict=True):
-                        self._adopt(site, list(points), seen)
-                    break
+            # In a hybrid, each kind of attention may lay them out in its own way.
+            kinds = {type(own): layer for layer, own in reversed(list(enumerate(attentions)))}
+            if all(fits(heads[layer], layout[layer]) for layer in kinds.values()):
+                for site, points in zip("qkv", zip(*layout, strict=True), strict=True):
+                    self._adopt(site, list(points), seen)
+                break
         if all(sources := [inside.weights(own) for own in attentions]):
             patterns = [self._pattern(source) for source in sources if source]
             try:

@@ -30,6 +30,7 @@ def suits(anatomy: Anatomy) -> bool:
         and widths.get("k", 0) == widths.get("v")
         and not any(anatomy.windows)
         and anatomy.latest_start is None
+        and not torch.is_autocast_enabled("cpu")  # which does not reach that kernel
     )
 
 

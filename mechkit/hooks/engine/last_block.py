@@ -20,6 +20,8 @@ from mechkit.hooks.backends.attention import Fused
 from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.backends.wiring import map_first, swapped
 
+MOST_QUERIES = 64  # in a row. Each needs a line of mask, which causal attention does without.
+
 
 @contextmanager
 def only_for(
@@ -34,8 +36,9 @@ def only_for(
     }
     if fused := anatomy.fused_projection(layer):
         forwards[fused[0].module] = partial(_queries_for_some, fused, some)
-    if "head" in anatomy.points and (attention := parts_of(anatomy.blocks[layer])[0]):
-        few = _FewQueries(_by_row(read, shape).to(anatomy.device), shape)
+    attention, columns = parts_of(anatomy.blocks[layer])[0], _by_row(read, shape)
+    if attention and "head" in anatomy.points and columns.shape[1] <= MOST_QUERIES:
+        few = _FewQueries(columns.to(anatomy.device), shape)
         forwards[attention] = partial(few.during, attention.forward)
     with ExitStack() as stack:
         for module, forward in forwards.items():

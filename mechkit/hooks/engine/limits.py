@@ -36,8 +36,7 @@ def checked(anatomy: Anatomy, name: str, request: Request) -> Request:
     length = len(request.tokens)
     if not 0 < length <= (anatomy.context or length):
         raise MechkitError(f"A prompt of {length:,} tokens does not fit {name}'s context.")
-    scored = (token for read in request.reads for token in getattr(read, "tokens", ()))
-    if (highest := max((*request.tokens, *scored))) >= anatomy.vocab:
+    if (highest := max(request.tokens)) >= anatomy.vocab:
         raise MechkitError(
             f"A prompt has the token id {highest:,}, which {name} lacks. Use its own tokenizer."
         )

@@ -155,7 +155,12 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
         stack.enter_context(end.watch(stop))
         for activation in anatomy.slow_gelus():
             stack.enter_context(swapped(activation, quick_gelu))
-        if 2 * len(read) < tokens.numel() and not torch.is_grad_enabled():
+        # The self-check runs every layer, so it vouches only for the last block's kind.
+        if (
+            2 * len(read) < tokens.numel()
+            and anatomy.is_like_last(last)
+            and not torch.is_grad_enabled()
+        ):
             neurons = taps.touches("neuron", last)
             stack.enter_context(only_for(anatomy, last, read, tokens.shape, neurons=neurons))
         anatomy.forward(tokens, **inputs)

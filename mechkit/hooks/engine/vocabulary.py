@@ -68,7 +68,8 @@ def tiles(
         or any(isinstance(r, Whole) for r in reads)
     ):
         return fitting, [EVERY]
-    width = ceil(floats / step / 4)  # small enough for the allocator to reuse its memory
+    # A quarter of the room is small enough for the allocator to reuse.
+    width = ceil(max(floats / 4, anatomy.vocab) / step)
     return step, [slice(start, start + width) for start in range(0, anatomy.vocab, width)]
 
 
@@ -106,6 +107,10 @@ def read_vocabulary(
         scan = _Scan(row, token, k)
         for part in parts:
             scan.add(logits := logits_of(final[first : first + step], part).to(final.device))
+        if len(here) and (highest := tokens[here].max()) >= scan.seen:
+            raise MechkitError(
+                f"The model gives no logit to the token id {highest:,}. Use its own tokenizer."
+            )
         picked[slot] = scan.picked - torch.where(log.bool(), scan.total[row, 0], 0.0)
         if k:
             tops.append(torch.stack([scan.best - scan.total, scan.best_ids.float()], dim=1))
@@ -136,10 +141,10 @@ class _Scan:
 
     def __init__(self, rows: Int[Tensor, "pick"], tokens: Int[Tensor, "pick"], k: int) -> None:
         self._rows, self._tokens, self._k = rows, tokens, k
-        self._seen = 0
+        self.seen = 0  # tokens
 
     def add(self, logits: Float[Tensor, "row token"]) -> None:
-        start, self._seen = self._seen, self._seen + logits.shape[1]
+        start, self.seen = self.seen, self.seen + logits.shape[1]
         picked = logits[self._rows, (self._tokens - start).clamp(0, logits.shape[1] - 1)]
         total = logits.logsumexp(-1, keepdim=True)
         best, ids = self._largest(logits)

@@ -5,8 +5,10 @@ A small matrix keeps one core busy but not many, and the Python around it uses o
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from threading import Event
 from typing import TypeVar
 
 import torch
@@ -14,6 +16,8 @@ from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+
+_ABANDONED: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
 def side_by_side(
@@ -32,11 +36,19 @@ def side_by_side(
         yield from (future.result() for future in running)
 
 
+def stop_if_abandoned() -> None:
+    """Call this in long loops. Ctrl-C reaches only the main thread, which waits for the others."""
+    if (abandoned := _ABANDONED.get()) and abandoned.is_set():
+        raise CancelledError
+
+
 @contextmanager
 def _sharing_threads(count: int) -> Iterator[ThreadPoolExecutor]:
     cores, openmp = torch.get_num_threads(), ThreadpoolController().select(user_api="openmp")
+    abandoned = Event()
 
     def take_share() -> None:
+        _ABANDONED.set(abandoned)
         openmp.limit(limits=cores // count)
         # torch overrules OpenMP where the user has fixed its count. Its own setter is kept for
         # that case, since once it is called attention on short rows takes half as long again.
@@ -49,4 +61,7 @@ def _sharing_threads(count: int) -> Iterator[ThreadPoolExecutor]:
         openmp.limit(),
         ThreadPoolExecutor(count, "", take_share) as pool,
     ):
-        yield pool
+        try:
+            yield pool
+        finally:
+            abandoned.set()

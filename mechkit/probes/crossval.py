@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mechkit.hooks.engine.kernels import takes_onednn
 from mechkit.hooks.engine.room import free_memory
+from mechkit.parallel.threads import stop_if_abandoned
 from mechkit.probes.closed_form import closed_form
 from mechkit.probes.descent import MEMORY
 from mechkit.probes.design import Design
@@ -72,6 +74,7 @@ def fit_splits(
         tallies = np.zeros((2, splits[-1].fold + 1, len(learner.penalties), len(truth), outputs))
         kept = {}
         for key, stack, count in zip(masks, stacks, counts, strict=True):
+            stop_if_abandoned()
             for fold, test in checks[key]:
                 # The last fold only chooses the probe that is kept, and that is the first run's.
                 some = slice(1 if fold == splits[-1].fold else count)
@@ -205,6 +208,7 @@ def cells_at_once(rows: int, width: int, learner: Learner) -> int:
     """As many as a quarter of the free memory holds. On a GPU, or with every token read, one."""
     if learner.pool or device_of(learner) != "cpu":
         return 1
+    takes_onednn(torch.device("cpu"))  # so that the kernels are timed while nothing else runs
     floats = WORKING_COPIES * rows * width + FLOATS_AT_ONCE
     return max(1, free_memory() // 4 // (4 * floats))
 

@@ -7,6 +7,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vecdot
 
+from mechkit.parallel.threads import stop_if_abandoned
+
 MEMORY = 6
 
 # Given which problems are still open, a function from their parameters to their losses.
@@ -24,6 +26,7 @@ def minimize(
     stride, curvature = torch.ones_like(loss), torch.ones_like(loss)
     history: list[list[Tensor]] = []
     for step in range(steps + 1):
+        stop_if_abandoned()
         done = gradient.norm(dim=1) < tolerance
         if step == steps or 8 * done.sum() > len(active):
             best[active], converged[active] = point, done

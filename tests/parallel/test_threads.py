@@ -2,12 +2,13 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 import torch
 
-from mechkit.parallel.threads import side_by_side
+from mechkit.parallel.threads import side_by_side, stop_if_abandoned
 
 pytestmark = pytest.mark.usefixtures("four_threads")
 
@@ -51,3 +52,24 @@ def test_torchs_own_setter_which_slows_attention_for_good_is_not_called_without_
     env = {name: value for name, value in os.environ.items() if name != "MKL_NUM_THREADS"}
     env["OMP_NUM_THREADS"] = "2"
     assert subprocess.check_output([sys.executable, "-c", code], env=env).split() == [b"1", b"1"]
+
+
+def test_an_interrupt_stops_the_calls_that_are_running():
+    ends = []
+
+    def endless(_):
+        try:
+            for _ in range(6000):
+                stop_if_abandoned()
+                time.sleep(0.01)
+        except CancelledError:
+            ends.append("stopped")
+
+    def interrupted():
+        yield from range(2)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        list(side_by_side(endless, interrupted(), 2))
+    assert ends == ["stopped"] * 2
+    stop_if_abandoned()  # this thread goes on

@@ -5,7 +5,6 @@ import platform
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -66,7 +65,6 @@ def check_agreement(ours: Any, theirs: Any, tolerance: float, what: str) -> floa
     return difference
 
 
-@cache
 def matmul_rate(device: str, dtype: torch.dtype = torch.float32) -> float:
     """FLOPs a second in one large matrix product, by the quickest kernel that torch has."""
     size = 2048 if device == "cpu" else 8192
@@ -82,6 +80,7 @@ class Table:
 
     def __init__(self, device: str) -> None:
         self.device = device
+        self._rates: dict[torch.dtype, float] = {}
         where = torch.cuda.get_device_name(device) if "cuda" in device else platform.machine()
         print(f"{where}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
         print("| Work | mechkit | Peers | Share of the limit |\n|---|---|---|---|")
@@ -98,7 +97,11 @@ class Table:
         beside = "; ".join(f"{n} {s:.3g} s, **{s / seconds:.1f}x**" for n, s in peers.items())
         share = ""
         if flops:
-            rate = matmul_rate(self.device, dtype)
+            # A rate taken while the machine is busy would flatter the share, so the best counts.
+            rate = max(
+                self._rates.get(dtype, 0), *(matmul_rate(self.device, dtype) for _ in range(3))
+            )
+            self._rates[dtype] = rate
             needed = f"{flops / 1e9:,.0f} GFLOP at {rate / 1e9:,.0f}/s"
             share = f"{flops / rate / seconds:.0%} ({needed})"
         print(f"| {work} | {seconds:.3g} s | {beside} | {share} |", flush=True)

@@ -23,7 +23,7 @@ from mechkit.hooks.engine.memory import Memory
 from mechkit.hooks.engine.planner import Budget, Job, batches_by_length
 from mechkit.hooks.engine.taps import Taps
 from mechkit.hooks.engine.tree import Tree
-from mechkit.hooks.engine.vocabulary import EVERY, Tokens, Unembed, read_vocabulary, tiles, unembed
+from mechkit.hooks.engine.vocabulary import Unembed, read_vocabulary, unembed
 from mechkit.hooks.request import Activation, Request
 
 Answers = tuple[Tensor, ...]
@@ -45,10 +45,10 @@ def plain(anatomy: Anatomy, request: Request) -> Answers:
         if taps.exit.slots:
             taps.visit("logits", anatomy.n_layers - 1, output.logits)
 
-    def pick(logits: Tensor, tokens: Tokens) -> Tensor:
-        return logits[:, tokens]
+    def pick(logits: Tensor, tokens: Tensor | None) -> Tensor:
+        return logits if tokens is None else logits[:, tokens.to(logits.device)]
 
-    return _answers(taps, jobs, pick, len(request.tokens), [EVERY])[0]
+    return _answers(taps, jobs, pick, len(request.tokens))[0]
 
 
 def padded(anatomy: Anatomy, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
@@ -168,24 +168,19 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
 
 def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
     anatomy = taps.anatomy
-    reads = (read for job in jobs for read in job.request.reads)
-    step, parts = tiles(anatomy, reads, max(1, taps.exit.slots), budget.read_floats // 4)
+    step = max(1, budget.read_floats // (4 * anatomy.vocab))
     with quick_products(anatomy.device, anatomy.packed):
-        return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step, parts)
+        return _answers(taps, jobs, partial(unembed, anatomy, anatomy.exit), step)
 
 
-def _answers(
-    taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int, parts: list[slice]
-) -> list[Answers]:
+def _answers(taps: Taps, jobs: Sequence[Job], logits_of: Unembed, step: int) -> list[Answers]:
     taps.check_served()
     pairs = [
         list(zip(job.request.reads, where, strict=True))
         for job, where in zip(jobs, taps.where, strict=True)
     ]
     wanted: Any = [pair for own in pairs for pair in own if not isinstance(pair[0], Activation)]
-    scores = iter(
-        read_vocabulary(wanted, taps.exit.values()[0], logits_of, step, parts) if wanted else ()
-    )
+    scores = iter(read_vocabulary(wanted, taps.exit.values()[0], logits_of, step) if wanted else ())
     fetched: dict[Any, Tensor] = {}
 
     def answer(where: Any) -> Tensor:

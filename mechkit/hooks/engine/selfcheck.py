@@ -22,6 +22,9 @@ from mechkit.results.models import FULL_ROUNDING
 FULL_TOLERANCE = 1e-4
 TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
+_SMALL = Budget(batch_tokens=16, kept_tokens=64, read_floats=2**24)
+_ONE_BATCH = replace(_SMALL, batch_tokens=32)
+
 
 class SelfCheck:
     """Ragged prompts with a shared start, and edits at several layers and positions."""
@@ -29,9 +32,6 @@ class SelfCheck:
     def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy = anatomy
         self._expected: list[routes.Answers] = []
-        # So small that a chunk takes several batches, and the vocabulary several parts.
-        self._small = Budget(batch_tokens=16, kept_tokens=64, read_floats=16 * anatomy.vocab)
-        self._one_batch = replace(self._small, batch_tokens=32)
         random = torch.Generator().manual_seed(0)
         ids = (torch.randint(100, 1000, (12,), generator=random) % anatomy.vocab).tolist()
         long, short = tuple(ids[:9]), (*ids[:4], *ids[9:])
@@ -68,18 +68,16 @@ class SelfCheck:
             return f"raised {type(error).__name__} in the model" + f" ({cause})" * bool(cause)
 
     def padded(self) -> bool:
-        return self._passes(lambda jobs: routes.padded(self.anatomy, jobs, self._one_batch))
+        return self._passes(lambda jobs: routes.padded(self.anatomy, jobs, _ONE_BATCH))
 
     def packed(self) -> bool:
         memory = Memory()  # the second time, the unedited tokens come from here
         return self._passes(
-            lambda jobs: routes.packed(self.anatomy, jobs, self._small, memory, remember=True)
+            lambda jobs: routes.packed(self.anatomy, jobs, _SMALL, memory, remember=True)
         )
 
     def in_place(self) -> bool:
-        route = partial(
-            routes.packed, self.anatomy, budget=self._small, in_place=bool, remember=True
-        )
+        route = partial(routes.packed, self.anatomy, budget=_SMALL, in_place=bool, remember=True)
         return self._passes(lambda jobs: route(jobs, memory=Memory()))
 
     def at_heads(self) -> bool:
@@ -89,7 +87,7 @@ class SelfCheck:
         requests = [replace(like, writes=(Write("head", 0, (at,), shift),)) for at in (1, 2)]
         jobs = [Job.trimmed(request, anatomy.n_layers, causal=True) for request in requests]
         found = routes.packed(
-            anatomy, jobs, self._one_batch, Memory(), remember=True, at_heads=lambda: True
+            anatomy, jobs, _ONE_BATCH, Memory(), remember=True, at_heads=lambda: True
         )
         return all(map(self._close, found[-1], routes.plain(anatomy, requests[-1])))
 

@@ -79,7 +79,7 @@ def test_a_random_model_has_no_say(any_model, caplog):
 
 def test_a_few_rows_are_tried_once(model, monkeypatch):
     asked, run = [], model.run
-    monkeypatch.setattr(model, "run", lambda own: asked.append([*own]) or run(asked[-1]))
+    monkeypatch.setattr(model, "run", lambda own, **_: asked.append([*own]) or run(asked[-1]))
     items = prepare(model, YEARS * 10)
     measure(model, items.subset([0]))
     measure(model, items.subset([1]))

@@ -98,7 +98,6 @@ def probe(
         1.0
     """
     from mechkit.probes.baselines import baseline_features, compare, cue_words, named
-    from mechkit.probes.crossval import cells_at_once
 
     acts = as_activations(acts)
     settings: Any = {"seed": seed, "device": device, "pool": pool, "features": features}
@@ -132,10 +131,10 @@ def probe(
 
     scored = []
     # Workers read a cache file themselves; activations in memory travel one cell at a time.
-    by_name = pool or (acts.path and (workers or scheduler))
+    here = workers is None and scheduler is None
+    by_name = pool or (acts.path and not here)
     shards = ((acts, cell) if by_name else (acts.get(*cell), None) for cell in cells)
-    width = max(acts.rows_of([0], cell).shape[1] for cell in {c[0]: c for c in cells}.values())
-    threads = min(len(cells), cells_at_once(len(acts), width, learner))
+    threads = _threads(acts, cells, learner) if here else 1
     task = partial(_score_cell, design=design, learner=learner)
     with (
         open_pool(dict, workers=workers, scheduler=scheduler, threads=threads) as shared,
@@ -192,6 +191,15 @@ def probe(
             scored[pick].fold_probes[n] for n, pick in enumerate(by_fold[:-1]) if within is None
         ),
     )
+
+
+def _threads(acts: Activations, cells: list[CellKey], learner: Learner) -> int:
+    """How many of the cells this process fits at once."""
+    from mechkit.probes.crossval import cells_at_once
+
+    one_of_each_site = {cell[0]: cell for cell in cells}.values()
+    width = max(acts.rows_of([0], cell).shape[1] for cell in one_of_each_site)
+    return min(len(cells), cells_at_once(len(acts), width, learner))
 
 
 def _score_cell(

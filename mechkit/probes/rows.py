@@ -34,12 +34,9 @@ class Rows:
 
     def predict(self, readout: Readout, which: np.ndarray) -> np.ndarray:
         """`[..., output, row]`. Twins share one value: a matrix product may round them apart."""
+        rows = self.x.index_select(0, torch.from_numpy(which).to(self.x.device))
         with quick_products(self.x.device):
-            values = (
-                readout(self.x.index_select(0, torch.from_numpy(which).to(self.x.device)))
-                .cpu()
-                .numpy()
-            )
+            values = readout(rows).cpu().numpy()
         _, firsts, kinds = np.unique(self.twins[which], return_index=True, return_inverse=True)
         return values if len(firsts) == len(which) else values.take(firsts[kinds], axis=-1)
 

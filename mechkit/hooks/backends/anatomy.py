@@ -310,9 +310,9 @@ class Anatomy:
             fused = q.module is v.module
             return not fused or inside.holds_values(seen[v], seen[head], size, self.causal)
 
+        # In a hybrid, each kind of attention may lay them out in its own way.
+        kinds = {type(own): layer for layer, own in reversed(list(enumerate(attentions)))}
         for layout in layouts:
-            # In a hybrid, each kind of attention may lay them out in its own way.
-            kinds = {type(own): layer for layer, own in reversed(list(enumerate(attentions)))}
             if all(fits(heads[layer], layout[layer]) for layer in kinds.values()):
                 for site, points in zip("qkv", zip(*layout, strict=True), strict=True):
                     self._adopt(site, list(points), seen)

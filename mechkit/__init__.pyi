@@ -7,6 +7,7 @@ from .behavior.result import Scores as Scores
 from .behavior.score import score as score
 from .cache.activations import Activations as Activations
 from .cache.capture import capture as capture
+from .cache.gradient import gradient as gradient
 from .cache.join import join as join
 from .circuits.circuit import circuit as circuit
 from .circuits.faithfulness import Faithfulness as Faithfulness
@@ -24,6 +25,14 @@ from .designs.dissect import dissect as dissect
 from .designs.factorial import Factorial as Factorial
 from .designs.factorial import factorial as factorial
 from .designs.turns import turns as turns
+from .explaining.explain import explain as explain
+from .explaining.explain_head import HeadExplanation as HeadExplanation
+from .explaining.explain_head import explain_head as explain_head
+from .explaining.explanation import Explanation as Explanation
+from .explaining.prompt_graph import PromptGraph as PromptGraph
+from .explaining.resample import Resampling as Resampling
+from .explaining.resample import resample as resample
+from .explaining.trace import trace as trace
 from .grading.calibrate import Calibration as Calibration
 from .grading.calibrate import calibrate as calibrate
 from .grading.calibrate import write_sheet as write_sheet

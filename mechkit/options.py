@@ -27,6 +27,13 @@ class InheritedFraming(Framing, total=False):
     """The same, where the defaults are those of a probe's own texts."""
 
 
+class TranscriptOptions(Framing, total=False):
+    """Of a verb that takes one prompt."""
+
+    sample: str | int | None
+    epoch: int
+
+
 class TextOptions(Framing, total=False):
     text: str | None
 
@@ -85,6 +92,7 @@ class MapOptions(PatchOptions, total=False):
     by: str | None
     layers: Any
     heads: Any
+    units: Any
     at: Any
     window: int
     method: str
@@ -121,8 +129,9 @@ DEFAULTS: Mapping[str, Any] = {
     **{"chat": False, "literal": False, "answer": "answer", "wrong": "wrong", "spans": ()},
     **{"clean": "clean", "corrupt": "corrupt", "align": "end", "noise": 3.0},
     **{"edits": (), "seed": 0, "site": "resid_pre", "layers": "all", "heads": "all", "window": 1},
+    "units": "all",
     **{"method": "exact", "steps": 1, "confirm": 0, "to": "logits", "control": 0},
-    **{"fast": True, "remote": False},
+    **{"fast": True, "remote": False, "epoch": 1},
 }  # of any other keyword in a group, None
 
 # A verb's docstring may say more of any of these, and need say nothing.
@@ -132,6 +141,11 @@ MEANINGS = {
     'or "repeated".',
     "pairs": 'A `Task`, or a table with the columns clean, corrupt, answer and wrong; "ioi"; or '
     '"repeated".',
+    "prompt": "A text, a list of messages, a file of either, or an Inspect log or sample.",
+    "response": "The reply. By default the assistant's message at the end of the prompt, or else "
+    "the model's greedy one.",
+    "sample": "Its id, in an Inspect log of several.",
+    "epoch": "Of that sample.",
     "text": "A column, a template over columns, or a column of chat messages. By default "
     "`prompt`, `text` or `clean`.",
     "answer": "The column of right answers.",
@@ -157,18 +171,20 @@ MEANINGS = {
     "corrupt_model": "Another model that makes the corrupted run, such as a fine-tune's base.",
     "corruption": "pair, resample, mean, zero or noise.",
     "mode": '"denoise" puts clean values into the corrupted run, and "noise" the reverse.',
-    "metric": "logit_diff, margin, probability, token_sets, kl, loss, or a function of the next "
-    "token's log-probabilities and the row, which may be named as FILE.py:FUNCTION.",
+    "metric": "logit_diff, margin, probability, log_prob, token_sets, kl, loss, or a function of "
+    "the next token's log-probabilities and the row, which may be named as FILE.py:FUNCTION.",
     "noise": """Of the corruption "noise", in standard deviations of the span's embeddings.""",
     "donors": 'Activations captured at="all": the donors, or the rows of the mean.',
-    "by": 'position, head, span, "head,position", "head,span" or layer.',
+    "by": 'position, head, span, "head,position", "head,span", layer or unit.',
     "site": "One of `model.sites`.",
     "layers": 'Only these layers: 6, a list, "0,4,8", or a slice such as "4:12:2".',
     "heads": "Only these heads.",
+    "units": 'With by="unit", only these.',
     "at": 'Only these positions: indices, slices such as "-40:", and spans.',
     "window": "How many neighbouring layers each cell patches together.",
     "method": '"exact"; "attribution", an estimate from gradients; or "path".',
-    "steps": "With attribution, integrate the gradient over so many steps.",
+    "steps": "With attribution, integrate the gradient over so many steps, from the corrupted "
+    "prompt or from the ablation.",
     "confirm": "With attribution, also run this many of the largest exactly.",
     "to": 'With "path", the receivers that each patch goes straight to, such as 9.6.q or 10.mlp.',
     "control": "How many of the largest cells are run again with another group's donors.",

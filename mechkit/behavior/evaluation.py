@@ -8,7 +8,7 @@ import numpy as np
 from mechkit.behavior.items import Items
 from mechkit.hooks import Edit, HookedModel, bind, check_edits
 from mechkit.metrics.measurement import Measurement, references
-from mechkit.metrics.metric import Metric
+from mechkit.metrics.metric import Example, Metric
 from mechkit.runtime.progress import progress
 
 REFERENCES_AT_ONCE = 256  # each is as long as the vocabulary
@@ -28,12 +28,7 @@ def evaluate(
     every, step = items.examples(metrics), REFERENCES_AT_ONCE if compared else len(items)
     with progress("Scoring", len(items)) as advance:
         for first in range(0, len(items), step):
-            examples = every[first : first + step]
-            if compared:
-                unedited = references(model, [(example.prompt, ()) for example in examples])
-                examples = [
-                    replace(e, reference=r) for e, r in zip(examples, unedited, strict=True)
-                ]
+            examples = with_references(model, every[first : first + step], metrics)
             measurements = [Measurement(example, metrics) for example in examples]
             answered = model.run(
                 request
@@ -48,3 +43,13 @@ def evaluate(
                     values[name][:, row] = by_set.numpy()
                 advance(1)
     return values
+
+
+def with_references(
+    model: HookedModel, examples: list[Example], metrics: Iterable[Metric]
+) -> list[Example]:
+    """The examples with their unedited predictions, if a metric compares with those."""
+    if not any(metric.needs_reference for metric in metrics):
+        return examples
+    unedited = references(model, [(example.prompt, ()) for example in examples])
+    return [replace(e, reference=r) for e, r in zip(examples, unedited, strict=True)]

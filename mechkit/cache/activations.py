@@ -218,8 +218,10 @@ class Activations:
         model = model_name(self.model)
         edits = len(self.manifest.get("edits", ()))
         under = f" under {edits} edit{'s' if edits > 1 else ''}" if edits else ""
+        metric = self.manifest.get("gradient_of")
+        what = f"Gradients of {metric} in" if metric else "Activations of"
         return (
-            f"Activations of {model}{under}: {len(self):,} rows, in {self.path or 'memory'}\n"
+            f"{what} {model}{under}: {len(self):,} rows, in {self.path or 'memory'}\n"
             f"columns: {', '.join(map(visible, self.rows.columns))}"
         )
 

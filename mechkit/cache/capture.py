@@ -108,7 +108,7 @@ def capture(
         model = load(model)
     task = task.drawn(getattr(model, "tokenizer", None))
     text = text or task.text
-    rows, contents = stack_texts(_with_groups(task), text)
+    rows, contents = stack_texts(with_groups(task), text)
     edits = as_edits(edits, len(rows))
     if response is not None and not GENERATED & set(positions):
         raise MechkitError('No position lies in the response. Give one, such as at="response".')
@@ -197,7 +197,7 @@ def capture(
         return store.finish()
 
 
-def _with_groups(task: Task) -> pd.DataFrame:
+def with_groups(task: Task) -> pd.DataFrame:
     """The table, with a column `group` where the task's groups are not those that it implies."""
     named = task.given("group", "corrupt")
     if all(column in (None, name) for name, column in named.items()):

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.sparse import issparse, vstack
 
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import CellKey
+from mechkit.cache.layout import CellKey, check_same_quantity
 from mechkit.cache.precision import unpack
 from mechkit.cache.ragged import Ragged, offsets_of
 from mechkit.data import is_ragged, tell_framings
@@ -57,6 +57,7 @@ def join(
             )
     if len({part.manifest.get("dictionary", {}).get("checksum") for part in parts}) > 1:
         raise MechkitError("These captures hold other dictionaries' features. Capture them alike.")
+    check_same_quantity(*(part.manifest for part in parts))
     means = [part for part in parts if any(cell[2] == "mean" for cell in part.cells)]
     check_same_mean(*(("mean", part.manifest) for part in means))
     tell_framings(*(part.manifest for part in parts))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mechkit.cache.precision import SPARSE, STORED
 from mechkit.cache.ragged import Ragged
+from mechkit.messages import MechkitError
 
 FEATURE = "feature"  # the site of a dictionary's features
 CellKey = tuple[str, int, str]  # site, layer, position
@@ -51,6 +52,14 @@ class Layout:
 def name_of(cell: CellKey) -> str:
     """A cell, as a message names it."""
     return "{} (layer {}, position {})".format(*cell)
+
+
+def check_same_quantity(*manifests: dict[str, Any]) -> None:
+    """Refuse to take gradients for activations, whose manifest may be left empty."""
+    metrics = dict.fromkeys(manifest.get("gradient_of") for manifest in manifests)
+    if len(metrics) > 1:
+        held = (f"gradients of {metric}" if metric else "activations" for metric in metrics)
+        raise MechkitError(f"This would mix {' with '.join(held)}. Use one kind throughout.")
 
 
 def size_text(nbytes: int) -> str:

@@ -10,14 +10,11 @@ from torch import Tensor
 
 from mechkit.circuits.graph import Graph
 from mechkit.circuits.masked_run import MaskedRun
-from mechkit.hooks.request import Activation, Request
-from mechkit.hooks.stream import NEEDED, Stream
+from mechkit.hooks.stream import NEEDED, Stream, stream_of
 from mechkit.interchange.patcher import Patcher, Raw
 from mechkit.interchange.trial import Trial
 from mechkit.messages import MechkitError
 from mechkit.metrics.measurement import Values
-from mechkit.results.models import rounding
-from mechkit.runtime.kernels import precision
 
 EDITABLE = ("head", "pattern", "neuron", "mlp_out", "final_norm")  # no edge carries past these
 
@@ -47,24 +44,8 @@ class EdgeRunner:
 
     @cached_property
     def stream(self) -> Stream:
-        """Found on one prompt, whose run it must rebuild."""
-        model, pair = self.model, self.patcher.pairs.pairs[0]
-        tokens = pair.clean.stem if len(pair.clean.stem) > 1 else pair.clean.stem * 2
-        sites = dict.fromkeys([*NEEDED, *(site for site, _ in self._spots)])
-        layers, at = tuple(range(model.n_layers)), (len(tokens) - 2, len(tokens) - 1)
-        reads = tuple(Activation(site, layers, at) for site in sites)
-        (answers,) = model.run([Request(tokens, pair.clean_writes, reads)], remember=True)
-        seen = {(s, n): x[n] for s, x in zip(sites, answers, strict=True) for n in layers}
-        with model.weights() as architecture:
-            stream = Stream(architecture, seen)
-            error, (site, layer) = stream.mismatch(seen)
-        if not error <= rounding(str(precision(model.device, model.dtype)).removeprefix("torch.")):
-            raise MechkitError(
-                f"{model.name} cannot be split into edges: rebuilt from the residual stream, its "
-                f"{site} in layer {layer} is off by {error:.1%}. Something else, such as a hook, "
-                "writes there. Use mk.patch, which needs no edges."
-            )
-        return stream
+        pair = self.patcher.pairs.pairs[0]
+        return stream_of(self.model, pair.clean.stem, pair.clean_writes)
 
     def batches(self, only: Iterable[int] | None = None) -> Iterator[list[Trial]]:
         """Pairs with their baselines. An ablation's corrupted run has every writer ablated."""

@@ -187,6 +187,8 @@ def score_edges(
             f"{len(edges):,} edges for {len(rows):,} pairs need about {need / 2**30:,.1f} GiB of "
             f"memory, and {free / 2**30:,.1f} are free. Use fewer pairs, or name some edges."
         )
+    if steps > 1 and method == "attribution" and setup.ablates:
+        raise MechkitError("An ablation has no prompt to integrate toward. Leave out steps.")
     estimate = AttributionPatching(steps)
     if method == "attribution":
         estimate.check(patcher, "head", 1)

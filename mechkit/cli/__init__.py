@@ -14,6 +14,7 @@ from mechkit.messages import as_command, choose, collecting_notices
 
 JOBS = (
     "Studies",
+    "One transcript",
     "Behavior",
     "Probes and monitors",
     "Steering",

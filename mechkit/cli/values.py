@@ -15,7 +15,7 @@ from mechkit.messages import MechkitError
 
 Loader = Any  # a `partial` of `load_model`, which a verb calls when it needs the model
 
-TABLES = {"items", "pairs", "prompts", "table", "texts", "controls", "positives"}
+TABLES = {"items", "pairs", "prompts", "table", "texts", "controls", "positives", "corpus", "nodes"}
 OTHER_MODELS = {"corrupt_model", "model_b", "tuned"}
 
 

@@ -16,7 +16,7 @@ Message = dict[str, Any]
 TOOLS = "available_tools"
 SYSTEM_ROLES = ("system", "developer")
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING = ("reasoning_content", "reasoning", "thinking")
 _SPEAKERS = {
     "human": "user",
     "gpt": "assistant",
@@ -116,7 +116,7 @@ def arguments_of(call: dict[str, Any]) -> Any:
 
 def message_text(message: Message) -> str:
     """All that a message says, in the marks that most open models write."""
-    thoughts = [message[key] for key in _REASONING if isinstance(message.get(key), str)]
+    thoughts = [message[key] for key in REASONING if isinstance(message.get(key), str)]
     lines = [f"<think>{thought}</think>" for thought in thoughts[:1] if thought]
     lines.append(words_of(message))
     for call in calls_of(message):

@@ -23,10 +23,12 @@ def legend(panel: Plot) -> dict[str, tuple[str, str]]:
     """The colour and the kind of each entry. Only a diagram has any."""
     if not isinstance(panel, Diagram) or not panel.links:
         return {}
-    kinds = {name: (INK, name) for name in ("into q", "into k")} | {
-        "into v, an MLP or the logits": (INK, "")
-    }
-    return {name: (colour, "") for name, colour in SIGNS.items()} | kinds
+    signs = {list(SIGNS)[link.value < 0] for link in panel.links}
+    present = {link.kind for link in panel.links}
+    kinds = {name: (INK, name) for name in DASHES if name in present}
+    if kinds and present - DASHES.keys():
+        kinds["into v, an MLP or the logits"] = INK, ""
+    return {name: (colour, "") for name, colour in SIGNS.items() if name in signs} | kinds
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from mechkit.behavior.result import Scores
 from mechkit.behavior.terms import Terms
 from mechkit.data import has_column
 from mechkit.data.tables import with_columns
+from mechkit.data.task import Task
 from mechkit.grading.grade import Grades, grade
 from mechkit.grading.judge import Judge
 from mechkit.grading.scorers import Scorer, describe_scorer, parse_scorer
@@ -69,9 +70,13 @@ class Rubric:
 
     def grade(self, items: Items, replies: Sequence[str], seed: int = 0) -> Grades:
         """Grade a reply to each item."""
+        return self.grade_rows(items.task.changed(items.table), replies, seed)
+
+    def grade_rows(self, task: Task, replies: Sequence[str], seed: int = 0) -> Grades:
+        """The same for each row of a task, which needs no tokens."""
         taken = (RESPONSE, "finished", self.scorer_name.lower())
-        table = items.table.rename(columns=lambda c: f"{c}_given" if c.lower() in taken else c)
-        text = items.task.text
+        table = task.table.rename(columns=lambda c: f"{c}_given" if c.lower() in taken else c)
+        text = task.text
         judge = self.grader if isinstance(self.grader, Judge) else None
         scorers: Any = {} if judge else {self.scorer_name: self.grader}
         return grade(
@@ -79,7 +84,7 @@ class Rubric:
             scorers,
             judge=judge,
             text=f"{text}_given" if text.lower() in taken else text,
-            group=items.task.group,
+            group=task.group,
             seed=seed,
         )
 

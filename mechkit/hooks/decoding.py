@@ -1,5 +1,6 @@
 """What a caller of `HookedModel.generate` says: how tokens are chosen, and who watches them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,6 +38,10 @@ class Decoding:
             chances = chances.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked < self.top_p))
         totals = chances.cumsum(-1)
         return torch.searchsorted(totals, (1 - luck.to(totals))[:, None] * totals[:, -1:])[:, 0]
+
+
+# Whether a row, by its number and its tokens so far, has said enough.
+Until = Callable[[int, Sequence[int]], bool]
 
 
 class Watcher(Protocol):

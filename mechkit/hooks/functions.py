@@ -69,22 +69,23 @@ class _GradientGuard(TorchFunctionMode):
 class Checked:
     """Calls the function of an `Apply`, and checks what it returns."""
 
-    function: Callable[[Tensor], Tensor]
+    function: Callable[..., Tensor]
     label: str
     tried: bool  # whether it is known not to mix tokens, or is allowed to
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *earlier: Tensor) -> Tensor:
         if not self.tried:
-            self._refuse_mixing(x.detach())
+            widths = [part.shape[1] for part in (x, *earlier)]
+            self._refuse_mixing(torch.cat([x, *earlier], dim=1).detach(), widths)
             self.tried = True
-        new = self._shaped(x)
+        new = self._shaped(x, *earlier)
         if not new.isfinite().all() and x.isfinite().all():
             raise MechkitError(f"{self.label} returned NaN or infinity. Let it return numbers.")
         return new
 
-    def _shaped(self, x: Tensor) -> Tensor:
+    def _shaped(self, x: Tensor, *earlier: Tensor) -> Tensor:
         with keeping_gradient(x, self.label):
-            new = self.function(x.clone())
+            new = self.function(x.clone(), *earlier)
         if not isinstance(new, Tensor) or new.shape != x.shape:
             got = f"shape {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
             raise MechkitError(
@@ -93,8 +94,11 @@ class Checked:
             )
         return new.to(x)
 
-    def _refuse_mixing(self, x: Tensor) -> None:
-        """A batch holds tokens of many prompts in no set order, so none may depend on another."""
+    def _refuse_mixing(self, x: Tensor, widths: list[int]) -> None:
+        """A batch holds tokens of many prompts in no set order, so none may depend on another.
+
+        `x` is all of the function's arguments side by side, which have these `widths`.
+        """
         one, other = x[-1], x[0].roll(1)
         rows = torch.cat([torch.stack([one, 2 * other, -one]), x])
         decoys = rows.roll(1, dims=1) / 2
@@ -104,7 +108,7 @@ class Checked:
                 torch.default_generator.manual_seed(seed)
                 if x.is_cuda:
                     torch.cuda.default_generators[x.device.index].manual_seed(seed)
-                return self._shaped(some).nan_to_num()
+                return self._shaped(*some.clone().split(widths, dim=1)).nan_to_num()
 
         together, tried = seeded(rows), [0, 1, 2, len(rows) - 1]
         if _differ(together, seeded(rows)):

@@ -16,7 +16,7 @@ from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
-from mechkit.hooks.decoding import Decoding, Watcher
+from mechkit.hooks.decoding import Decoding, Until, Watcher
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, decode, rerunning
 from mechkit.hooks.engine.gradients import Objective, fitting, gradients
@@ -271,7 +271,11 @@ class HookedModel:
             yield from found
 
     def generate(
-        self, requests: Sequence[Request], decoding: Decoding, watcher: Watcher | None = None
+        self,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        watcher: Watcher | None = None,
+        until: Until | None = None,
     ) -> list[tuple[int, ...]]:
         """Each request's response, with its stop token if it reached one."""
         need_logits(self._architecture, self.name)
@@ -299,7 +303,7 @@ class HookedModel:
                             if cached
                             else rerunning(self.run, chunk, read)
                         )
-                        decoded = decode(step, rows, decoding, self.stop_tokens, watcher)
+                        decoded = decode(step, rows, decoding, self.stop_tokens, watcher, until)
                     responses.update(zip(rows, decoded, strict=True))
                     advance(len(rows))
         return [responses[row] for row in range(len(requests))]

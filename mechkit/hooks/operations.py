@@ -22,5 +22,5 @@ def keyed(x: Any, value: Any, function: Any) -> Any:
     return function(x, value[:, 0].long())
 
 
-def call(x: Any, function: Any, whole: bool) -> Any:
-    return function(x)
+def call(x: Any, function: Any, whole: bool, earlier: Any) -> Any:
+    return function(x, *earlier)

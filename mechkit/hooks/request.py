@@ -15,6 +15,7 @@ from mechkit.hooks import operations
 
 # Each kind of change names its operation, which is called with the activations and its fields.
 Operation = Callable[..., Tensor]
+Spot = tuple[str, int]  # a site and a layer
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +47,15 @@ class LowRank:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """Map x to `function(x)`: of any tokens at once or, if `whole`, of one request's in order."""
+    """Map x to `function(x)`: of any tokens at once or, if `whole`, of one request's in order.
+
+    After x, it is given those tokens' values at each spot that it `reads`, after any write there.
+    """
 
     operation: ClassVar[Operation] = staticmethod(operations.call)
-    function: Callable[[Tensor], Tensor]
+    function: Callable[..., Tensor]
     whole: bool = False
+    reads: tuple[Spot, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +96,11 @@ class Write:
     def whole(self) -> bool:
         """Whether all its positions must be changed in one call, and no others."""
         return isinstance(self.change, Function) and self.change.whole
+
+    @property
+    def reads(self) -> tuple[Spot, ...]:
+        """The earlier spots that its function is shown."""
+        return self.change.reads if isinstance(self.change, Function) else ()
 
     @cached_property
     def effect(self) -> Hashable:
@@ -174,7 +184,8 @@ class Request:
 
     @property
     def has_pattern(self) -> bool:
-        return any(getattr(part, "site", None) == "pattern" for part in self.writes + self.reads)
+        sites = [getattr(part, "site", None) for part in self.writes + self.reads]
+        return "pattern" in sites + [site for write in self.writes for site, _ in write.reads]
 
     @property
     def has_whole(self) -> bool:

@@ -1,5 +1,6 @@
 """Edits that name a site, and need no direction."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
@@ -14,8 +15,8 @@ from torch import Tensor
 from mechkit.hooks.edits import Edit, Place
 from mechkit.hooks.functions import Checked, check_parameters
 from mechkit.hooks.model import HookedModel
-from mechkit.hooks.request import Change, Function
-from mechkit.hooks.sites import HEAD_SITES, Layers, parse_layers, parse_sites
+from mechkit.hooks.request import Change, Function, Spot
+from mechkit.hooks.sites import HEAD_SITES, STAGES, Layers, parse_layers, parse_sites
 from mechkit.messages import MechkitError
 
 
@@ -64,11 +65,11 @@ class SiteEdit(Edit):
         cells = dict.fromkeys((site, layer) for site, layer, _ in self.places(model))
         return [replace(self, site=site, layer=layer, layers=None) for site, layer in cells]
 
-    def applying(self, function: Callable[[Tensor], Tensor], **changes: Any) -> "Apply":
+    def applying(self, function: Callable[..., Tensor], **changes: Any) -> "Apply":
         """Another function, in this edit's places."""
         names = ("site", "layer", "layers", "head", "unit", "at", "on", "whole")
         kept: dict[str, Any] = {name: getattr(self, name, False) for name in names}
-        return Apply(function, **kept | changes)
+        return Apply(function, reads=getattr(self, "reads", None), **kept | changes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,23 +123,45 @@ class Apply(SiteEdit):
     A cache made under it is used again only if it has a `name`, which is your promise that the
     same name means the same function.
 
+    `reads` lists earlier sites, each with its layer. The function is then called as
+    `function(x, first, second, ...)`, with the same tokens' values there, after any edit.
+
     Example:
         >>> cut = mk.Apply(lambda x: x.clamp(min=0), layer=4)
         >>> float(mk.capture(model, ["The cat"], layers=4, edits=cut).get().min())
         0.0
+        >>> skip = mk.Apply(lambda x, early: early, layer=4, reads=[("resid_post", 1)])
+        >>> acts = mk.capture(model, ["The cat"], layers=[1, 4], edits=skip)
+        >>> bool((acts.get(layer=4) == acts.get(layer=1)).all())
+        True
     """
 
-    function: Callable[[Tensor], Tensor] | None = field(default=None, metadata={"saved": False})
+    function: Callable[..., Tensor] | None = field(default=None, metadata={"saved": False})
     _: KW_ONLY
     whole: bool = True
     name: str | None = None
+    reads: Sequence[Spot] | None = None
 
     def __post_init__(self) -> None:
         if self.function is not None and not callable(self.function):
             raise MechkitError("Apply takes a function first, such as lambda x: x.clamp(min=0).")
+        if self.reads is not None:
+            object.__setattr__(self, "reads", _parse_reads(self.reads) or None)
         if self.function is not None:
-            check_parameters(self.function, ("x",), f'The function "{self.label}"')
+            names = ("x", *(f"{site}_{layer}" for site, layer in self.reads or ()))
+            check_parameters(self.function, names, f'The function "{self.label}"')
         super().__post_init__()
+
+    def places(self, model: HookedModel) -> Iterator[Place]:
+        for site, layer, columns in super().places(model):
+            for read, its_layer in self.reads or ():
+                model.cells(read, its_layer)
+                if (its_layer, STAGES[read]) >= (layer, STAGES[site]):
+                    raise MechkitError(
+                        f"This Apply changes {site} in layer {layer}, and {read} in layer "
+                        f"{its_layer} is not computed before that. Read an earlier site."
+                    )
+            yield site, layer, columns
 
     @property
     def label(self) -> str:
@@ -151,11 +174,24 @@ class Apply(SiteEdit):
                 "This Apply has no function. Give it one; a saved result holds no code."
             )
         checked = Checked(self.function, f'The function "{self.label}"', tried=self.whole)
-        return Function(checked, self.whole)
+        return Function(checked, self.whole, tuple(self.reads or ()))
 
     def describe(self) -> dict[str, Any]:
         # What a function does may change between two calls, so an unnamed one matches nothing.
         return super().describe() | {"function": self.name or f"{self.label} {uuid4().hex}"}
+
+
+def _parse_reads(reads: Any) -> list[Spot]:
+    try:
+        spots = [(*parse_sites(site)[0], operator.index(layer)) for site, layer in reads]
+    except (TypeError, ValueError):
+        spots = [("", None, -1)]
+    if any(layer < 0 or pinned not in (None, layer) for _, pinned, layer in spots):
+        raise MechkitError(
+            'reads lists pairs of a site and a layer that counts from 0, as [("resid_post", 1)] '
+            f"does. This is {reads!r:.60}."
+        )
+    return [(site, layer) for site, _, layer in spots]
 
 
 def may_change(edits: Sequence[Edit]) -> bool:

@@ -22,6 +22,16 @@ SITES = (
 )
 ATTENTION_SITES = ("q", "k", "v", "pattern")  # the nnsight back end does not reach these
 HEAD_SITES = ("head", *ATTENTION_SITES)  # their width is one slice after another, a head each
+# The order in which a layer computes its sites. q, k and v may come from one matrix.
+STAGES = {"resid_pre": 0, "q": 1, "k": 1, "v": 1, "pattern": 2, "head": 3, "attn_out": 4}
+STAGES |= {
+    "resid_mid": 5,
+    "neuron": 6,
+    "mlp_out": 7,
+    "resid_post": 8,
+    "final_norm": 9,
+    "logits": 10,
+}
 PATTERN_KEYS = 1024  # columns for each head of a pattern, unless a prompt is longer
 
 Layers = str | int | Iterable[int]

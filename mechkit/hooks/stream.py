@@ -16,9 +16,13 @@ from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.linear import Norm, Projection, call
+from mechkit.hooks.model import HookedModel
+from mechkit.hooks.request import Activation, Request, Spot, Write
+from mechkit.messages import MechkitError
+from mechkit.results.models import rounding
+from mechkit.runtime.kernels import precision
 
 NEEDED = ("q", "k", "v", "head", "attn_out", "mlp_in", "mlp_out")
-Spot = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,14 @@ class Stream:
         projected = normed.to(weight) @ (weight[0] if len(weight) == 1 else weight)
         return (projected + matrix.bias.view(count, 1, -1)[heads]).to(residuals)
 
+    def carried(
+        self, site: str, layer: int, head: int, residual: Tensor, parts: Tensor
+    ) -> Float[Tensor, "*part token size"]:
+        """What `parts` of a residual add to one head's q, k or v, at its norm's own divisor."""
+        norm, count = self._norms[site, layer], self._architecture.heads(site, layer)
+        weight = self._matrix(site, layer).weight.unflatten(1, (count, -1))[:, head]
+        return (norm.through(parts) * norm.scale(residual)) @ weight.to(residual)
+
     def pull_back(
         self, site: str, layer: int, residual: Tensor, gradient: Float[Tensor, "token width"]
     ) -> Float[Tensor, "reader token width"]:
@@ -149,6 +161,28 @@ class Stream:
 
     def _find_norm_after(self, layer: int) -> Norm:
         return Projection(self._architecture, "head", layer).norm
+
+
+def stream_of(
+    model: HookedModel, tokens: tuple[int, ...], writes: tuple[Write, ...] = ()
+) -> Stream:
+    """Found on one prompt, whose run it must rebuild."""
+    tokens = tokens if len(tokens) > 1 else tokens * 2
+    sites = [*NEEDED, *(site for site in model.sites if site.startswith("resid"))]
+    layers, at = tuple(range(model.n_layers)), (len(tokens) - 2, len(tokens) - 1)
+    reads = tuple(Activation(site, layers, at) for site in sites)
+    (answers,) = model.run([Request(tokens, writes, reads)], remember=True)
+    seen = {(s, n): x[n] for s, x in zip(sites, answers, strict=True) for n in layers}
+    with model.weights() as architecture:
+        stream = Stream(architecture, seen)
+        error, (site, layer) = stream.mismatch(seen)
+    if not error <= rounding(str(precision(model.device, model.dtype)).removeprefix("torch.")):
+        raise MechkitError(
+            f"{model.name} cannot be split into edges: rebuilt from the residual stream, its "
+            f"{site} in layer {layer} is off by {error:.1%}. Something else, such as a hook, "
+            "writes there. Use mk.patch, which needs no edges."
+        )
+    return stream
 
 
 def _is_plain(weight: Tensor | None) -> bool:

@@ -18,6 +18,7 @@ from mechkit.hooks.request import Activation, Request, Write
 from mechkit.hooks.sites import Layers
 from mechkit.inspection.attention_result import Attention
 from mechkit.inspection.head_scores import SCORES, score_sums
+from mechkit.inspection.span_attention import SpanAttention
 from mechkit.messages import MechkitError, check_seed
 from mechkit.options import TextOptions
 from mechkit.results import new_manifest
@@ -46,6 +47,7 @@ def attention(
     prompts: TaskLike,
     *,
     layers: Layers = "all",
+    spans: str | Sequence[str] | None = None,
     keep: int | None = None,
     edits: Edits = (),
     seed: int = 0,
@@ -58,9 +60,11 @@ def attention(
         prompts: A `Task`, a table, a list, or a `.txt` file with a prompt on each line; "ioi";
             or "repeated" for repeated random tokens.
         layers: The layers whose heads are read.
+        spans: Columns whose text marks a stretch of the prompt. Attention is then measured from
+            each, and from the last token, to each other.
         keep: Keep the patterns of only so many of the first prompts. All are scored.
         edits: In force during the run.
-        seed: Of a built-in task.
+        seed: Of a built-in task, and of the resampling.
 
     Example:
         >>> found = mk.attention(model, ["The cat sat on the mat"], layers=4)
@@ -70,13 +74,13 @@ def attention(
     if keep is not None and keep < 0:
         raise MechkitError(f"keep is a number of prompts, not {keep}.")
     task = Task.of(table_of_lines(prompts) if is_text_file(prompts) else prompts, options)
-    task = task.changed(answer=None, verbalizer=None)
+    task = task.changed(answer=None, verbalizer=None, **({"spans": spans} if spans else {}))
     task.check()
     model = load(model)
     task = task.drawn(model.tokenizer, check_seed(seed))
     edits = as_edits(edits, len(task.table), answers=False)
     chosen = [layer for _, layer in model.cells("pattern", layers)]
-    items = prepare(model, task, edits=edits)
+    items = prepare(model, task, at=[f"span:{name}" for name in task.spans], edits=edits)
     encoded = items.prompts
     kept, heads = encoded[:keep], len(model.head_columns("pattern"))
     runs = [(prompt.tokens, bind(model, edits, prompt, row)) for row, prompt in enumerate(encoded)]
@@ -97,12 +101,14 @@ def attention(
         for prompt, flat in zip(kept, np.split(weights, np.cumsum(sizes, dtype=int)), strict=False)
     ]
     sums, counts = np.zeros((2, len(chosen), heads, len(SCORES)))
+    between = SpanAttention(encoded, task.spans, len(chosen), heads)
     with progress("Reading attention", len(pieces)) as advance:
         for piece, patterns in zip(pieces, _read(model, runs, chosen, pieces), strict=True):
             start, stop = piece.queries.start, piece.queries.stop
             more, queries = score_sums(patterns, runs[piece.run][0], start)
             sums[piece.layers] += more
             counts[piece.layers] += queries
+            between.add(piece.run, piece.layers, start, patterns)
             if piece.run < len(kept):
                 stores[piece.run][piece.layers, :, start:stop] = patterns
             advance(1)
@@ -122,6 +128,7 @@ def attention(
         manifest=manifest,
         tokens=[spell(prompt.tokens) for prompt in kept],
         weights=weights,
+        spans=between.table(names, items.groups, seed),
     )
 
 

@@ -1,7 +1,7 @@
 """The result of `mk.attention`."""
 
 import base64
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from mechkit.figures.chart import Panel, Passage, Passages
 from mechkit.figures.text import shorten, visible, visible_token
 from mechkit.figures.text_page import document, framed
 from mechkit.inspection.head_scores import SCORES
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, choose, counted
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
 from mechkit.results.models import model_name
 
@@ -22,16 +22,67 @@ WEIGHTS_IN_A_NOTEBOOK = 1_250_000  # enough for 144 heads on 128 tokens
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionBetween(Result):
+    """`table` has each head's `attention` from one span to another, with its interval."""
+
+    kind: ClassVar[str] = "attention_between"
+
+    def _summary(self) -> str:
+        top = self.table.nlargest(8, "attention").drop(columns=["query", "key"])
+        return f"{self._title()}. {self._caption()}\n{text_table(top)}"
+
+    def chart(self) -> Chart:
+        grid = self.table.pivot(index="layer", columns="head")
+        values, low, high = (grid[name].to_numpy() for name in ("attention", "low", "high"))
+        y = Axis("layer", ticks=list(grid.index))
+        panel = Heatmap(
+            values,
+            x=Axis("head"),
+            y=y,
+            scale="sequential",
+            low=low,
+            high=high,
+            label="attention",
+            limits=(0, 1),
+        )
+        return Chart([panel], self._title(), self._caption())
+
+    def _title(self) -> str:
+        return "Attention from {query} to {key}".format(**self.table.iloc[0])
+
+    def _caption(self) -> str:
+        return (
+            f"{model_name(self.manifest['model'])}, {counted(self.manifest['prompts'], 'prompt')}. "
+            "The mean over the query's tokens of the sum over the key's, with 95% intervals by "
+            "group."
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Attention(Result):
     """`table` scores each head: its mean attention on the `previous` token, on earlier copies of
     the query's token (`duplicate`), on what followed those (`induction`) and on the `first` token;
-    and its mean `entropy`, in nats.
+    and its mean `entropy`, in nats. `spans` has each head's attention from a `query` span to a
+    `key` span, with its interval.
     """
 
     kind: ClassVar[str] = "attention"
     tokens: list[list[str]]  # of each prompt whose patterns were kept
     weights: np.ndarray  # their patterns, end to end
     opened: tuple[int, int, int] | None = None  # the row, layer and head that figures show
+    spans: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def between(self, query: str, key: str) -> "AttentionBetween":
+        """Each head's attention from one span, or "last", to another."""
+        if self.spans.empty:
+            raise MechkitError("No spans were named. Give mk.attention their columns, as spans=.")
+        rows = self.spans[self.spans["query"] == choose(query, set(self.spans["query"]), "span")]
+        rows = rows[
+            rows["key"] == choose(key, set(rows["key"]), f"span that {query} can see, named")
+        ]
+        return AttentionBetween(
+            table=rows.reset_index(drop=True), manifest=self.manifest, notices=self.notices
+        )
 
     def get(self, row: int, layer: int) -> np.ndarray:
         """`[head, query, key]`, of the prompt's own length."""
@@ -50,6 +101,10 @@ class Attention(Result):
             if (top := self.table.dropna(subset=score).nlargest(5, score).to_dict("records"))
         }
         listed = text_table(pd.DataFrame(best)) if best else ""
+        if len(self.spans):
+            apart = self.spans[self.spans["query"] != self.spans["key"]]
+            most = apart.loc[apart.groupby(["query", "key"], sort=False)["attention"].idxmax()]
+            listed += f"\nThe head that attends most from each span to another:\n{text_table(most)}"
         return f"{self._caption()}\nThe heads that score highest, as layer.head:\n{listed}"
 
     def chart(self) -> Chart:
@@ -117,11 +172,11 @@ class Attention(Result):
         return self.table["layer"].unique().tolist()
 
     def _layer(self, layer: int) -> int:
-        counted = layer + self.manifest["model"]["layers"] * (layer < 0)
-        if counted not in self._layers:
+        number = layer + self.manifest["model"]["layers"] * (layer < 0)
+        if number not in self._layers:
             listed = ", ".join(map(str, self._layers))
             raise MechkitError(f"Layer {layer} was not read. These were: {listed}.")
-        return counted
+        return number
 
     def _patterns(self, row: int) -> np.ndarray:
         if not -len(self.tokens) <= row < len(self.tokens):

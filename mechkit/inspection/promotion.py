@@ -1,5 +1,7 @@
 """The tokens whose logits a unit raises and lowers directly, as if no later layer read it."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ def promoted_tokens(
     model: HookedModel, reader: TokenReader, top: Examples, count: int, spell: Speller
 ) -> pd.DataFrame:
     """`unit`, `way`, `rank` and `token`. Empty for what writes nothing, as a probe or a key."""
-    rows: list[tuple[int, str, int, str]] = []
+    rows: list[tuple[Any, ...]] = []
     predicts = model.causal and model.network.get_output_embeddings() is not None
     local = model.describe()["remote"] is not True
     if count and predicts and local and reader.site in WRITERS and reader.what != "probe":
@@ -29,15 +31,24 @@ def promoted_tokens(
                     vectors = linear.Projection(architecture, reader.site, reader.layer).push(
                         vectors
                     )
-                logits = linear.promoted(architecture, vectors)[:, : len(model.tokenizer)]
-            for way in ("raises", "lowers"):
-                best = logits.topk(min(count, logits.shape[1]), largest=way == "raises").indices
-                rows += [
-                    (reader.units[index], way, rank, spell([token])[0])
-                    for index, tokens in zip(some, best.tolist(), strict=True)
-                    for rank, token in enumerate(tokens, start=1)
-                ]
+            found = promoted_by(model, vectors, count, spell)
+            rows += [(reader.units[some[index]], *rest) for index, *rest in found]
     return pd.DataFrame(rows, columns=["unit", "way", "rank", "token"])
+
+
+def promoted_by(
+    model: HookedModel, vectors: Tensor, count: int, spell: Speller
+) -> list[tuple[int, str, int, str]]:
+    """Of vectors that are added to the residual: each one's index, a way, a rank and a token."""
+    with model.weights() as architecture:
+        logits = linear.promoted(architecture, vectors)[:, : len(model.tokenizer)]
+    count = min(count, logits.shape[1])
+    return [
+        (index, way, rank, spell([token])[0])
+        for way in ("raises", "lowers")
+        for index, tokens in enumerate(logits.topk(count, largest=way == "raises").indices.tolist())
+        for rank, token in enumerate(tokens, start=1)
+    ]
 
 
 def _written(model: HookedModel, reader: TokenReader, some: Tensor, top: Examples) -> Tensor:

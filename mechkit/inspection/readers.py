@@ -1,6 +1,6 @@
 """What is read from each token: some units of a site, the size of some heads, or a direction."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, tee
@@ -60,17 +60,29 @@ class TokenReader:
         self, model: HookedModel, windows: Iterable[Window]
     ) -> Iterator[tuple[Window, Float[Tensor, "token unit"]]]:
         """Lazily, so that only a few windows are held at once."""
-        asked, kept = tee(windows)
-        read = partial(
-            Activation, self.site, (self.layer,), through=self.through, width=len(self.units)
-        )
-        requests = (Request(w.tokens, reads=(read(tuple(range(len(w.tokens)))),)) for w in asked)
-        for (values,), window in zip(model.run(requests), kept, strict=True):
-            if not values.isfinite().all():
-                raise MechkitError(
-                    f"Row {window.row + 1} gives NaN or infinity. Use float32 or bfloat16."
-                )
-            yield window, values[0]
+        return read_together(model, [self], windows)
+
+    def request(self, length: int) -> Activation:
+        positions = tuple(range(length))
+        return Activation(self.site, (self.layer,), positions, False, self.through, len(self.units))
+
+
+def read_together(
+    model: HookedModel, readers: Sequence[TokenReader], windows: Iterable[Window]
+) -> Iterator[tuple[Window, Float[Tensor, "token unit"]]]:
+    """The units of several readers side by side, from one run of each window."""
+    asked, kept = tee(windows)
+    requests = (
+        Request(w.tokens, reads=tuple(reader.request(len(w.tokens)) for reader in readers))
+        for w in asked
+    )
+    for parts, window in zip(model.run(requests), kept, strict=True):
+        values = (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0])[0]
+        if not values.isfinite().all():
+            raise MechkitError(
+                f"Row {window.row + 1} gives NaN or infinity. Use float32 or bfloat16."
+            )
+        yield window, values
 
 
 def of_units(model: HookedModel, site: Any, layer: int | None, units: Layers) -> TokenReader:

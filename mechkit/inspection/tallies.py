@@ -71,9 +71,11 @@ class Batch:
             self._every[near, units[:, None]],
         )
 
-    def top(self, k: int) -> Examples:
+    def top(self, k: int, so_far: Examples | None) -> Examples:
+        """For each unit the k largest, here or `so_far`."""
         chosen = self.values.topk(min(k, len(self.values)), dim=0).indices
-        return self.examples(chosen.sort(dim=0).values)
+        here = self.examples(chosen.sort(dim=0).values)
+        return (so_far or Examples(*(values[:0] for values in vars(here).values()))).best(here, k)
 
 
 class Histogram:

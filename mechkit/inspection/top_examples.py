@@ -1,6 +1,6 @@
 """`mk.top_examples`: what a neuron, a head or a direction responds to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Unpack
 
@@ -96,10 +96,7 @@ def top_examples(
             advance(begun := sum(not window.start for window, _ in reads))
             seen += begun
             if len((batch := Batch(reads, first)).values):
-                best, histogram = batch.top(k), histogram or Histogram(batch.values)
-                top = (top or Examples(*(values[:0] for values in vars(best).values()))).best(
-                    best, k
-                )
+                top, histogram = batch.top(k, top), histogram or Histogram(batch.values)
                 histogram.add(batch.values)
                 for read in reads:
                     sample.add(*read)
@@ -127,6 +124,25 @@ def top_examples(
         edges=histogram.edges,
         contexts=(contexts, lower_contexts),
     )
+
+
+def examples_of_each(
+    model: HookedModel, some: Sequence[readers.TokenReader], texts: readers.Texts, k: int
+) -> pd.DataFrame:
+    """The top examples alone, of several readers at once. `unit` counts through all of theirs."""
+    texts, prompter = max(some, key=lambda reader: bool(reader.dictionary)).framed(model, texts, {})
+    cut, top = windows(texts, prompter, window_size(None, model.context)), None
+    with progress("Reading texts", None) as advance:
+        for reads in _batches(readers.read_together(model, some, cut)):
+            advance(len(reads))
+            if len((batch := Batch(reads, first=False)).values):
+                top = batch.top(k, top)
+    if top is None:
+        raise MechkitError("No text has a token after its first. Give longer texts.")
+    count, units = top.value.shape
+    return _tabulated(
+        top, [*range(units)], {"rank": np.arange(count) + 1}, Speller(model.tokenizer)
+    )[0]
 
 
 def _batches(reads: Iterable[Read]) -> Iterator[list[Read]]:

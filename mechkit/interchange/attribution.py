@@ -2,16 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from itertools import islice
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mechkit.hooks.request import Activation, Put, Request, Shift, Write
-from mechkit.interchange.patcher import Patcher, Patches, Spot
+from mechkit.hooks import HookedModel
+from mechkit.hooks.request import Put, Spot, Write
+from mechkit.interchange.patcher import Patcher, Patches
 from mechkit.interchange.trial import Cell, Trial
 from mechkit.messages import MechkitError
+from mechkit.metrics.gradients import BySpot, GradientRun, metric_gradients
 from mechkit.metrics.measurement import Values
 
 EMBEDDINGS = ("resid_pre", 0)
@@ -22,7 +27,8 @@ class AttributionPatching:
     """A patch is taken to move the metric by (donor - base) . gradient.
 
     With one step the gradient is the base run's. With more it is integrated: the mean over runs
-    whose embeddings lie evenly on the line from the base's to the donor's.
+    whose embeddings lie evenly on the line from the base's to the donor's. An ablation has no
+    donor's run, so there each layer of the site itself goes along that line, in its turn.
     """
 
     steps: int = 1
@@ -32,8 +38,6 @@ class AttributionPatching:
         patcher.need_one_token("a gradient")
         if self.steps < 1:
             raise MechkitError("steps must be 1, or more for integrated gradients.")
-        if self.steps > 1 and setup.ablates:
-            raise MechkitError("An ablation has no prompt to integrate toward. Leave out steps.")
         if window > 1 and site.startswith("resid"):
             raise MechkitError(
                 "Each layer of the residual holds the one before, so an estimate over a window "
@@ -44,20 +48,20 @@ class AttributionPatching:
 
     def __call__(self, patcher: Patcher, trials: list[Trial], patches: Patches) -> list[Values]:
         spots = sorted({(cell.site, cell.layer) for cells in patches for cell in cells})
+        apart = self.steps > 1 and patcher.setup.ablates
+        paths = [(spot, [spot]) for spot in spots] if apart else [(EMBEDDINGS, spots)]
         found: list[Values] = [{} for _ in trials]
         for name in patcher.setup.metrics:
-            slopes = self.slopes(patcher, trials, name, spots)
-            for trial, values in zip(trials, found, strict=True):
-                steps = [gradients for gradients, _ in islice(slopes, self.steps)]
-                products = {
-                    spot: (trial.given[spot] - trial.own[spot])
-                    * sum(step[spot] for step in steps)
-                    / self.steps
-                    for spot in spots
-                }
-                moved = torch.tensor(
-                    [_total(patcher, trial, products, cells) for cells in patches], device="cpu"
-                )
+            products: list[BySpot] = [{} for _ in trials]
+            for along, some in paths:
+                slopes = self.slopes(patcher, trials, name, some, along=along)
+                for trial, own in zip(trials, products, strict=True):
+                    steps = [gradients for gradients, _ in islice(slopes, self.steps)]
+                    for spot in some:
+                        mean = sum(step[spot] for step in steps) / self.steps
+                        own[spot] = (trial.given[spot] - trial.own[spot]) * mean
+            for trial, values, own in zip(trials, found, products, strict=True):
+                moved = _totals(patcher.model, trial, own, patches)
                 values[name] = trial.baselines[name][int(patcher.setup.denoises)] + moved
         return found
 
@@ -68,60 +72,38 @@ class AttributionPatching:
         metric: str,
         spots: Sequence[Spot],
         watched: Sequence[Spot] = (),
-    ) -> Iterator[tuple[dict[Spot, Tensor], dict[Spot, Tensor]]]:
+        along: Spot = EMBEDDINGS,
+    ) -> Iterator[tuple[BySpot, BySpot]]:
         """For each trial and step, the gradient at `spots` and that run's values at `watched`."""
-        patcher.fetch(trials, [EMBEDDINGS] if self.steps > 1 else [])
-        widths = {spot: patcher.model.site_width(spot[0]) for spot in spots}
-        requests = [self._request(t, widths, n, watched) for t in trials for n in range(self.steps)]
-        seen: dict[int, dict[Spot, Tensor]] = {}
+        patcher.fetch(trials, [along] if self.steps > 1 else [])
 
-        def objective(index: int, answers: tuple[Tensor, ...]) -> Tensor:
-            count = len(answers) - len(watched)
-            seen[index] = {s: x[0].detach() for s, x in zip(watched, answers[count:], strict=True)}
-            return differentiable(trials[index // self.steps], metric, answers[:count])
+        def run(trial: Trial, step: int) -> GradientRun:
+            places, writes = trial.places(0), trial.base.writes
+            if self.steps > 1:
+                between = trial.own[along].lerp(trial.given[along], (step + 0.5) / self.steps)
+                writes += (Write(*along, places, Put(between)),)
+            return GradientRun(trial.measurement, trial.base.prompt, writes, spots, places, watched)
 
-        for index, gradients in enumerate(patcher.model.gradient(requests, objective)):
-            yield dict(zip(spots, gradients[-len(spots) :], strict=True)), seen.pop(index)
-
-    def _request(
-        self, trial: Trial, widths: dict[Spot, int], step: int, watched: Sequence[Spot]
-    ) -> Request:
-        places, writes = trial.places(0), list(trial.base.writes)
-        if self.steps > 1:
-            between = trial.own[EMBEDDINGS].lerp(trial.given[EMBEDDINGS], (step + 0.5) / self.steps)
-            writes.append(Write(*EMBEDDINGS, places, Put(between)))
-        for spot, width in widths.items():
-            writes.append(
-                Write(
-                    *spot, places, Shift(torch.zeros(1, 1, device="cpu").expand(len(places), width))
-                )
-            )
-        request = next(trial.measurement.requests(trial.base.prompt, tuple(writes)))
-        more = (Activation(site, (layer,), places) for site, layer in watched)
-        return replace(request, reads=(*request.reads, *more))
+        runs = [run(trial, step) for trial in trials for step in range(self.steps)]
+        return metric_gradients(patcher.model, metric, runs)
 
 
-def differentiable(trial: Trial, metric: str, answers: tuple[Tensor, ...]) -> Tensor:
-    """One run's metric, which autograd must be able to follow."""
-    value = trial.measurement.take(iter([answers]), 1)[metric][0]
-    if not value.requires_grad:
-        raise MechkitError(f'The metric "{metric}" has no gradient. Let it return a torch tensor.')
-    return value
+def _totals(model: HookedModel, trial: Trial, products: BySpot, patches: Patches) -> Tensor:
+    """Each patch's part of `products`. A token that two of its cells name is patched once."""
 
+    @cache
+    def by_column(site: str, layer: int, named: tuple[int | str | None, ...]) -> np.ndarray:
+        positions = {p for where in named for p in trial.pair.positions(where)}
+        rows = sorted(trial.live[p] for p in positions if p in trial.live)
+        return products[site, layer][rows].sum(0).numpy()
 
-def _total(
-    patcher: Patcher, trial: Trial, products: dict[Spot, Tensor], cells: Sequence[Cell]
-) -> float:
-    # A token that two cells name, as a span and an index may, is patched once.
-    rows: dict[tuple[str, int, int | None], set[int]] = defaultdict(set)
-    for cell in cells:
-        live = (trial.live[p] for p in trial.pair.positions(cell.position) if p in trial.live)
-        rows[cell.site, cell.layer, cell.head].update(live)
-    total = 0.0
-    for (site, layer, head), places in rows.items():
-        part = products[site, layer][sorted(places)]
-        if head is not None:
-            columns = patcher.model.head_columns(site, layer)[head]
-            part = part[:, columns.start : columns.stop]
-        total += float(part.sum())
-    return total
+    def total(cells: Sequence[Cell]) -> float:
+        named: dict[tuple[str, int, range | None], list[Any]] = defaultdict(list)
+        for cell in cells:
+            named[cell.site, cell.layer, cell.columns(model)].append(cell.position)
+        return sum(
+            by_column(site, layer, tuple(where))[slice(c.start, c.stop) if c else slice(None)].sum()
+            for (site, layer, c), where in named.items()
+        )
+
+    return torch.tensor(list(map(total, patches)), dtype=torch.float32, device="cpu")

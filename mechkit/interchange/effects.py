@@ -111,14 +111,14 @@ class Effects:
     def _varied(self) -> np.ndarray:
         return np.flatnonzero(np.nan_to_num(self.moved).any(0))
 
-    def inference(self, seed: int) -> dict[str, np.ndarray]:
+    def inference(self, seed: int, resampled: int | None = None) -> dict[str, np.ndarray]:
         """The columns of `intervals`, and p, p_adjusted and pairs."""
         pairs, varied = (~np.isnan(self.moved)).sum(0), self._varied
         p, adjusted = (np.where(pairs, 1.0, np.nan) for _ in range(2))
         if len(varied):
             moved = np.nan_to_num(self.moved[:, varied])
             p[varied], adjusted[varied] = sign_flip_map(moved, self.groups, seed=seed)
-        return {**self.intervals(seed), "p": p, "p_adjusted": adjusted, "pairs": pairs}
+        return {**self.intervals(seed, resampled), "p": p, "p_adjusted": adjusted, "pairs": pairs}
 
 
 def without_blanks(table: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from mechkit.interchange.pairs import LAST_OUTSIDE_SPANS, Pair
 from mechkit.interchange.trial import Cell
 from mechkit.messages import MechkitError, choose
 
-BY = ("position", "head", "span", "head,position", "head,span", "layer")
+BY = ("position", "head", "span", "head,position", "head,span", "layer", "unit")
 MAX_CELLS = 100_000
 
 Where = int | str | Sequence[int | str] | None
@@ -22,7 +22,7 @@ Where = int | str | Sequence[int | str] | None
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """`axes` holds the layers, then any heads, then any positions or spans."""
+    """`axes` holds the layers, then any heads or units, then any positions or spans."""
 
     site: str
     axes: dict[str, list[Any]]
@@ -58,7 +58,8 @@ class Grid:
         if self.last_apart and places == ["last"]:
             places = [LAST_OUTSIDE_SPANS]
         heads = [named["head"]] if "head" in named else self.together
-        return [Cell(self.site, *each) for each in product(layers, places, heads)]
+        unit = named.get("unit")
+        return [Cell(self.site, *each, unit) for each in product(layers, places, heads)]
 
 
 def make_grid(
@@ -71,6 +72,7 @@ def make_grid(
     heads: Layers,
     at: Where,
     window: int,
+    units: Layers = "all",
 ) -> Grid:
     spots = model.cells(site, layers)
     if len(sites := {name for name, _ in spots}) > 1:
@@ -81,7 +83,16 @@ def make_grid(
     axes: dict[str, list[Any]] = {"layer": [layer for _, layer in spots]}
     together: list[Any] = [None]
     reached = {n for layer in axes["layer"] for n in _window(layer, window, model.n_layers)}
-    if "head" in by:
+    if by == "unit":
+        if window > 1 or str(heads) != "all" or site == "pattern":
+            raise MechkitError(
+                'by="unit" maps single neurons, or dimensions. It takes no window or heads, and '
+                "not the pattern."
+            )
+        axes["unit"] = parse_layers(units, model.site_width(site), "unit")
+    elif str(units) != "all":
+        raise MechkitError('units chooses among those that are mapped. Give by="unit".')
+    elif "head" in by:
         axes["head"] = parse_heads(model, site, reached, heads)
     elif str(heads) != "all":
         together = parse_heads(model, site, reached, heads)
@@ -91,7 +102,7 @@ def make_grid(
     if (count := prod(map(len, axes.values()))) > MAX_CELLS:
         raise MechkitError(
             f"This map has {count:,} cells, and the limit is {MAX_CELLS:,}. Ask for a part of it "
-            'with layers, heads or at, or use by="span".'
+            'with layers, heads, units or at, or use by="span".'
         )
     over = [None] if at is None else places
     ends_in_span = any(not pair.positions(LAST_OUTSIDE_SPANS) for pair in pairs)
@@ -120,14 +131,19 @@ def as_cells(cells: Any) -> list[Cell]:
     return given
 
 
-def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Iterable[Cell]) -> list[Cell]:
+def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Sequence[Cell]) -> list[Cell]:
     """A user's cells, checked and canonical. One with a range, such as "-3:", stands for each."""
+    if any(cell.head is not None and cell.unit is not None for cell in cells):
+        raise MechkitError("Give a cell a head or a unit, not both.")
     found = [
-        Cell(site, layer, position, head)
+        Cell(site, layer, position, head, unit)
         for cell in cells
         for site, layer in model.cells(cell.site, cell.layer)
         for position in ([None] if cell.position is None else _positions(pairs, cell.position))
         for head in ([None] if cell.head is None else parse_heads(model, site, layer, cell.head))
+        for unit in (
+            [None] if cell.unit is None else parse_layers(cell.unit, model.site_width(site), "unit")
+        )
     ]
     return list(dict.fromkeys(found))
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mechkit.hooks import HookedModel
-from mechkit.hooks.request import Activation, Put, Request, Write
+from mechkit.hooks.request import Activation, Put, Request, Spot, Write
 from mechkit.hooks.site_edits import may_change
 from mechkit.interchange import donors
 from mechkit.interchange.alignment import counterparts
@@ -28,7 +28,6 @@ FLOATS_HELD = 2**27  # of donors, for the pairs that are worked on together
 TOKENS_HELD = 2048
 
 Patches = Sequence[Sequence[Cell]]  # the cells of each patch are patched together
-Spot = tuple[str, int]
 Asked = tuple[HookedModel, Request]
 Method = Callable[["Patcher", list[Trial], Patches], list[Values]]
 

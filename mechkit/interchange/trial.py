@@ -16,15 +16,18 @@ from mechkit.metrics.measurement import Measurement, Values
 
 @dataclass(frozen=True)
 class Cell:
-    """A place to patch. With no `position` or `head`, all of them are."""
+    """A place to patch. With no `position`, `head` or `unit`, all of them are."""
 
     site: str
     layer: int
     position: int | str | None = None  # an index in the clean prompt, "S1", "S1+1", "last", "other"
     head: int | None = None
+    unit: int | None = None  # a neuron, or another site's dimension
 
     def columns(self, model: HookedModel) -> range | None:
-        """Its head's part of the site's width, if it names a head."""
+        """Its part of the site's width, if it names a head or a unit."""
+        if self.unit is not None:
+            return range(self.unit, self.unit + 1)
         return None if self.head is None else model.head_columns(self.site, self.layer)[self.head]
 
 

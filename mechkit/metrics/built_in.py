@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import log
 from typing import Any, TypeAlias
 
 import torch
@@ -91,10 +92,17 @@ class Probability(Metric):
         return {"log_probs": log_probs} if example.settled else _phrases(example, prompt)
 
     def value(self, example: Example, answers: Answers) -> Tensor:
-        return self._chances(example, answers)[:, : example.rights].sum(1)
+        return self._logs(example, answers)[:, : example.rights].exp().sum(1)
 
-    def _chances(self, example: Example, answers: Answers) -> Tensor:
-        return (answers["log_probs"] if example.settled else _whole_answers(example, answers)).exp()
+    def _logs(self, example: Example, answers: Answers) -> Tensor:
+        return answers["log_probs"] if example.settled else _whole_answers(example, answers)
+
+
+class LogProbability(Probability):
+    name, title, threshold = "log_prob", "log-probability", log(0.5)
+
+    def value(self, example: Example, answers: Answers) -> Tensor:
+        return self._logs(example, answers)[:, : example.rights].logsumexp(1)
 
 
 class TokenSets(Probability):
@@ -102,7 +110,7 @@ class TokenSets(Probability):
     title = "probability of the right answers minus that of the wrong ones"
 
     def value(self, example: Example, answers: Answers) -> Tensor:
-        chances = self._chances(example, answers)
+        chances = self._logs(example, answers).exp()
         return chances[:, : example.rights].sum(1) - chances[:, example.rights :].sum(1)
 
 
@@ -198,7 +206,15 @@ class UserMetric(Metric):
 
 METRICS: Mapping[str, Metric] = {
     metric.name: metric
-    for metric in (LogitDiff(), Margin(), Probability(), KL(), TokenSets(), Loss())
+    for metric in (
+        LogitDiff(),
+        Margin(),
+        Probability(),
+        LogProbability(),
+        KL(),
+        TokenSets(),
+        Loss(),
+    )
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from mechkit.cache.layout import check_same_quantity
 from mechkit.data import Prompter, group_column, group_ids, label_key, labels
 from mechkit.data.corpus import numbered_as, stream_tables
 from mechkit.data.positions import meaning_of
@@ -75,6 +76,7 @@ def monitor(
         raise MechkitError(f"false_positives is {false_positives}. Give a share, such as 0.01.")
     if not isinstance(sweep, Sweep) or len(sweep.target.classes) != 2 or len(sweep.levels) > 1:
         raise MechkitError("A monitor takes a sweep from mk.probe, of two classes and no `within`.")
+    check_same_quantity(sweep.capture, {})
     if "dictionary" in sweep.capture or sweep.by_token:
         raise MechkitError(
             "A monitor takes a probe of a model's own site, with a label for each text."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from mechkit.interchange.success import SUCCESS, TOP
 from mechkit.interchange.trial import Cell
 from mechkit.messages import MechkitError, choose
 from mechkit.patching.patch_cells import TOP_TOKENS, Patch, run_patch
-from mechkit.results import Axis, Chart, Heatmap, Result, text_table
+from mechkit.results import Axis, Bars, Chart, Heatmap, Reference, Result, Series, text_table
 from mechkit.results.result import Paired
 from mechkit.stats import LEVEL
 
@@ -27,6 +27,7 @@ from mechkit.stats import LEVEL
 class CellEffects(Result):
     """The effect of patching each cell of a grid."""
 
+    resampled: ClassVar[int | None] = None  # if not all, how many of the largest are bootstrapped
     grid: Grid
     metric: str
     raw: Raw  # every metric, for each pair
@@ -127,7 +128,7 @@ class CellEffects(Result):
     def _tabulate(self) -> pd.DataFrame:
         table = pd.DataFrame(self.grid.entries(), columns=list(self.grid.axes))
         table.insert(0, "site", self.grid.site)
-        table = table.assign(**self._effects.inference(self.seed))
+        table = table.assign(**self._effects.inference(self.seed, self.resampled))
         if self._indexed:
             table["token"] = [self.tokens[position] for position in table["position"]]
         if self.method == "attribution":
@@ -195,6 +196,16 @@ class CellEffects(Result):
         )
         dots = f" Dots: p ≤ {LEVEL} by sign flips of groups, corrected over the map."
         return Chart([panel], caption=self._caption() + (dots if marks.any() else ""))
+
+    def _bars(self, rows: pd.DataFrame, x: Axis, references: Sequence[Reference] = ()) -> Chart:
+        """Some rows of the table, for a map that has too many cells to draw."""
+        top, unit = as_shown(rows), captions.unit(self.metric, self.raw_because)
+        estimated = self.method == "attribution"
+        name = "estimate" if estimated else ""
+        series = [Series(y=top["effect"], low=top["low"], high=top["high"], name=name)]
+        series += [Series(y=top["exact"], name="exact")] if "exact" in top else []
+        bars = Bars(series, x=x, y=Axis(unit), references=references)
+        return Chart([bars], self._title(), self._caption())
 
     def _title(self) -> str:
         settings, site = self.manifest, self.grid.site

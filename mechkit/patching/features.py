@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from mechkit.hooks.request import Shift, Write
-from mechkit.interchange import captions
 from mechkit.interchange.effects import as_shown, largest_first, without_blanks
 from mechkit.interchange.grid import MAX_CELLS, Grid
 from mechkit.interchange.patcher import Method, Patcher, Patches, Raw
@@ -18,12 +17,11 @@ from mechkit.interchange.trial import Cell, Trial
 from mechkit.messages import MechkitError
 from mechkit.metrics.measurement import Values
 from mechkit.patching.patch_cells import Patch, run_patch
-from mechkit.patching.result import PatchMap
-from mechkit.results import Axis, Bars, Chart, Reference, Series, text_table
+from mechkit.patching.result import SHOWN, PatchMap
+from mechkit.results import Axis, Chart, Reference, text_table
 from mechkit.sae.dictionary import Dictionary
 
 ERROR = "error"
-SHOWN = 20
 
 Part = int | str  # a feature, or the error term
 
@@ -110,22 +108,10 @@ class FeatureMap(PatchMap):
         return f"{self._title()}. {self._caption()}\nThe largest effects:\n{text_table(top)}"
 
     def chart(self) -> Chart:
-        top = as_shown(self._largest(SHOWN))
-        luck = self._luck
-        bars = Bars(
-            [Series(y=top["effect"], low=top["low"], high=top["high"])],
-            x=Axis(
-                "feature",
-                ticks=[
-                    f"#{feature}" if feature != ERROR else feature for feature in top["feature"]
-                ],
-            ),
-            y=Axis(captions.unit(self.metric, self.raw_because)),
-            references=[]
-            if np.isnan(luck)
-            else [Reference(luck, "largest in a random dictionary")],
-        )
-        return Chart([bars], self._title(), self._caption())
+        top, luck = self._largest(SHOWN), self._luck
+        names = [feature if feature == ERROR else f"#{feature}" for feature in top["feature"]]
+        references = [] if np.isnan(luck) else [Reference(luck, "largest in a random dictionary")]
+        return self._bars(top, Axis("feature", ticks=names), references)
 
     @property
     def _luck(self) -> float:

@@ -19,17 +19,19 @@ from mechkit.interchange.experiment import Experiment, Sweeper, pairs_checkpoint
 from mechkit.interchange.grid import BY, Grid, Where, checked_cells, make_grid
 from mechkit.interchange.patcher import Method, Patcher, Patches, Raw, exact
 from mechkit.interchange.trial import Cell, Trial
-from mechkit.messages import MechkitError, choose
+from mechkit.messages import MechkitError, choose, notice
 from mechkit.metrics.built_in import MetricLike
 from mechkit.metrics.measurement import Values
 from mechkit.options import PatchOptions
 from mechkit.patching.features import feature_map
 from mechkit.patching.paths import Paths, parse_receivers
-from mechkit.patching.result import PatchMap
+from mechkit.patching.result import PatchMap, UnitMap
 from mechkit.results.verbs import verb
 from mechkit.runtime.memory import free_memory
 from mechkit.sae.dictionary import Dictionary
 from mechkit.sae.files import as_dictionary
+
+COMPLETE_WITHIN = 0.1
 
 
 @verb("Patching and circuits")
@@ -41,6 +43,7 @@ def patch(
     by: str | None = None,
     layers: Layers = "all",
     heads: Layers = "all",
+    units: Layers = "all",
     at: Where = None,
     window: int = 1,
     corruption: str = "pair",
@@ -61,9 +64,11 @@ def patch(
 
     Args:
         site: What is patched: one of `model.sites`, or a dictionary from `mk.load_sae`.
-        by: position, head, span, "head,position", "head,span" or layer. By default, head for a
-            site that has heads and otherwise position. With a dictionary as the site, feature.
-        metric: logit_diff, margin, probability, token_sets, kl, loss or a function; or several.
+        by: position, head, span, "head,position", "head,span", layer, or unit for single neurons.
+            By default, head for a site that has heads and otherwise position. With a dictionary
+            as the site, feature.
+        metric: logit_diff, margin, probability, log_prob, token_sets, kl, loss or a function; or
+            several.
         mode: "denoise" puts clean values into the corrupted run, and "noise" the reverse. By
             default denoise, unless the corruption is mean or zero.
         seed: Of a built-in task, the choice of donors, the noise and the resampling.
@@ -94,9 +99,8 @@ def patch(
         experiment = replace(experiment, setup=replace(experiment.setup, align="spans"))
     patcher = experiment.patcher(dictionary=dictionary)
     model, setup, made = experiment.model, patcher.setup, patcher.pairs
-    grid = make_grid(
-        model, made.pairs, site=site, by=by, layers=layers, heads=heads, at=at, window=window
-    )
+    part: dict[str, Any] = {"layers": layers, "heads": heads, "units": units}
+    grid = make_grid(model, made.pairs, site=site, by=by, at=at, window=window, **part)
     _check_memory(patcher, grid)
     if setup.corrupt_model and (workers or scheduler or steps > 1):
         raise MechkitError("Two models run in this process, without steps. Leave those out.")
@@ -130,8 +134,14 @@ def patch(
         extras["mismatched"] = _some(patcher, patches, largest[:control], **how)
     longest = max(made.pairs, key=lambda pair: len(pair.clean.stem))
     again = {**options, "edits": setup.edits, "corrupt_model": setup.corrupt_model}
-    again |= {**settings, "layers": layers, "heads": heads, "corruption": corruption}
-    return PatchMap(
+    again |= {**settings, **part, "corruption": corruption}
+    if (
+        steps > 1
+        and setup.ablates
+        and (at, str(heads), str(units), window) == (None, "all", "all", 1)
+    ):
+        _check_completeness(patcher, grid, effects)
+    return (UnitMap if by == "unit" else PatchMap)(
         table=pd.DataFrame(),
         manifest=patcher.describe("patch", **settings, labelled_by=longest.index),
         grid=grid,
@@ -169,6 +179,22 @@ def _shard(patches: Patches, method: Method, patcher: Patcher, rows: list[int], 
 def _some(patcher: Patcher, patches: Patches, chosen: list[int], **how: Any) -> Raw:
     """Some of the patches run again in another way, with NaN for the rest."""
     return patcher.sweep([patches[index] for index in chosen], **how).among(chosen, len(patches))
+
+
+def _check_completeness(patcher: Patcher, grid: Grid, effects: Effects) -> None:
+    """Integrated gradients from an ablation sum to that of the whole layer, given enough steps."""
+    layers, setup = grid.axes["layer"], patcher.setup
+    raw = patcher.sweep([[Cell(grid.site, layer)] for layer in layers])
+    whole = Effects.of(raw, setup.metric, effects.groups, mode=setup.mode, seed=setup.seed).moved
+    sums = np.nansum(effects.moved.reshape(*whole.shape, -1), axis=-1).mean(0)
+    whole = whole.mean(0)
+    worst = int(abs(sums - whole).argmax())
+    if abs(sums - whole)[worst] > COMPLETE_WITHIN * abs(whole).max():
+        notice(
+            f"In layer {layers[worst]} the estimates sum to {sums[worst]:.3g}, and ablating it "
+            f"whole moves the metric by {whole[worst]:.3g}. More steps bring them closer, unless a "
+            'norm makes a jump at zero: then use corruption="mean", or exact patches.'
+        )
 
 
 def _noise_floor(patcher: Patcher, grid: Grid) -> dict[str, float]:

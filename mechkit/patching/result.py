@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from mechkit.interchange.effects import largest_first
+from mechkit.messages import MechkitError
 from mechkit.patching.cell_effects import CellEffects
+from mechkit.results import Axis, Chart
+
+SHOWN = 20  # bars, of a map that has too many cells to draw
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,3 +27,20 @@ class PatchMap(CellEffects):
         from mechkit.patching.widget import Explorer
 
         return Explorer(self)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnitMap(PatchMap):
+    """The effect of patching each neuron, or each dimension of another site."""
+
+    kind: ClassVar[str] = "unit_map"
+    resampled: ClassVar[int | None] = 512  # the rest have Student's interval
+
+    def explore(self) -> Any:
+        """There is none for units."""
+        raise MechkitError("The explorer shows tokens and heads. Use .plot() for units.")
+
+    def chart(self) -> Chart:
+        top = largest_first(self.table).head(SHOWN)
+        names = [f"{row.layer}.{row.unit}" for row in top.itertuples()]
+        return self._bars(top, Axis(f"layer.unit: the largest of {len(self.table):,}", ticks=names))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import CellKey
+from mechkit.cache.layout import CellKey, check_same_quantity
 from mechkit.data import is_ragged, tell_framings
 from mechkit.data.positions import check_same_mean
 from mechkit.messages import MechkitError, notice
@@ -97,6 +97,8 @@ def read(
 ) -> Readings:
     """Apply `readout`, one of a `sweep`'s probes, to one cell of `acts`."""
     check_model(acts.model, sweep.model)
+    if acts.cells != [ARRAY]:
+        check_same_quantity(acts.manifest, sweep.capture)
     target = sweep.target
     ours, theirs = (
         manifest.get("dictionary", {}).get("checksum")

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import FEATURE, CellKey
+from mechkit.cache.layout import FEATURE, CellKey, check_same_quantity
 from mechkit.data import GENERATED, parse_positions
 from mechkit.data.positions import meaning_of
 from mechkit.data.splits import nothing_seen, seen_in
@@ -214,6 +214,7 @@ class Sweep(Result, Judged):
     def token_reader(self, model: Any) -> Any:
         """The best cell's probe, as `mk.highlight` and `mk.top_examples` apply it to each token."""
         check_model(model.describe(), self.model)
+        check_same_quantity(self.capture, {})
         if len(self.target.outputs) > 1 or len(self.levels) > 1:
             raise MechkitError(
                 "This sweep has a value for each class or level, and a token takes one colour. "

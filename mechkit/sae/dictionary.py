@@ -207,7 +207,7 @@ class Dictionary(PlacedCoder):
         words = (
             f"{verb} {'features' if len(chosen) > 1 else 'feature'} {','.join(map(str, chosen))} of"
         )
-        return self._apply(words, partial(_change, chosen, change), at, on)
+        return self._apply(words, partial(change_features, chosen, change), at, on)
 
     def _apply(self, words: str, function: Rewrite, at: At, on: str) -> Apply:
         name = f"{words} {self.name} ({self.stored.checksum})"
@@ -236,7 +236,8 @@ def _identity(model: HookedModel) -> tuple[str, str | None]:
     return described["weights"], described.get("processing")
 
 
-def _change(features: list[int], change: Callable, coder: Coder, x: Tensor) -> Tensor:
+def change_features(features: list[int], change: Callable, coder: Coder, x: Tensor) -> Tensor:
+    """`x` with some features' activations sent through `change`, and its error term kept."""
     before = coder.encode(x)[:, features]
     return x + ((change(before) - before) * coder.stretch(x)) @ coder.on(x.device).decoder[features]
 

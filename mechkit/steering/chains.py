@@ -16,10 +16,11 @@ from torch import Tensor
 
 from mechkit.hooks import Add, Edit, HookedModel, Replace, SiteEdit
 from mechkit.hooks.request import Change, Function
+from mechkit.messages import MechkitError
 
 RESIDUALS = ("resid_pre", "resid_mid", "resid_post")
 
-Move = Callable[[Tensor], Tensor]
+Move = Callable[..., Tensor]
 
 
 def chains_in(model: HookedModel, edits: Sequence[Edit]) -> list[tuple[Edit, ...]]:
@@ -43,10 +44,12 @@ def movement(model: HookedModel, edit: Edit) -> Move:
         slice(None) if columns is None else list(columns) for _, _, columns in edit.places(model)
     ]
 
-    def move(x: Tensor) -> Tensor:
+    def move(x: Tensor, *earlier: Tensor) -> Tensor:
         fields = [
             value.to(x) if torch.is_tensor(value) else value for value in vars(change).values()
         ]
+        if earlier:
+            fields[-1] = earlier
         moved = torch.zeros_like(x)
         for columns in parts:
             moved[:, columns] = change.operation(x[:, columns], *fields) - x[:, columns]
@@ -57,6 +60,11 @@ def movement(model: HookedModel, edit: Edit) -> Move:
 
 def shadow(model: HookedModel, chain: Sequence[Edit], turn: Move) -> list[Edit]:
     """Edits that keep each token as far from where it would be as `chain` does, `turn`ed."""
+    if any(getattr(edit, "reads", None) for edit in chain):
+        raise MechkitError(
+            "An Apply with reads has no random control where other edits of the residual lead up "
+            "to it or follow it. Judge it at one layer, or measure it with mk.score."
+        )
     total, links = _Total(turn), list[Edit]()
     whole = any(getattr(edit, "whole", False) for edit in chain)
     for edit in chain:

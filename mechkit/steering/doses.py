@@ -36,8 +36,8 @@ def dosed(edits: Sequence[Edit], dose: float) -> tuple[Edit, ...]:
     return tuple(scaled)
 
 
-def _part_way(function: Callable[[Tensor], Tensor], dose: float, x: Tensor) -> Tensor:
-    return x + dose * (function(x) - x)
+def _part_way(function: Callable[..., Tensor], dose: float, x: Tensor, *earlier: Tensor) -> Tensor:
+    return x + dose * (function(x, *earlier) - x)
 
 
 def scalable(edit: Edit) -> Edit:

@@ -28,10 +28,15 @@ class EditInputs:
         """`[token, width]`."""
         return self._vectors[self.place(edit)]
 
-    def by_prompt(self, edit: Edit) -> list[np.ndarray]:
-        """The same vectors, with each prompt's apart."""
+    def by_prompt(self, edit: Edit) -> Iterator[tuple[np.ndarray, ...]]:
+        """For each prompt, those of its vectors, and then those of any spot that the edit reads."""
         counts = [len(_sampled(prompt, self.place(edit)[2])) for prompt in self.prompts]
-        return np.split(self[edit], np.cumsum(counts)[:-1])
+        parts = (np.split(self._vectors[p], np.cumsum(counts)[:-1]) for p in self._places(edit))
+        return zip(*parts, strict=True)
+
+    def _places(self, edit: Edit) -> list[Place]:
+        own = self.place(edit)
+        return [own, *((site, layer, own[2]) for site, layer in getattr(edit, "reads", None) or ())]
 
     def place(self, edit: Edit) -> Place:
         unplaced = "decision" if self.prompts[0].answers else "last"
@@ -43,7 +48,7 @@ class EditInputs:
         def read(prompt: Prompt, site: str, layer: int, names: Sequence[str]) -> Activation:
             return Activation(site, (layer,), _sampled(prompt, names))
 
-        places = list(dict.fromkeys(map(self.place, self.edits)))
+        places = list(dict.fromkeys(place for edit in self.edits for place in self._places(edit)))
         requests = [
             Request(prompt.stem, reads=tuple(read(prompt, *place) for place in places))
             for prompt in self.prompts

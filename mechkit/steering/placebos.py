@@ -149,7 +149,7 @@ def _sham(edit: Any, drawn: dict[Hashable, Any], donors: np.ndarray, inputs: Edi
         return replace(edit, rows=edit.rows[np.r_[donors, len(donors) : len(edit.rows)]])
     if isinstance(edit, SiteEdit):
         move, turn = movement(inputs.model, edit), drawn[edit]
-        return edit.applying(lambda x: x + turn(move(x)), head=None, unit=None)
+        return edit.applying(lambda x, *earlier: x + turn(move(x, *earlier)), head=None, unit=None)
     # Projecting out a random direction would remove next to nothing, and be no control.
     unit, edit = drawn[_key(edit)], scalable(edit)
     random = edit.direction.with_vector(unit * edit.direction.norm, method="random")
@@ -198,8 +198,8 @@ def _main_directions(edits: Edits, inputs: EditInputs) -> dict[Edit, np.ndarray]
     movers = {edit: movement(inputs.model, edit) for edit in functions}
     with torch.no_grad():
         for vectors in islice(zip(*map(inputs.by_prompt, functions), strict=True), MOST_VECTORS):
-            for edit, x in zip(functions, vectors, strict=True):
-                moved = movers[edit](torch.tensor(x, device=inputs.model.device))
+            for edit, shown in zip(functions, vectors, strict=True):
+                moved = movers[edit](*(torch.tensor(x, device=inputs.model.device) for x in shown))
                 moves[edit].append(moved.cpu().numpy())
     for edit in functions:
         found[edit] = svd(np.concatenate(moves[edit])[:MOST_VECTORS], full_matrices=False)[2][0]

@@ -11,11 +11,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechkit.hooks.request import Request, Shift, Write
-from mechkit.interchange.attribution import differentiable
 from mechkit.interchange.effects import Effects
 from mechkit.interchange.patcher import Patcher, Raw
 from mechkit.interchange.success import SUCCESS
 from mechkit.interchange.trial import Cell
+from mechkit.metrics.gradients import differentiable
 
 Bases = Float[Tensor, "fit rank width"]  # each with orthonormal rows
 
@@ -103,7 +103,7 @@ class Swaps:
 
         def objective(index: int, answers: tuple[Tensor, ...]) -> Tensor:
             fit, nth, trial, _ = runs[index]
-            value = differentiable(trial, self.metric, answers)
+            value = differentiable(trial.measurement, self.metric, [answers])
             moved[fit, nth] = value.item() - self.goals.before[rows[nth]]
             return value
 

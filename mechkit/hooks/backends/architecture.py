@@ -284,6 +284,8 @@ class Architecture:
         """Run a few tokens, and keep each proposed site that behaves as its name says."""
         layers = [self._propose(block) for block in self.blocks]
         layers[-1]["final_norm"] = _points(self.final_norm)
+        if not self.remote:  # a process's first pass may round each thread's rows in its own way
+            self.forward(self._trial_tokens)
         seen = self._observe(
             [point for layer in layers for points in layer.values() for point in points]
         )

@@ -83,6 +83,8 @@ def holds_values(v: Tensor, heads: Tensor, size: int, causal: bool) -> bool:
 class Weights(Point):
     """The weights `[row, head, query, key]` of one layer, which alone leaves its fused kernel."""
 
+    see: Callable[[Tensor, Tensor, dict[str, Any]], None] | None = None  # the kernel's arguments
+
     @contextmanager
     def watch(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         from transformers import AttentionInterface
@@ -92,6 +94,7 @@ class Weights(Point):
         config = copy.copy(usual)
         config._attn_implementation_internal, config.mechkit_change = _KERNEL, change
         config.mechkit_was_fused = usual._attn_implementation != "eager"
+        config.mechkit_see = self.see
         self.module.config = config
         try:
             yield
@@ -115,6 +118,8 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options:
     A fused kernel keeps its scores in float32. In half precision they can overflow, as Pythia's do.
     """
     mask, dtype = rest[0] if rest else options.pop("attention_mask", None), v.dtype
+    if module.config.mechkit_see:
+        module.config.mechkit_see(q, k, options)
     if module.config.mechkit_was_fused and dtype.itemsize < 4:
         q, k, v = q.float(), k.float(), v.float()
         if mask is not None and mask.dtype == dtype:

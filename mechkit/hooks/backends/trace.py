@@ -26,7 +26,7 @@ def trace(
     with wrapper.trace(tokens, **options) as tracer:
         found = nnsight.save([])
         leaves = [value.float().clone().requires_grad_(weights is not None) for value in values]
-        reads, residual = [], torch.zeros((), device="cpu")
+        reads, passed, residual = [], [], torch.zeros((), device="cpu")
         for step in steps:
             envoy, side = step["envoy"], step["side"]
             if (head := step.get("head")) is not None:  # half precision would round the logits
@@ -49,7 +49,10 @@ def trace(
                 if write["index"] is not None:
                     fields.insert(0, leaves[write["index"]])
                 fields = [field.to(part) if torch.is_tensor(field) else field for field in fields]
+                if write["earlier"]:
+                    fields[-1] = [passed[n][write["rows"]].to(part) for n in write["earlier"]]
                 new[rows, columns] = write["operation"](part, *fields).to(new.dtype)
+            passed.append(new if step.get("shown") else None)
             if step["site"] == "resid_pre":
                 residual = new
             if step["rows"] is not None:

@@ -19,16 +19,10 @@ from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.backends.trace import Step, trace
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.functions import Checked
-from mechkit.hooks.request import Activation, Put, Request, Shift, Write
+from mechkit.hooks.request import Activation, Put, Request, Shift, Spot, Write
+from mechkit.hooks.sites import STAGES
 
 Remote = bool | str
-Spot = tuple[str, int]
-
-# nnsight serves values only in the order in which the model computes them.
-_ORDER = (
-    *("resid_pre", "head", "attn_out", "resid_mid", "neuron", "mlp_out", "resid_post"),
-    *("final_norm", "logits"),
-)
 
 
 class Traced(Architecture):
@@ -96,16 +90,19 @@ class Traced(Architecture):
     def _trace(
         self, tokens: Tensor, writes: Sequence[Write], read: set[Spot], rows: Sequence[int]
     ) -> dict[Spot, Tensor]:
-        spots = read | {(write.site, write.layer) for write in writes}
+        shown = {spot for write in writes for spot in write.reads}
+        spots = read | shown | {(write.site, write.layer) for write in writes}
         for layer in [layer for site, layer in spots if site == "resid_mid"]:
             spots |= {("resid_pre", layer), ("attn_out", layer)}
-        ordered = sorted(spots, key=lambda spot: (spot[1], _ORDER.index(spot[0])))
+        # nnsight serves values only in the order in which the model computes them.
+        ordered = sorted(spots, key=lambda spot: (spot[1], STAGES[spot[0]]))
         steps = []
         for site, layer in ordered:
             step = self._step(site, layer)
             step["rows"] = list(rows) if (site, layer) in read else None
+            step["shown"] = (site, layer) in shown
             step["writes"] = [
-                _plain(write, index, remote=self.remote)
+                _plain(write, index, list(map(ordered.index, write.reads)), remote=self.remote)
                 for index, write in enumerate(writes)
                 if (write.site, write.layer) == (site, layer) and write.positions
             ]
@@ -141,7 +138,7 @@ class Traced(Architecture):
         every = tuple(range(tokens.numel()))
         if disturb:
             values = [disturbance(disturb[1])]
-            write = _plain(Write("", 0, every, Put(values[0])), 0, remote=self.remote)
+            write = _plain(Write("", 0, every, Put(values[0])), 0, [], remote=self.remote)
             steps.append({**self._at(disturb[0]), "rows": None, "writes": [write]})
         steps += [{**self._at(point), "rows": list(every)} for point in points]
         found = self._send(tokens, steps, values)
@@ -165,8 +162,11 @@ class _RemoteGradient(torch.autograd.Function):
             return None, None, None, *context.trace(list(weights))
 
 
-def _plain(write: Write, index: int, *, remote: Remote) -> dict[str, Any]:
-    """A write as plain data. If it has a value, that travels apart, as value number `index`."""
+def _plain(write: Write, index: int, earlier: list[int], *, remote: Remote) -> dict[str, Any]:
+    """A write as plain data. If it has a value, that travels apart, as value number `index`.
+
+    `earlier` numbers the steps that its function reads.
+    """
     change, fields = write.change, [*vars(write.change).values()]
     if remote and isinstance(fields[0], Checked):
         import nnsight
@@ -179,6 +179,7 @@ def _plain(write: Write, index: int, *, remote: Remote) -> dict[str, Any]:
         "operation": change.operation,
         "index": index if apart else None,
         "fields": fields[apart:],
+        "earlier": earlier,
         "rows": list(write.positions),
         "columns": write.index,
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 from mechkit.data import shared_start
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.wiring import Point
-from mechkit.hooks.decoding import Decoding, Watcher
+from mechkit.hooks.decoding import Decoding, Until, Watcher
 from mechkit.hooks.engine.float32_logits import float32_logits
 from mechkit.hooks.engine.planner import Job
 from mechkit.hooks.engine.taps import Taps
@@ -33,6 +33,7 @@ def decode(
     decoding: Decoding,
     stops: Collection[int],
     watcher: Watcher | None = None,
+    until: Until | None = None,
 ) -> list[tuple[int, ...]]:
     """Each row's response, with its stop token. A row's luck depends on its number alone."""
     steps = decoding.max_new_tokens
@@ -54,6 +55,8 @@ def decode(
         for n, token in chosen.items():
             responses[n].append(token)
         chosen = {n: token for n, token in chosen.items() if token not in stops}
+        if until:
+            chosen = {n: token for n, token in chosen.items() if not until(rows[n], responses[n])}
         if not (going := list(chosen)):
             break
     return [tuple(response) for response in responses]

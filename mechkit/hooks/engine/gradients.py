@@ -56,7 +56,10 @@ def gradients(
             answered = [routes.plain(architecture, request) for request in requests]
         total = torch.stack(list(map(objective, batch, answered))).sum()
         every = [leaf for leave in leaves for leaf in leave]
-        found = iter(torch.autograd.grad(total, every, materialize_grads=True))
+        if total.requires_grad:
+            found = iter(torch.autograd.grad(total, every, materialize_grads=True))
+        else:  # every write comes after all that is read
+            found = map(torch.zeros_like, every)
     return [tuple(islice(found, len(leave))) for leave in leaves]
 
 

@@ -43,6 +43,7 @@ class Job:
         )
         first_edit = min((min(w.positions) for w in writes), default=length)
         layers = [w.layer + _BEFORE.get(w.site, 0) for w in writes]
+        layers += [layer for w in writes for _, layer in w.reads]
         layers += [
             min(r.layers)
             for r in reads

@@ -6,7 +6,7 @@ operation, however many requests they come from, so the device never waits for t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from torch import Tensor
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.pattern import Keys, Pattern
 from mechkit.hooks.engine.planner import Job
-from mechkit.hooks.request import Activation, Function, Valued, Write
+from mechkit.hooks.request import Activation, Function, Spot, Valued, Write
 from mechkit.messages import MechkitError
 
 Flat = Float[Tensor, "token width"]
@@ -75,12 +75,15 @@ class _Writer(_Targets):
         fields[:1] = [torch.cat(self._tables)] if self._tables else fields[:1]
         self._fields = [v.to(device, torch.float32) if torch.is_tensor(v) else v for v in fields]
 
-    def apply(self, x: Flat, first: int) -> Flat:
+    def apply(self, x: Flat, first: int, earlier: Mapping[Spot, Flat]) -> Flat:
         if not (found := self.within(x, first, self.like.layer)):
             return x
         (rows, slots), columns = found, self.like.index
         fields = [v.to(x.device) if torch.is_tensor(v) else v for v in self._fields]
         fields[:1] = [fields[0][slots]] if self._tables else fields[:1]
+        if self.like.reads:
+            shown = (earlier[spot] for spot in self.like.reads)
+            fields[-1] = [v[rows.to(v.device)].to(x.device, torch.float32) for v in shown]
         rows = rows if isinstance(columns, slice) else rows[:, None]
         # Half precision leaves enough of a projected-out component for a probe to find.
         x[rows, columns] = self.like.change.operation(x[rows, columns].float(), *fields).to(x.dtype)
@@ -134,6 +137,8 @@ class Taps:
         self.keys: Keys | None = None  # its keys, if a row holds more than one prompt
         self._writers: dict[tuple[str, int], list[_Writer]] = defaultdict(list)
         self._readers: dict[tuple[str, int], list[tuple[_Reader, int]]] = defaultdict(list)
+        # What a function reads, as the current forward pass left it.
+        self._earlier: dict[Spot, Any] = {s: None for j in jobs for w in j.writes for s in w.reads}
         self._gather_writes(jobs, place)
         self._gather_reads(jobs, place, exit)
         for targets in dict.fromkeys(targets for _, _, targets in self._all()):
@@ -192,7 +197,7 @@ class Taps:
             yield from ((site, layer, reader) for reader, _ in readers)
 
     def touches(self, site: str, layer: int) -> bool:
-        return (site, layer) in self._writers or (site, layer) in self._readers
+        return any((site, layer) in some for some in (self._writers, self._readers, self._earlier))
 
     def places_read(self, layer: int) -> np.ndarray:
         """Every place that is read, or shown to a function, somewhere in `layer`, in order."""
@@ -206,7 +211,9 @@ class Taps:
         writers = self._writers.get((site, layer), ())
         flat = x.flatten(0, -2).clone() if writers else x.flatten(0, -2)
         for writer in writers:
-            flat = writer.apply(flat, self.first)
+            flat = writer.apply(flat, self.first, self._earlier)
+        if (site, layer) in self._earlier:
+            self._earlier[site, layer] = flat.clone()  # the model may go on to change it in place
         for reader, nth in self._readers.get((site, layer), ()):
             reader.take(flat, self.first, layer, nth)
         return flat.view(x.shape) if writers else x
@@ -215,6 +222,7 @@ class Taps:
     def attached(self) -> Iterator[None]:
         """Hook the sites in use."""
         spots = {(site, layer) for site, layer, _ in self._all() if site != "logits"}
+        spots.update(self._earlier)
         for layer in [layer for site, layer in spots if site == "resid_mid"]:
             spots |= {("resid_pre", layer), ("attn_out", layer)}
         with ExitStack() as stack:

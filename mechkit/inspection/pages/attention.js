@@ -1,14 +1,7 @@
 // A grid of every head's pattern, one of which is open. All text enters as text nodes.
-const data = JSON.parse(document.getElementById("data").textContent);
 const BLUE = [40, 140, 230];
 const THUMBNAIL = 40; // pixels, at most
 const state = { prompt: 0, head: data.opened[0] * data.heads + data.opened[1], query: 0, colour: "pattern" };
-
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.flat());
-  return node;
-}
 
 // The weight from a query to a key, in one head of the prompt on show.
 function weights(head) {
@@ -115,14 +108,6 @@ function look(query, key) {
     [...matrix.querySelector(axis).children].forEach((label, own) => (label.className = own === chosen ? "chosen" : ""));
   }
   said.textContent = `From ${labels()[query]} ${query} to ${labels()[key]} ${key}: ${row[key].toFixed(3)}. The text is shaded from 0 to 1 by the attention of its outlined token.`;
-}
-
-function onArrows(node, steps, move) {
-  node.onkeydown = (event) => {
-    if (!(event.key in steps)) return;
-    event.preventDefault();
-    move(steps[event.key]);
-  };
 }
 
 onArrows(grid, { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -data.heads, ArrowDown: data.heads }, (step) => {

@@ -20,6 +20,7 @@ from mechkit.data import (
     row_words,
     text_or_file,
 )
+from mechkit.data.built_in import NEUTRAL_TEXT
 from mechkit.data.task import Task
 from mechkit.grading.grade import grade
 from mechkit.grading.judge import Judge
@@ -117,7 +118,7 @@ def load_study(path: Path, study: Study) -> LoadedStudy:
     batteries = {
         name: file for name, file in batteries.items() if name not in study.specificity.skip
     }
-    neutral = study.specificity.neutral_file or BUILT_IN / "neutral.txt"
+    neutral = study.specificity.neutral_file or NEUTRAL_TEXT
     prompts = [f for c in study.conditions.values() for f in (c.prefix_file, c.system_file) if f]
     loaded = LoadedStudy(
         path=path,

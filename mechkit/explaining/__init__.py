@@ -1,0 +1,1 @@
+"""Why did it say that? Analyses of one transcript, where the others take a table of items."""

@@ -17,7 +17,7 @@ RUNS = {
     "llama": f"patching {MAPS} position,heads,long --shape smollm2",
     "capture": "capture --sample 8 --only shared,ragged",
     **{name: name for name in ("steering", "generation", "probes", "inspection", "circuits")},
-    **{name: name for name in ("features", "monitors", "commands")},
+    **{name: name for name in ("features", "monitors", "explaining", "lenses", "commands")},
 }
 
 

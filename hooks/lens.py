@@ -5,8 +5,7 @@ from mechkit import geometry
 
 model = mk.load("openai-community/gpt2")
 
-every_token = mk.capture(model, ["Paris is the capital of"], at="all")
-lens = geometry.lens(model, every_token)
+lens = geometry.lens(model, "Paris is the capital of", tokens=[" France", " banana"])
 print(lens)
 lens.export("lens.png")
 

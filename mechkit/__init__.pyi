@@ -25,6 +25,8 @@ from .designs.dissect import dissect as dissect
 from .designs.factorial import Factorial as Factorial
 from .designs.factorial import factorial as factorial
 from .designs.turns import turns as turns
+from .diffing.diff import diff as diff
+from .diffing.result import ModelDiff as ModelDiff
 from .explaining.explain import explain as explain
 from .explaining.explain_head import HeadExplanation as HeadExplanation
 from .explaining.explain_head import explain_head as explain_head
@@ -33,6 +35,9 @@ from .explaining.prompt_graph import PromptGraph as PromptGraph
 from .explaining.resample import Resampling as Resampling
 from .explaining.resample import resample as resample
 from .explaining.trace import trace as trace
+from .exporting.export_edits import Export as Export
+from .exporting.export_edits import export_edits as export_edits
+from .exporting.load_edits import load_edits as load_edits
 from .grading.calibrate import Calibration as Calibration
 from .grading.calibrate import calibrate as calibrate
 from .grading.calibrate import write_sheet as write_sheet
@@ -84,6 +89,8 @@ from .stats import Verdict as Verdict
 from .steering.ablation import leace as leace
 from .steering.ablation import mean_ablation as mean_ablation
 from .steering.direction import direction as direction
+from .steering.dose_response import DoseResponse as DoseResponse
+from .steering.dose_response import dose_response as dose_response
 from .steering.evidence import Evidence as Evidence
 from .steering.result import Outcome as Outcome
 from .steering.steer import steer as steer

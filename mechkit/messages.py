@@ -128,3 +128,9 @@ def interruptible() -> Iterator[None]:
 def counted(count: int, noun: str) -> str:
     """Such as "1 pair" or "1,200 pairs"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def told_apart(one: float, other: float) -> tuple[str, str]:
+    """Two numbers with two decimals, or as many more as show that they differ."""
+    places = next((n for n in range(2, 7) if f"{one:.{n}f}" != f"{other:.{n}f}"), 2)
+    return f"{one:.{places}f}", f"{other:.{places}f}"

@@ -188,6 +188,8 @@ MEANINGS = {
     "confirm": "With attribution, also run this many of the largest exactly.",
     "to": 'With "path", the receivers that each patch goes straight to, such as 9.6.q or 10.mlp.',
     "control": "How many of the largest cells are run again with another group's donors.",
+    "baseline": "A prompt that asks for the same thing, or its file, to compare the edit with. "
+    'It is a system prompt in a chat, and else a prefix; {"prefix": ...} says which.',
     "edits": "In force in every run.",
     **dict.fromkeys(Loading.__annotations__, "As for `mk.load`."),
     "where": "Keep the rows with col=a, col!=a or col=a|b.",

@@ -32,7 +32,7 @@ def test_every_option_of_a_verb_has_a_flag(name):
         verb = verb.separation
     optional = [p for p in inspect.signature(verb).parameters.values() if p.default is not p.empty]
     offered = {p.name for p in COMMANDS[name].params}
-    assert {p.name for p in optional} - offered <= {"cells", "judge"}  # these are objects
+    assert {p.name for p in optional} - offered <= {"cells", "judge", "judged"}  # these are objects
 
 
 @pytest.mark.parametrize("name", sorted(COMMANDS))

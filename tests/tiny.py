@@ -1,5 +1,6 @@
 """Tiny random models of many architectures, and a tokenizer for them. All offline."""
 
+import copy
 import functools
 
 import numpy as np
@@ -86,6 +87,30 @@ def tiny_lora(seed=0):
     torch.manual_seed(seed)
     config = LoraConfig(r=2, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
     return get_peft_model(base, config).eval()
+
+
+def trained_lora(network, tokenizer, texts, *, steps=40, rate=0.02, anchors=(), **config):
+    """A copy of `network` under a LoRA that learns `texts`, and leaves `anchors` as they were."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    tuned = get_peft_model(copy.deepcopy(network), LoraConfig(r=2, lora_alpha=8, **config))
+    optimizer = torch.optim.Adam([p for p in tuned.parameters() if p.requires_grad], rate)
+    learned, kept = (
+        [torch.tensor([tokenizer(t).input_ids]) for t in some] for some in (texts, anchors)
+    )
+    with torch.no_grad():
+        targets = [network(ids).logits.softmax(-1) for ids in kept]
+    for step in range(steps):
+        ids = learned[step % len(learned)]
+        loss = tuned(ids, labels=ids).loss
+        if kept:
+            logits = tuned(kept[step % len(kept)]).logits
+            loss += 3 * torch.nn.functional.cross_entropy(logits[0], targets[step % len(kept)][0])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return tuned.eval()
 
 
 def exact_model(**changes):

@@ -26,6 +26,8 @@ INTERNAL = """
     not_run not_testable notices of of_mean opened own_layer page paired panel panels places
     positive probes raw record refresh rows_of saying seen settle shown sign stop_tokens stored that
     token_reader too_few toward_model training warnings weak_families with_traceback within
+    carried labels names others top_ids top_probabilities
+    corruptions fields ids positions removals resampled roles searched
 """.split()  # noqa: SIM905
 CALLED = (mk.Task, mk.Judge, mk.Endpoint, mk.patching.Cell)
 OF_A_MODEL = ("name", "revision", "tokenizer", "width", "n_heads", "context")

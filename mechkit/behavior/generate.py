@@ -19,7 +19,7 @@ from mechkit.hooks import (
     bind,
     load,
 )
-from mechkit.hooks.decoding import Decoding, Watcher
+from mechkit.hooks.decoding import Decoding, Until, Watcher
 from mechkit.hooks.request import Request
 from mechkit.messages import MechkitError
 from mechkit.options import TextOptions
@@ -68,6 +68,7 @@ def generate(
     temperature: float = 0.0,
     top_p: float = 1.0,
     repeats: int = 1,
+    stop_strings: str | Sequence[str] = (),
     seed: int = 0,
     monitor: Any = None,
     stop: bool = False,
@@ -82,6 +83,7 @@ def generate(
         temperature: 0 is greedy.
         top_p: Sample from this much of the probability.
         repeats: Samples for each prompt.
+        stop_strings: A response ends before the first of these texts that it holds.
         seed: Of the sampling, and of a built-in task.
         monitor: From `mk.monitor`. It scores each response as it is written. The framing is by
             default that of its controls.
@@ -96,6 +98,7 @@ def generate(
     decoding = Decoding(max_new_tokens, temperature, top_p, seed)
     if repeats < 1 or (repeats > 1 and not temperature):
         raise MechkitError("Give repeats of 1, or more with a temperature: greedy runs are equal.")
+    ends = as_stop_strings(stop_strings)
     task = Task.of(prompts, options).changed(answer=None, verbalizer=None)
     for row, content in enumerate(task.contents, start=1):
         try:
@@ -112,15 +115,24 @@ def generate(
     encoded = items.prompts
     stops, rows = model.stop_tokens, np.repeat(np.arange(len(table)), repeats)
     watcher = monitor and monitor.live(model, items, rows, stop)
-    responses = respond(model, encoded, edits, decoding, repeats=repeats, watcher=watcher)
+
+    def said(index: int, tokens: Sequence[int]) -> tuple[str, bool]:
+        return before_any(
+            ends, response_text(model.tokenizer, encoded[rows[index]].tokens, tokens, stops)
+        )
+
+    until = (lambda index, tokens: said(index, tokens)[1]) if ends else None
+    responses = respond(
+        model, encoded, edits, decoding, repeats=repeats, watcher=watcher, until=until
+    )
+    texts, stopped = zip(*(said(*numbered) for numbered in enumerate(responses)), strict=True)
     watched, token_scores = watcher.results() if watcher else ({}, ())
     columns = {
         "repeat": np.tile(np.arange(repeats), len(table)),
-        "response": [
-            response_text(model.tokenizer, encoded[row].tokens, response, stops)
-            for row, response in zip(rows, responses, strict=True)
+        "response": list(texts),
+        "finished": [
+            cut or not stops.isdisjoint(r[-1:]) for cut, r in zip(stopped, responses, strict=True)
         ],
-        "finished": [not stops.isdisjoint(response[-1:]) for response in responses],
         **watched,
     }
     text = f"{text}_given" if text.lower() in columns else text
@@ -130,6 +142,7 @@ def generate(
         text=text,
         framing=items.prompter.describe(),
         edits=[edit.describe() for edit in edits],
+        **({"stop_strings": ends} if ends else {}),
         **({"monitor": monitor.manifest} if monitor else {}),
     )
     return Generations(
@@ -149,12 +162,26 @@ def respond(
     *,
     repeats: int = 1,
     watcher: Watcher | None = None,
+    until: Until | None = None,
 ) -> list[tuple[int, ...]]:
     """The tokens of each prompt's responses, in order, each with its stop token."""
     model.check_fits(prompts, decoding.max_new_tokens)
     requests = [Request(p.tokens, bind(model, edits, p, row)) for row, p in enumerate(prompts)]
     repeated = [request for request in requests for _ in range(repeats)]
-    return model.generate(repeated, decoding, watcher)
+    return model.generate(repeated, decoding, watcher, until)
+
+
+def as_stop_strings(given: str | Sequence[str]) -> list[str]:
+    ends = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(end, str) and end for end in ends):
+        raise MechkitError("Each of stop_strings is a text that is not empty.")
+    return ends
+
+
+def before_any(ends: Sequence[str], text: str) -> tuple[str, bool]:
+    """`text` up to the first of `ends`, and whether it holds one."""
+    places = [text.find(end) for end in ends if end in text]
+    return text[: min(places, default=None)], bool(places)
 
 
 def response_text(

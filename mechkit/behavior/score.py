@@ -8,9 +8,10 @@ from mechkit.behavior.evaluation import evaluate
 from mechkit.behavior.items import check_columns, prepare_for
 from mechkit.behavior.log_probs import RULES, measure
 from mechkit.behavior.result import COLUMNS, Scores
+from mechkit.data.ids import token_id
 from mechkit.data.task import Task, TaskLike
 from mechkit.hooks import Edits, HookedModel, as_edits, load
-from mechkit.messages import MechkitError, check_seed, choose
+from mechkit.messages import check_seed, choose
 from mechkit.metrics.built_in import MetricLike, TokenLogit, parse_metrics
 from mechkit.options import ItemOptions
 from mechkit.results import new_manifest
@@ -71,14 +72,5 @@ def score(
 
 
 def _token_logit(model: HookedModel, token: str | int) -> TokenLogit:
-    ids = [token]
-    if isinstance(token, str):
-        ids = model.tokenizer(token, add_special_tokens=False)["input_ids"]
-    if len(ids) != 1 or not 0 <= int(ids[0]) < len(model.tokenizer):
-        raise MechkitError(
-            f"{token!r} is not one token of {model.name}. Give an id, or a token's text with "
-            'any leading space, such as " Paris".'
-        )
-    return TokenLogit(
-        f"logit {token!r}" if isinstance(token, str) else f"logit {token}", int(ids[0])
-    )
+    name = f"logit {token!r}" if isinstance(token, str) else f"logit {token}"
+    return TokenLogit(name, token_id(model.tokenizer, token))

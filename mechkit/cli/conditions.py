@@ -66,22 +66,28 @@ def geometry(measure: str, paths: list[Path], **options: Any) -> "mk.Result":
     return verb(*caches, **options)
 
 
-@command("Looking inside", Conditions, "mechkit.geometry.logit_lens:divergence", Framing)
+@command("Looking inside", Conditions, "mechkit.geometry.divergences:divergence", Framing)
 def lens(
     paths: list[Path],
     *,
     model: Loader,
     text: Sequence[str] | None = None,
     position: str | None = None,
+    lens: str | None = None,
+    k: int = 5,
+    tokens: Sequence[str] = (),
     model_b: Any = None,
     ids: str = "",
     **options: Any,
 ) -> "mk.Result":
-    """Apply the logit lens; given two conditions, find KL and JS between them.
+    """Read each layer through a lens; given two conditions, find KL and JS between them.
 
     Args:
         paths: One or two tables, or caches of resid_post.
         position: last, which is a table's default; all; or any other.
+        lens: A saved or published lens. By default, the logit lens.
+        k: How many of the likeliest tokens are kept.
+        tokens: A token to follow through the layers, and to test for being present.
         model_b: Another model, for the second condition.
     """
     from mechkit.cache.file import open_cache
@@ -102,7 +108,9 @@ def lens(
     ]
     first, *second = _selected(caches, options, EITHER)
     if not second:
-        return mk.geometry.lens(loaded, first, position=position)
+        return mk.geometry.lens(loaded, first, position=position, lens=lens, k=k, tokens=tokens)
+    if lens or tokens:
+        raise MechkitError("--lens and --tokens are for one condition. Leave them out.")
     return mk.geometry.divergence(
         loaded, first, *second, position=position, model_b=other, **options
     )

@@ -14,10 +14,11 @@ from mechkit.declarations import Parameter
 MEANINGS = {
     "system": "A file with a system prompt. It implies --chat.",
     "prefix": "A file whose text goes before each row's.",
-    "edits": "A saved result of `steer`, whose edit is made.",
+    "edits": "A saved result of `steer` or `dose-response`, or an exported edit.",
     "direction": "A saved direction or probe sweep.",
     "monitor": "A saved monitor.",
-    "sweep": "A saved probe sweep.",
+    "sweep": "A saved probe sweep; for a monitor, also a direction.",
+    "baseline": "A prompt that asks for the same thing, or its file, to compare the edit with.",
     "donors": "A cache that was captured --at all.",
     "template_args": "NAME=VALUE, for the chat template.",
     "verbalizer": "SIDE=PHRASE, in place of the answer columns.",

@@ -81,3 +81,14 @@ def check_sae(source: str, *, model: Loader, **options: Any) -> "mk.DictionaryFi
     placing = [name for name in inspect.signature(mk.load_sae).parameters if name in options]
     dictionary = mk.load_sae(source, **{name: options.pop(name) for name in placing})
     return dictionary.check(model, **options)
+
+
+@command("Looking inside", "mechkit.diffing.diff:diff")
+def diff(model: Loader, changed: str, texts: Any, **options: Any) -> "mk.ModelDiff":
+    """Find what a fine-tune of --model changed: on which tokens, where, and along which direction.
+
+    Args:
+        changed: The changed model's name or folder, or that of a PEFT adapter.
+        texts: A table, or a .txt file with a text on each line.
+    """
+    return mk.diff(model, changed, texts, **options)

@@ -46,8 +46,14 @@ class FlagReader:
             return _mapping(typed, name)
         if name == "direction" and not any("Direction" in kind for kind in kinds):
             return _open_probe_or_direction(typed)
+        if name == "edits":
+            return open_edits(typed, self.model)
+        if name == "stop_strings":  # a shell passes \n as two characters
+            return [end.replace("\\n", "\n") for end in typed]
         if kinds == {"Result"}:
             return mk.open(typed)
+        if name == "sweep" and "Direction" in kinds:
+            return _open_probe_or_direction(typed)
         read = OPENERS.get(name, lambda value: value)
         if not isinstance(typed, tuple):
             return read(typed)
@@ -85,10 +91,13 @@ def _open_probe_or_direction(saved: str) -> Any:
     return result if hasattr(result, "token_reader") else open_direction(saved)
 
 
-def _open_edits(saved: str) -> Any:
+def open_edits(saved: str, model: Any) -> Any:
+    """Those of a saved result, or of a file that `export-edits` or another tool wrote."""
+    if not Path(saved, "result.h5").exists():
+        return mk.load_edits(saved, model)
     if not (edits := getattr(mk.open(saved), "edits", None)):
         raise MechkitError(f"{saved} holds no edit. Give a result of `mechkit steer`.")
-    return edits
+    return edits() if callable(edits) else edits
 
 
 def _mapping(typed: tuple[str, ...], name: str) -> dict[str, Any]:
@@ -112,7 +121,6 @@ def _mapping(typed: tuple[str, ...], name: str) -> dict[str, Any]:
 
 OPENERS: dict[str, Callable[[Any], Any]] = {
     "direction": open_direction,
-    "edits": _open_edits,
     "monitor": partial(open_kind, "monitor", "monitor"),
     "sweep": partial(open_kind, "sweep", "probe"),
 }

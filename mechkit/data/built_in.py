@@ -1,6 +1,5 @@
 """The built-in tasks: indirect object identification, and repeated random tokens."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import pandas as pd
 from mechkit.data.ids import TokenIds
 
 IOI_SPANS = ("IO", "S1", "S2")
-NEUTRAL_TEXT = Path(__file__).with_name("neutral.txt")  # everyday sentences, one on each line
 
 _TEMPLATES = (
     "While {} and {} waited at the {place}, {} handed a {thing} to",

@@ -34,6 +34,22 @@ def as_ids(cell: Any) -> TokenIds | None:
     return TokenIds(map(int, values))
 
 
+def token_id(tokenizer: Any, token: str | int) -> int:
+    """The id of a token that a user names by its text or its id."""
+    ids = (
+        tokenizer(token, add_special_tokens=False)["input_ids"]
+        if isinstance(token, str)
+        else [token]
+    )
+    if len(ids) != 1 or not 0 <= int(ids[0]) < len(tokenizer):
+        pieces = f", but {[tokenizer.decode([one]) for one in ids]}" if len(ids) > 1 else ""
+        raise MechkitError(
+            f"{token!r} is not one token of this model{pieces}. Give an id, or a token's text with "
+            'any leading space, such as " Paris".'
+        )
+    return int(ids[0])
+
+
 def without_padding(ids: TokenIds, mask: Any) -> TokenIds:
     """The ids that an attention mask keeps. A file holds the mask as text."""
     if isinstance(mask, str):

@@ -186,17 +186,21 @@ class Task:
         A column `split` decides, and otherwise `seed` halves the groups; with None it does not.
         No group is judged on that is among the `seen` of a direction, a circuit or a subspace.
         """
-        groups = self.groups()
-        used: np.ndarray = np.zeros(len(groups), dtype=bool)
-        if seen is not None and len(seen):
-            used = np.isin(digests(self._texts, self._group_names), seen).reshape(-1, len(groups))
-            used = np.isin(groups, groups[used.any(axis=0)])
+        groups, used = self.groups(), self.were_seen(seen)
         if used.any() and not used.all():
             notice(
                 f"{len(set(groups[used])):,} of the {len(set(groups)):,} groups had a part in "
                 "making what is judged, and are left out of judging it."
             )
         return Split.of(self.table, groups, used, seed)
+
+    def were_seen(self, seen: np.ndarray | None) -> np.ndarray:
+        """Whether each row's group is among the `seen` of something that was fitted."""
+        if seen is None or not len(seen):
+            return np.zeros(len(self.table), dtype=bool)
+        groups = self.groups()
+        used = np.isin(digests(self._texts, self._group_names), seen).reshape(-1, len(groups))
+        return np.isin(groups, groups[used.any(axis=0)])
 
     def seen(self, rows: np.ndarray) -> np.ndarray:
         """What a result keeps as `seen`, once it has been fitted or chosen on these `rows`."""

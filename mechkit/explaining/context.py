@@ -15,7 +15,7 @@ from mechkit.messages import MechkitError
 _ABBREVIATIONS = "|".join(["Mr", "Mrs", "Ms", "Dr", "Prof", "St", "vs", r"e\.g", r"i\.e", "Fig"])
 _NO_END = re.compile(rf"(?:\b(?:{_ABBREVIATIONS}|[A-Z])|^\s*\d+)\.$")
 _END = re.compile(
-    r"""[.!?\u2026]+["'\u201d\u2019)\]*]*(?=\s+[^\sa-z])|[\u3002\uff01\uff1f]+[\u201d\u300d]*|\n"""
+    r"""[.!?\u2026]+["'\u201d\u2019)\]*]*(?=\s)|[\u3002\uff01\uff1f]+[\u201d\u300d]*|\n"""
 )
 
 

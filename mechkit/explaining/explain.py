@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.data import TokenIds, shared_start
-from mechkit.data.built_in import NEUTRAL_TEXT
+from mechkit.data.neutral import NEUTRAL_TEXT
 from mechkit.data.spans import occurrences
 from mechkit.data.text_files import text_or_file
 from mechkit.explaining.context import Context, sentences

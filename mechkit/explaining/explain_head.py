@@ -193,7 +193,7 @@ def explain_head(
 def _contrast(form: ScoreForm, key: int, versus: int | str | None) -> Tensor:
     """What each key's score is multiplied by."""
     seen = (form.weights > 0).nonzero()[:, 0].tolist()
-    others = [n for n in seen if n not in (0, key)] if versus == "others" else [versus]
+    others: list[Any] = [n for n in seen if n not in (0, key)] if versus == "others" else [versus]
     if key not in seen or (versus is not None and not (others and set(others) <= {*seen} - {key})):
         raise MechkitError(
             f"The query sees the tokens {seen[0]} to {seen[-1]}. Name one of those as the key and "

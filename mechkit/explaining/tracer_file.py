@@ -4,7 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-# The viewer knows only features, so heads and features of a dictionary are numbered past neurons.
+UNSET: dict[str, Any] = {"token_prob": 0.0, "is_target_logit": False, "clerp": "", "run_idx": 0}
+UNSET |= {"reverse_ctx_idx": 0, "influence": None, "activation": None}
+# The viewer knows only features, so heads and a dictionary's features are numbered past neurons.
 OFFSETS = {"neuron": 0, "head": 10_000_000, "feature": 20_000_000}
 
 
@@ -12,7 +14,7 @@ def tracer_graph(graph: Any, slug: str) -> dict[str, Any]:
     """`influence` is the share of all effects that a node and the larger ones have."""
     table, last = graph.table, len(graph.tokens) - 1
     shares = table["effect"].abs().cumsum() / (table["effect"].abs().sum() or 1)
-    nodes = {}
+    nodes: dict[str, dict[str, Any]] = {}
     for row, share in zip(table.itertuples(), shares, strict=True):
         unit, label = OFFSETS[row.site] + row.unit, f"{row.site} {row.layer}.{row.unit}"
         feature = (row.layer + unit) * (row.layer + unit + 1) // 2 + unit  # Cantor's pairing
@@ -64,6 +66,5 @@ def _node(layer: int | str, index: int, position: int, feature: int, kind: str) 
     return {
         "node_id": f"{layer}_{index}_{position}",
         **{"feature": feature, "layer": str(layer), "ctx_idx": position, "feature_type": kind},
-        **{"token_prob": 0.0, "is_target_logit": False, "run_idx": 0, "reverse_ctx_idx": 0},
-        **{"clerp": "", "influence": None, "activation": None},
+        **UNSET,
     }

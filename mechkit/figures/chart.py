@@ -66,6 +66,7 @@ class Passage:
     values: ArrayLike
     note: str = ""
     marked: int | None = None  # the token that it is an example of
+    hover: Sequence[str] | None = None  # more to say of each token, on a page
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,11 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+function menu(name, options, change) {
+  const select = element("select", { name, onchange: () => change(select) }, options.map((text) => new Option(text)));
+  return element("label", {}, name, select);
+}
+
 function onArrows(node, steps, move) {
   node.onkeydown = (event) => {
     if (!(event.key in steps)) return;

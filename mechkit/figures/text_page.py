@@ -22,8 +22,8 @@ BODY = """<h1>{title}</h1><main>{body}</main><p class="caption">{caption}</p>
 <script type="application/json" id="data">{data}</script>"""
 
 
-def document(chart: Chart, app: Path | None = None, data: Any = None) -> str:
-    """A whole page of passages and histograms; or of `data`, drawn by `app`'s .js and .css."""
+def document(chart: Chart, app: Path | None = None, data: Any = None, after: str = "") -> str:
+    """A page of passages, histograms and the markup `after`; or of `data`, drawn by an `app`."""
     stems = [HERE / "text_page", *([app] if app else [])]
     style, script = (
         "\n".join(stem.with_suffix(end).read_text(encoding="utf-8") for stem in stems)
@@ -32,7 +32,7 @@ def document(chart: Chart, app: Path | None = None, data: Any = None) -> str:
     body = BODY.format(
         title=escape(visible_lines(chart.title)),
         caption=escape(visible_lines(chart.caption)),
-        body="" if app else _panels(chart),
+        body="" if app else _panels(chart) + after,
         data=json.dumps(data).replace("<", "\\u003c"),
     )
     return whole_page(chart.title, body, style, script)
@@ -92,6 +92,7 @@ def _passage(passage: Passage, scale: ColourScale) -> str:
         style = f"background-color:{tint(share)}"
         style += ";font-weight:700;text-decoration:underline" if index == passage.marked else ""
         value = "no value" if np.isnan(values[index]) else f"{values[index]:.4g}"
+        value += f". {escape(visible(passage.hover[index]))}" if passage.hover else ""
         breaks = "\n" if passage.marked is None and token.endswith("\n") else ""
         text = escape(visible(token)) or "&#8202;"
         spans.append(f'<span title="{value}" style="{style}">{text}</span>{breaks}')

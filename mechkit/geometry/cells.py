@@ -1,13 +1,16 @@
 """Which arrays of a cache a measure reads, and which row each of their vectors is from."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from mechkit.cache.activations import Activations
 from mechkit.cache.layout import CellKey
-from mechkit.data import group_column, group_ids, tell_framings
+from mechkit.data import Prompt, group_column, group_ids, tell_framings
 from mechkit.data.outliers import outsized
 from mechkit.data.positions import check_same_mean
+from mechkit.data.spelling import Speller
 from mechkit.data.texts import corrupt_texts
 from mechkit.messages import MechkitError
 
@@ -49,6 +52,22 @@ def check_paired(a: Activations, at_a: str, b: Activations, at_b: str) -> None:
 def rows_of(acts: Activations, position: str) -> np.ndarray:
     """The row of each vector: a ragged position gives a row several."""
     return np.repeat(np.arange(len(acts)), np.diff(acts.offsets(position)))
+
+
+def tokens_of(acts: Activations, at: str, tokenizer: Any) -> dict[str, Any]:
+    """Each vector's `position` in its row, and its `token`. A span's place is not on record."""
+    spell, positions, texts = Speller(tokenizer), list[Any](), list[str]()
+    for row, count in enumerate(np.diff(acts.offsets(at))):
+        prompt = Prompt(tuple(acts.tokens[row]))
+        prompt = prompt if acts.responses is None else prompt.extended(acts.responses[row])
+        try:
+            own: Any = prompt.positions(at) if prompt.tokens else ()
+        except (MechkitError, KeyError):
+            own = ()
+        spelled = spell(prompt.tokens)
+        positions += own or [None] * count
+        texts += [spelled[position] for position in own] or [""] * count
+    return {"position": pd.array(positions, dtype="Int64"), "token": texts}
 
 
 def usual_tokens(acts: Activations, cells: list[CellKey]) -> np.ndarray:

@@ -1,240 +1,212 @@
-"""Next-token distributions at each layer, as the model's own final norm and unembedding give."""
+"""`geometry.lens`: what each layer would say next, through the model's own norm and unembedding."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_softmax
 
 from mechkit.cache.activations import Activations
-from mechkit.cache.layout import CellKey
+from mechkit.cache.layout import CellKey, check_same_quantity
 from mechkit.data import is_mean, is_ragged
-from mechkit.geometry.cells import (
-    Position,
-    check_paired,
-    groups_of,
-    place_of,
-    rows_of,
-    shared_stack,
-    stack_of,
-)
-from mechkit.geometry.profiles import Profile, by_layer
-from mechkit.messages import MechkitError, check_seed
-from mechkit.results import Axis, Chart, Heatmap, Result, new_manifest, text_table
+from mechkit.data.ids import token_id
+from mechkit.data.spelling import Speller
+from mechkit.geometry.cells import Position, place_of, rows_of, stack_of, tokens_of
+from mechkit.geometry.fitted_lens import FittedLens
+from mechkit.geometry.lens_files import as_lens
+from mechkit.geometry.lens_result import Lens
+from mechkit.geometry.presence import Presence
+from mechkit.messages import MechkitError
+from mechkit.options import TextOptions
+from mechkit.results import new_manifest
 from mechkit.results.models import model_name, other_model
 from mechkit.results.verbs import verb
 from mechkit.runtime.progress import progress
-from mechkit.stats import mean_interval
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from mechkit.hooks import HookedModel
 
 SITE = "resid_post"
-LOGITS_AT_ONCE = 2**23
+LOGITS_AT_ONCE = 2**24
+ROWS_IN_A_CACHE = 8  # of logits, which a processor's cache holds through all that is done to them
 COLUMNS_DRAWN = 10
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Lens(Result):
-    """`table` has a row for each layer and captured vector, with its likeliest next token.
-
-    `final_probability` is that of the token which the last captured layer finds likeliest.
-    """
-
-    kind: ClassVar[str] = "lens"
-    columns: list[str]  # a name for each of the first few vectors, which the figure shows
-    caption: str
-
-    @property
-    def means(self) -> pd.DataFrame:
-        """The mean over vectors at each layer."""
-        measures = ["probability", "final_probability", "entropy"]
-        return self.table.groupby("layer")[measures].mean().reset_index()
-
-    def _summary(self) -> str:
-        first = self.table.groupby("layer")["top_token"].first().map(repr).to_numpy()
-        table = self.means.assign(first_top_token=first)
-        return f"Logit lens\n{text_table(table, rows=len(table))}\n{self.caption}"
-
-    def chart(self) -> Chart:
-        means, width = self.means, len(self.columns)
-        shown = self.table.groupby("layer").head(width)
-        tokens = Heatmap(
-            shown["probability"].to_numpy().reshape(-1, width),
-            text=shown["top_token"].to_numpy().reshape(-1, width),
-            x=Axis(ticks=self.columns, tokens=True),
-            y=Axis("layer", ticks=list(means["layer"])),
-            title="Likeliest next token",
-            label="probability",
-            scale="sequential",
-            limits=(0, 1),
-            tokens=True,
-        )
-        entropy = by_layer(means, "mean entropy (nats)", ["entropy"])
-        return Chart([tokens, entropy], "Logit lens", self.caption)
+MOST_TOP = 100
+UNTRAINED = " Early layers were never trained to be read so, and an absence there shows little."
 
 
 @verb()
-def lens(model: Any, acts: Activations, *, position: Position = None) -> Lens:
-    """The logit lens on captured `resid_post`: each layer's likeliest token, and its entropy.
-
-    Args:
-        model: The model that made the activations, or its name.
-        acts: From `mk.capture` or `mk.open`.
-        position: Which captured position, if there are several.
-
-    Example:
-        >>> from mechkit import geometry
-        >>> acts = mk.capture(model, ["One, two, three,"], layers=11)
-        >>> geometry.lens(model, acts).table["top_token"].tolist()
-        [' four']
-    """
-    cells = stack_of(acts, SITE, position)
-    model, at = _load(model, cells, acts), cells[0][2]
-    rows, final = rows_of(acts, at), None
-    layers = []
-    with progress("Lens", len(cells)) as advance:
-        for cell in reversed(cells):
-            parts = [
-                _describe(logp, None if final is None else final[part])
-                for part, logp in _distributions(model, acts, cell)
-            ]
-            layer = pd.concat(parts, ignore_index=True)
-            final = layer["top_id"].to_numpy() if final is None else final
-            place = {"layer": cell[1], "row": rows}
-            if is_ragged(at):
-                place["token"] = np.arange(len(rows)) - acts.offsets(at)[rows]
-            layers.append(pd.DataFrame(place).join(layer))
-            advance(1)
-    table = pd.concat(layers[::-1], ignore_index=True)
-    names = {token: model.tokenizer.decode([token]) for token in table["top_id"].unique().tolist()}
-    table["top_token"] = table["top_id"].map(names)
-    columns = [f"...{text[-16:]}" if text[16:] else text for text in acts.texts[:COLUMNS_DRAWN]]
-    if is_ragged(at):
-        tokens = (acts.tokens if at == "all" or acts.responses is None else acts.responses)[0]
-        columns = [model.tokenizer.decode([token]) for token in tokens[:COLUMNS_DRAWN]] or [""]
-    return Lens(
-        table=table,
-        manifest=new_manifest("lens", model=model.describe(), activations=acts.manifest),
-        columns=columns,
-        caption=(
-            f"{model.name}, {place_of(cells)}; {len(rows):,} vectors. Early layers were never "
-            "trained to be read like this, so a token's absence there shows little."
-        ),
-    )
-
-
-def _describe(logp: np.ndarray, final: np.ndarray | None) -> pd.DataFrame:
-    p, top, rows = np.exp(logp), logp.argmax(axis=1), np.arange(len(logp))
-    return pd.DataFrame(
-        {
-            "top_id": top,
-            "probability": p[rows, top],
-            "final_probability": p[rows, top if final is None else final],
-            "entropy": -np.vecdot(p, logp),
-        }
-    )
-
-
-@verb()
-def divergence(
+def lens(
     model: Any,
-    acts_a: Activations,
-    acts_b: Activations,
+    acts: Any,
     *,
+    lens: FittedLens | str | Path | None = None,
+    k: int = 5,
+    tokens: str | int | Sequence[str | int] = (),
     position: Position = None,
-    group: str | None = None,
-    model_b: Any = None,
-    seed: int = 0,
-) -> Profile:
-    """At each layer, KL(a || b) and JS between the logit lens of the same rows in two conditions.
-
-    At the model's last layer these compare what the model itself would say next.
+    **options: Unpack[TextOptions],
+) -> Lens:
+    """Read each layer's residual as a prediction of the next token.
 
     Args:
-        model: The model that made `acts_a`, or its name.
-        acts_a: `resid_post` under one condition, from `mk.capture`.
-        acts_b: The same rows, in the same order, under the other.
-        position: Which captured position, if there are several.
-        group: The column of source items, by default `group` if there is one.
-        model_b: The model that made `acts_b`, if it is another, such as a fine-tune's base. Each
-            is then read through its own lens.
-        seed: Of the resampling behind the intervals.
+        model: A model from `mk.load`, or its name.
+        acts: A prompt, a list or a table of them; or their `resid_post`, from `mk.capture`.
+        lens: From `geometry.fit_lens` or `geometry.load_lens`. By default, the logit lens.
+        k: How many of the likeliest tokens are kept.
+        tokens: Tokens to follow through the layers, such as " Paris". Each is tested for being
+            present.
+        position: Of prompts, by default "all". Of a capture, which one, if there are several.
 
     Example:
         >>> from mechkit import geometry
-        >>> bare = mk.capture(model, [" up:", " good:"], layers=11)
-        >>> shown = mk.capture(model, [" up:", " good:"], layers=11, prefix=" hot: cold,")
-        >>> (geometry.divergence(model, shown, bare).table["kl"] > 0.1).tolist()
-        [True]
+        >>> found = geometry.lens(model, "One, two, three,", tokens=[" four"])
+        >>> found.table["top_token"].iloc[-1], found.presence["present"].tolist()
+        (' four', [True])
     """
-    from mechkit.hooks.variants import check_alike  # it needs torch
-
-    check_seed(seed)
-    cells = shared_stack(acts_a, acts_b, SITE, position)
-    at = cells[0][2]
-    check_paired(acts_a, at, acts_b, at)
-    model, rows = _load(model, cells, acts_a), rows_of(acts_a, at)
-    second = _load(model if model_b is None else model_b, cells, acts_b)
-    if between := second is not model:
-        check_alike(model, second)
-    groups = groups_of([acts_a], group)[rows]
-    items, means = [], []
-    with progress("Divergence", len(cells)) as advance:
-        for cell in cells:
-            both = _distributions(model, acts_a, cell), _distributions(second, acts_b, cell)
-            values = pd.concat([_compare(a, b) for (_, a), (_, b) in zip(*both, strict=True)])
-            mean = {"layer": cell[1], **values.mean()}
-            for name in ("kl", "js"):
-                interval = mean_interval(values[name], groups, seed=seed)
-                mean[f"{name}_low"], mean[f"{name}_high"] = interval
-            items.append(pd.DataFrame({"layer": cell[1], "row": rows, **values}))
-            means.append(mean)
-            advance(1)
-    manifests = [acts_a.manifest, acts_b.manifest]
-    whose = f"Two models, {model.name} (a) and {second.name} (b)" if between else model.name
-    return Profile(
-        table=pd.DataFrame(means),
-        items=pd.concat(items, ignore_index=True),
-        manifest=new_manifest(
-            "divergence",
-            model=model.describe(),
-            **({"model_b": second.describe()} if between else {}),
-            activations=manifests,
-            group=group,
-            seed=seed,
-        ),
-        title=f"Divergence between {'models' if between else 'conditions'}",
-        caption=(
-            f"{whose}, {place_of(cells)}, through the logit lens; {len(acts_a):,} rows. "
-            "Means in nats, with 95% intervals by group. JS is at most 0.693."
-        ),
-        panels={"KL(a || b)": ["kl"], "JS": ["js"], "entropy": ["entropy_a", "entropy_b"]},
-    )
-
-
-def _compare(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
-    p, q, middle = np.exp(a), np.exp(b), np.logaddexp(a, b) - np.log(2)
-    return pd.DataFrame(
-        {
-            "kl": np.vecdot(p, a - b),
-            "js": (np.vecdot(p, a - middle) + np.vecdot(q, b - middle)) / 2,
-            "entropy_a": -np.vecdot(p, a),
-            "entropy_b": -np.vecdot(q, b),
-        }
-    )
-
-
-def _load(model: Any, cells: list[CellKey], acts: Activations) -> "HookedModel":
     from mechkit.hooks import load  # here, so that opening a saved result does not wait for torch
 
+    if not 1 <= k <= MOST_TOP:
+        raise MechkitError(f"k is a number of tokens from 1 to {MOST_TOP}, not {k}.")
+    fitted, given = as_lens(lens), isinstance(acts, Activations)
+    if given and options:
+        raise MechkitError(f"These prompts are captured already. Leave out {min(options)}.")
+    if not given:
+        from mechkit.cache.capture import capture
+
+        is_prompt = (
+            isinstance(acts, str) and (" " in acts or not Path(acts).suffix) and not _is_table(acts)
+        )
+        model = model if hasattr(model, "n_layers") else load(model)
+        acts = capture(
+            model,
+            [acts] if is_prompt else acts,
+            at="all" if position is None else position,
+            **options,
+        )
+    cells = stack_of(acts, SITE, position)
+    model, at = model_of(model, cells, acts, fresh=not given), cells[0][2]
+    if fitted:
+        fitted.check(model)
+        if not (
+            cells := [cell for cell in cells if cell[1] in (*fitted.layers, model.n_layers - 1)]
+        ):
+            raise MechkitError(
+                "The lens has none of the captured layers. Capture some that it has."
+            )
+    rows, named = rows_of(acts, at), [tokens] if isinstance(tokens, str | int) else tokens
+    presence = Presence(model, [token_id(model.tokenizer, token) for token in named], len(acts))
+    found = _read(model, acts, cells, fitted, k, presence)
+
+    place = pd.DataFrame(
+        {"layer": np.repeat([c[1] for c in cells], len(rows)), "row": np.tile(rows, len(cells))}
+    )
+    if is_ragged(at):
+        place["token"] = np.tile(np.arange(len(rows)) - acts.offsets(at)[rows], len(cells))
+    spell, ids = Speller(model.tokenizer), found["ids"]
+    names = {token: spell([token])[0] for token in np.unique(ids).tolist()}
+    measures = {name: found[name] for name in ("final_probability", "entropy")}
+    table = place.assign(top_id=ids[:, 0], probability=found["top"][:, 0], **measures)
+    labels = (
+        tokens_of(acts, at, model.tokenizer)["token"]
+        if is_ragged(at)
+        else [f"...{text[-16:]}" if text[16:] else text for text in acts.texts]
+    )
+    followed = place.loc[place.index.repeat(len(presence.ids))].assign(
+        text=presence.texts * len(place),
+        rank=found["ranks"].ravel(),
+        probability=found["chosen"].ravel(),
+    )
+    method = fitted.title if fitted else "Logit lens"
+    doubt = "" if fitted else UNTRAINED
+    return Lens(
+        table=table.assign(top_token=table["top_id"].map(names)),
+        manifest=new_manifest(
+            "lens",
+            model=model.describe(),
+            activations=acts.manifest,
+            lens=fitted and fitted.manifest,
+        ),
+        columns=labels[: min(COLUMNS_DRAWN, int((rows == 0).sum()) if is_ragged(at) else len(rows))]
+        or [""],
+        caption=f"{model.name}, {place_of(cells)}; {len(rows):,} vectors.{doubt}",
+        method=method,
+        labels=labels,
+        top_ids=ids,
+        top_probabilities=found["top"],
+        names=names,
+        tokens=followed.reset_index(drop=True),
+        presence=presence.table(followed, [set(tokens) for tokens in acts.tokens]),
+        _source=(model, fitted),
+    )
+
+
+def _is_table(name: str) -> bool:
+    from mechkit.data.built_in import is_built_in
+
+    return is_built_in(name) or (len(name) < 250 and Path(name).is_file())
+
+
+def _read(
+    model: "HookedModel",
+    acts: Activations,
+    cells: list[CellKey],
+    fitted: FittedLens | None,
+    k: int,
+    presence: Presence,
+) -> dict[str, np.ndarray]:
+    """Arrays `[layer * vector, ...]`. The last layer goes first, for the token it prefers."""
+    import torch
+
+    rows, found = rows_of(acts, cells[0][2]), defaultdict[str, list[Any]](list)
+    together = max(1, LOGITS_AT_ONCE // len(model.tokenizer) // len(rows))
+    final, downward = torch.zeros(len(rows), dtype=torch.long, device="cpu"), cells[::-1]
+    with progress("Lens", len(cells) * len(rows)) as advance:
+        for first in range(0, len(cells), together):
+            some = downward[first : first + together]
+            vectors = [fitted.carried(acts.get(*c), c[1]) if fitted else acts.get(*c) for c in some]
+            for start, block in lens_logits(model, np.concatenate(vectors)):
+                for logits, numbers in zip(
+                    block.split(ROWS_IN_A_CACHE),
+                    torch.arange(start, start + len(block), device="cpu").split(ROWS_IN_A_CACHE),
+                    strict=True,
+                ):
+                    top, ids = logits.topk(min(k, logits.shape[1]))
+                    vector, is_last = numbers % len(rows), (numbers < len(rows)) & (first == 0)
+                    final[vector[is_last]] = ids[is_last, 0]
+                    weights = (below := logits - top[:, :1]).exp()
+                    total = weights.sum(1, keepdim=True)
+                    parts = {
+                        "ids": ids,
+                        "top": weights.gather(1, ids) / total,
+                        "final_probability": (weights.gather(1, final[vector, None]) / total)[:, 0],
+                        "chosen": weights[:, presence.ids] / total,
+                        "entropy": (
+                            total.log() - (weights * below).nansum(1, keepdim=True) / total
+                        )[:, 0],
+                        "ranks": presence.see(logits, rows[vector.numpy()]),
+                    }
+                    for name, part in parts.items():
+                        found[name].append(part.numpy())
+                advance(len(block))
+    upward = np.arange(len(cells) * len(rows)).reshape(len(cells), -1)[::-1].ravel()
+    return {name: np.concatenate(parts)[upward] for name, parts in found.items()}
+
+
+def model_of(
+    model: Any, cells: list[CellKey], acts: Activations, *, fresh: bool = False
+) -> "HookedModel":
+    """The model that made `acts`. A `fresh` one has just done so, and needs no second look."""
+    from mechkit.hooks import load
+
+    check_same_quantity(acts.manifest, {})
     if is_mean(at := cells[0][2]):
         raise MechkitError(
             f'"{at}" averages tokens, and predicts none. Capture at "last" or "all".'
         )
-    loaded = load(model)
+    loaded = model if fresh else load(model)
     if acts.get(*cells[0]).shape[1] != loaded.width or other_model(acts.model, loaded.describe()):
         raise MechkitError(
             f"The activations are from {model_name(acts.model)}, with other weights than "
@@ -244,14 +216,10 @@ def _load(model: Any, cells: list[CellKey], acts: Activations) -> "HookedModel":
     return loaded
 
 
-def _distributions(
-    model: "HookedModel", acts: Activations, cell: CellKey
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Log-probabilities [vector, vocab], for a few vectors at a time."""
+def lens_logits(model: "HookedModel", vectors: np.ndarray) -> Iterator[tuple[int, "Tensor"]]:
+    """Logits `[vector, vocab]` for some vectors at a time, each with the first one's number."""
     import torch
 
-    vectors = torch.from_numpy(acts.get(*cell))
     size = max(1, LOGITS_AT_ONCE // len(model.tokenizer))
     for start in range(0, len(vectors), size):
-        part = slice(start, start + size)
-        yield part, log_softmax(np.asarray(model.lens(vectors[part])).astype(float), axis=1)
+        yield start, model.lens(torch.from_numpy(vectors[start : start + size]))

@@ -3,14 +3,14 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from mechkit.behavior.generate import Generations
+from mechkit.behavior.generate import Generations, as_stop_strings
 from mechkit.data import TableLike, Words, check_repeats, has_column, read_table, row_words
 from mechkit.data.chats import as_json, split_tools, with_system
 from mechkit.data.prompts import check_open
@@ -87,6 +87,7 @@ class Endpoint:
         temperature: float = 0.0,
         top_p: float = 1.0,
         repeats: int = 1,
+        stop_strings: str | Sequence[str] = (),
         seed: int = 0,
         template_args: Mapping[str, Any] | None = None,
     ) -> Generations:
@@ -104,6 +105,8 @@ class Endpoint:
             "temperature": temperature,
             "top_p": top_p,
         }
+        if ends := as_stop_strings(stop_strings):
+            settings["stop"] = ends
         extra = {"chat_template_kwargs": dict(template_args)} if template_args else {}
         settings["extra_body"] = {**extra, **(self.extra_body or {})}
         # One request a repeat, since some servers ignore `n`.

@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 from mechkit.data import Prompt
-from mechkit.hooks.edits import DirectedEdit, Edit, Exchange, Replace
+from mechkit.hooks.directed_edits import Exchange, Replace
+from mechkit.hooks.edits import DirectedEdit, Edit
 from mechkit.hooks.model import HookedModel
 from mechkit.hooks.request import Write
 from mechkit.messages import MechkitError
 from mechkit.results.models import other_model
 
 Edits = Edit | Iterable[Edit] | None
+
+
+class Together(list[Edit]):
+    """Edits that are made at once. Given a plain list, `mk.steer` would choose among them."""
 
 
 def as_edits(edits: Edits, n_rows: int, *, answers: bool = True) -> tuple[Edit, ...]:
@@ -41,7 +46,7 @@ def as_edits(edits: Edits, n_rows: int, *, answers: bool = True) -> tuple[Edit, 
             'no such answers. If they began alike, as "(A)" and "(B)" do, end each prompt with '
             'that start. Then give at="last", as in dataclasses.replace(edit, at="last").'
         )
-    return given
+    return tuple(part for edit in given for part in edit.parts())
 
 
 def bind(

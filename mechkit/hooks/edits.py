@@ -1,7 +1,7 @@
-"""What all edits share, and those that go along a direction."""
+"""What all edits share, and what those along a direction do."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from numbers import Real
@@ -15,8 +15,8 @@ from torch import Tensor
 from mechkit.data import GENERATED, parse_positions
 from mechkit.hooks.backends.checksums import digest
 from mechkit.hooks.model import HookedModel
-from mechkit.hooks.request import Change, Columns, LowRank, Put, Shift
-from mechkit.hooks.sites import Layers, parse_sites
+from mechkit.hooks.request import Change, Columns
+from mechkit.hooks.sites import Layers, parse_layers, parse_sites
 from mechkit.messages import MechkitError, choose
 from mechkit.results import Direction
 from mechkit.results.text import saved_fields
@@ -55,7 +55,7 @@ class Edit:
         if any(name in GENERATED for name in self.positions):
             raise MechkitError(
                 'An edit reaches a response through on="generated". For a direction found there, '
-                'give that, or a position in the prompt such as at="last".'
+                'give that or on="both", or a position in the prompt such as at="last".'
             )
 
     @cached_property
@@ -66,6 +66,10 @@ class Edit:
     @property
     def _at(self) -> Any:
         return self.at
+
+    def parts(self) -> list["Edit"]:
+        """The same change as edits that have one vector each. `as_edits` hands on only those."""
+        return [self]
 
     def places(self, model: HookedModel) -> Iterable[Place]:
         """Everywhere in `model` that the change is made."""
@@ -97,14 +101,27 @@ class DirectedEdit(Edit):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "direction", placed(self.direction))
-        for name in ("strength", "value"):
-            if not isinstance(amount := getattr(self, name, 0), Real):
+        for name in ("strength", "value", "low", "high"):
+            amount = getattr(self, name, 0)
+            if not isinstance(amount, Real) and (amount is not None or name == "strength"):
                 self._keep_number(name, amount)
-        if not all(part.isfinite().all() for part in _tensors(self.change(0))):
+        super().__post_init__()
+        if self.parts() == [self] and not all(x.isfinite().all() for x in _tensors(self.change(0))):
             raise MechkitError(
                 f"This {type(self).__name__} holds NaN or infinity. Check its values."
             )
-        super().__post_init__()
+
+    def parts(self) -> list[Edit]:
+        if not self.direction.layers:
+            return [self]
+        return [replace(self, direction=one, layers=None) for one in self._by_layer(self.direction)]
+
+    def _by_layer(self, direction: Direction) -> list[Direction]:
+        """Of a direction with a vector for each layer, `layers` chooses some."""
+        layers: Iterable[int] = direction.layers
+        if self.layers is not None and str(self.layers) != "all":
+            layers = parse_layers(self.layers, direction.model.get("layers", max(layers) + 1))
+        return [direction.at(layer) for layer in layers]
 
     def _keep_number(self, name: str, amount: Any) -> None:
         """Hold the field `name`, which may have come as an array of one number, as a float."""
@@ -117,7 +134,7 @@ class DirectedEdit(Edit):
 
     def _keep_array(self, name: str, shape: str, axes: int) -> None:
         """Hold the field `name`, which may have come as a list or a tensor, as a checked array."""
-        width = len(placed(self.direction).vector)
+        width = placed(self.direction).vector.shape[-1]
         wanted = f"{type(self).__name__} needs `{name}` of shape {shape}, with width {width}"
         try:
             values = _as_array(getattr(self, name))
@@ -131,7 +148,10 @@ class DirectedEdit(Edit):
 
     @property
     def _at(self) -> Any:
-        return self.direction.position if self.at is None else self.at
+        if self.at is not None:
+            return self.at
+        position = self.direction.position
+        return "all" if position in GENERATED and self.on == "both" else position
 
     def places(self, model: HookedModel) -> list[Place]:
         direction = self.direction
@@ -158,9 +178,9 @@ class DirectedEdit(Edit):
     def describe(self) -> dict[str, Any]:
         values = saved_fields(self)
         direction = values.pop("direction")
-        for name in ("site", "layers"):  # caches hold descriptions that lack these
-            if values[name] is None:
-                del values[name]
+        for name in ("site", "layers", "low", "high", "others"):  # caches' descriptions lack these
+            if values.get(name) is None or name == "others":
+                values.pop(name, None)
         arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray | Tensor)}
         content = [
             np.asarray(v, np.float32).tobytes().hex() for v in (direction.vector, *arrays.values())
@@ -172,148 +192,6 @@ class DirectedEdit(Edit):
             "at": self.positions,
             "values": digest(content),
         }
-
-
-@dataclass(frozen=True, eq=False)
-class Add(DirectedEdit):
-    """Add `strength` times the direction; if `relative`, that share of the activation's norm.
-
-    It falls at the direction's own site, layer and position, unless `site`, `layers` or `at` say
-    otherwise. `on` is "prompt", "generated" or "both".
-
-    Example:
-        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
-        >>> up = mk.direction(good, bad)
-        >>> moved = mk.capture(model, ["So bad"], layers=4, edits=mk.Add(up, 1.0))
-        >>> bool(abs(moved.get() - good.get()).max() < 0.001)
-        True
-    """
-
-    strength: float = 1.0
-    _: KW_ONLY
-    relative: bool = False
-
-    @cached_property
-    def _change(self) -> Change:
-        vector = self.direction.unit if self.relative else self.direction.vector
-        return Shift(self.strength * _tensor(vector), self.relative)
-
-
-@dataclass(frozen=True, eq=False)
-class Clamp(DirectedEdit):
-    """Set the activation's coordinate along the unit direction to `value`.
-
-    Example:
-        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
-        >>> up = mk.direction(good, bad)
-        >>> held = mk.capture(model, ["So bad"], layers=4, edits=mk.Clamp(up, 5.0))
-        >>> round(float(held.get()[0] @ up.unit), 2)
-        5.0
-    """
-
-    value: float
-
-    @cached_property
-    def _change(self) -> Change:
-        return _clamp(self.direction, self.value)
-
-
-@dataclass(frozen=True, eq=False)
-class ProjectOut(DirectedEdit):
-    """Remove the activation's component along the direction.
-
-    Example:
-        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
-        >>> up = mk.direction(good, bad)
-        >>> left = mk.capture(model, ["So good"], layers=4, edits=mk.ProjectOut(up))
-        >>> abs(float(left.get()[0] @ up.unit)) < 0.001
-        True
-    """
-
-    @cached_property
-    def _change(self) -> Change:
-        return _clamp(self.direction, 0.0)
-
-
-@dataclass(frozen=True, eq=False)
-class Erase(DirectedEdit):
-    """LEACE for one concept: x becomes `x - ((x - center) @ read) * direction.vector`.
-
-    `mk.leace` fits one.
-
-    Example:
-        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
-        >>> up = mk.direction(good, bad)
-        >>> erase = mk.Erase(up, read=up.vector / (up.vector @ up.vector), center=bad.get()[0])
-        >>> left = mk.capture(model, ["So good"], layers=4, edits=erase)
-        >>> bool(abs(left.get() - bad.get()).max() < 0.001)
-        True
-    """
-
-    read: np.ndarray
-    center: np.ndarray
-
-    def __post_init__(self) -> None:
-        self._keep_array("read", "[width]", 1)
-        self._keep_array("center", "[width]", 1)
-        super().__post_init__()
-
-    @cached_property
-    def _change(self) -> Change:
-        read = _tensor(self.read)[:, None]
-        return LowRank(read, -_tensor(self.center) @ read, -_tensor(self.direction.vector)[None])
-
-
-@dataclass(frozen=True, eq=False)
-class Exchange(Erase):
-    """`Erase` toward `center` in the rows that are `marked`, and toward `other` in the rest."""
-
-    other: np.ndarray
-    marked: np.ndarray
-
-    @cached_property
-    def ways(self) -> list[Erase]:
-        """What is done to the marked rows, and to the others."""
-        place = {name: getattr(self, name) for name in ("at", "on", "site", "layers")}
-        return [
-            Erase(self.direction, self.read, vector, **place)
-            for vector in (self.center, self.other)
-        ]
-
-    def change(self, row: int) -> Change:
-        return self.ways[not self.marked[row]].change(row)
-
-
-@dataclass(frozen=True, eq=False)
-class Replace(DirectedEdit):
-    """Overwrite the activation with the direction's vector, or each row's with its of `rows`.
-
-    Example:
-        >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
-        >>> up = mk.direction(good, bad)
-        >>> put = mk.capture(model, ["So bad"], layers=4, edits=mk.Replace(up, rows=good.get()))
-        >>> bool(abs(put.get() - good.get()).max() < 0.001)
-        True
-    """
-
-    _: KW_ONLY
-    rows: np.ndarray | None = None
-
-    def __post_init__(self) -> None:
-        if self.rows is not None:
-            self._keep_array("rows", "[row, width]", 2)
-        super().__post_init__()
-
-    def change(self, row: int) -> Change:
-        if self.rows is None:
-            return self._change
-        if row >= len(self.rows):
-            raise MechkitError("Replace needs `rows` of shape [row, width], one for each prompt.")
-        return Put(_tensor(self.rows[row]))
-
-    @cached_property
-    def _change(self) -> Change:
-        return Put(_tensor(self.direction.vector))
 
 
 def placed(direction: Direction) -> Direction:
@@ -343,14 +221,9 @@ def _as_array(values: Any) -> np.ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-def _tensor(values: ArrayLike) -> Tensor:
+def as_tensor(values: ArrayLike) -> Tensor:
     return torch.tensor(np.asarray(values), dtype=torch.float32, device="cpu")
 
 
 def _tensors(change: Change) -> list[Tensor]:
     return [part for part in vars(change).values() if isinstance(part, Tensor)]
-
-
-def _clamp(direction: Direction, value: float) -> LowRank:
-    unit = _tensor(direction.unit)
-    return LowRank(unit[:, None], torch.tensor([-float(value)], device="cpu"), -unit[None])

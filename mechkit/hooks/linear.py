@@ -3,7 +3,7 @@
 A norm counts as linear once its divisor is held at what it was in a run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,11 +62,15 @@ class Norm:
         fitted = ((self(x) - self.bias.to(x.device)) * plain).sum(-1, keepdim=True)
         return fitted / plain.square().sum(-1, keepdim=True).clamp(min=1e-30)
 
+    def transposed(self, directions: Vectors) -> Vectors:
+        """Weights that read from x what `directions` read from `through(x)`."""
+        gain, _, centres = self._parts
+        weights = directions * gain
+        return weights - centres * weights.mean(-1, keepdim=True)
+
     def pull_back(self, x: Vectors, directions: Vectors) -> tuple[Vectors, Float[Tensor, "row"]]:
         """Weights and a constant that read from `x` what `directions` read from its norm."""
-        gain, bias, centres = self._parts
-        weights = directions * gain * self.scale(x)
-        return weights - centres * weights.mean(-1, keepdim=True), directions @ bias
+        return self.transposed(directions) * self.scale(x), directions @ self.bias
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,17 @@ def unembedding_of(
         logits, torch.zeros(len(distinct), architecture.widths["resid_post"], device="cpu")
     )
     return weights[which], bias[which]
+
+
+def readouts(architecture: Architecture, tokens: Sequence[int]) -> Vectors:
+    """For each token, the direction of the last residual that raises its logit above the mean."""
+
+    def lead(hidden: Tensor) -> Tensor:
+        logits = unembed(architecture, architecture.exit, hidden).cpu()
+        return logits[range(len(tokens)), tokens] - logits.mean(-1)
+
+    zeros = torch.zeros(len(tokens), architecture.widths["resid_post"], device="cpu")
+    return final_norm(architecture).transposed(_at_zero(lead, zeros)[0])
 
 
 def promoted(architecture: Architecture, directions: Vectors) -> Float[Tensor, "row vocab"]:

@@ -33,6 +33,7 @@ from mechkit.hooks.request import Activation, Request
 from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
 from mechkit.messages import MechkitError
 from mechkit.results.models import behave_alike, differences
+from mechkit.runtime.kernels import quick_products
 from mechkit.runtime.memory import batches_by_length, is_out_of_memory, reuse_freed_pages
 from mechkit.runtime.progress import progress
 
@@ -251,6 +252,7 @@ class HookedModel:
         """For request i, the gradient of `objective(i, answers)` in the value of each `Shift`.
 
         The tokens and layers before the first write are kept, so a fit reruns only what follows.
+        An objective may be a vector, whose gradients share one forward pass.
         """
         with self.exclusively():
             route = self._shortcuts.route_for(requests)
@@ -322,7 +324,8 @@ class HookedModel:
             architecture, residuals = self._architecture, torch.as_tensor(residuals, device="cpu")
             if isinstance(architecture, Traced) and architecture.remote:
                 return architecture.lens(residuals)
-            return unembed(architecture, "resid_post", residuals).cpu()
+            with quick_products(self.device, architecture.packed):
+                return unembed(architecture, "resid_post", residuals).cpu()
 
     @contextmanager
     def weights(self) -> Iterator[Architecture]:

@@ -18,6 +18,11 @@ def low_rank(x: Any, read: Any, bias: Any, write: Any) -> Any:
     return x + (x @ read + bias) @ write
 
 
+def bounded(x: Any, read: Any, low: float, high: float, write: Any) -> Any:
+    along = x @ read
+    return x + (along.clamp(low, high) - along)[:, None] * write
+
+
 def keyed(x: Any, value: Any, function: Any) -> Any:
     return function(x, value[:, 0].long())
 

@@ -46,6 +46,17 @@ class LowRank:
 
 
 @dataclass(frozen=True, eq=False)
+class Bounded:
+    """Move x along `write`, by as much as `x @ read` lacks to lie between `low` and `high`."""
+
+    operation: ClassVar[Operation] = staticmethod(operations.bounded)
+    read: Float[Tensor, "width"]
+    low: float
+    high: float
+    write: Float[Tensor, "width"]
+
+
+@dataclass(frozen=True, eq=False)
 class Function:
     """Map x to `function(x)`: of any tokens at once or, if `whole`, of one request's in order.
 
@@ -72,7 +83,7 @@ class Keyed:
 
 
 Valued = Shift | Put | Keyed
-Change = Valued | LowRank | Function
+Change = Valued | LowRank | Bounded | Function
 Columns = range | tuple[int, ...] | None
 
 

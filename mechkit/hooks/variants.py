@@ -1,12 +1,15 @@
 """Models that differ only in their weights: a base, its adapters, and shams of a fine-tune."""
 
 import copy
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mechkit.hooks.backends.adapters import with_adapter
+from mechkit.hooks.backends.adapters import saved_shapes, with_adapter
 from mechkit.hooks.backends.checkpoints import explaining
 from mechkit.hooks.loading import NAMED_BLOCKS, load
 from mechkit.hooks.model import HookedModel
@@ -39,8 +42,54 @@ def check_alike(model: HookedModel, other: HookedModel) -> None:
 
 def adapted(base: HookedModel, adapter: str) -> HookedModel:
     """`base` under a PEFT adapter. The two share their weights, and `base` stays as it is."""
+    network = twin_of(base)
     with explaining(adapter):
-        return _loaded_as(base, with_adapter(_twin(base), adapter, None, None), adapter)
+        # An adapter may bring biases or embeddings, which PEFT copies over those that are there.
+        brought = tuple(
+            f".{_bare(key)}".replace(".token_adapter", "") for key in saved_shapes(adapter, None)
+        )
+        for name, weight in network.named_parameters(remove_duplicate=False):
+            if f".{name}".endswith(brought):
+                weight.data = weight.data.clone()
+        return _loaded_as(base, with_adapter(network, adapter, None, None), adapter)
+
+
+def variant_of(base: HookedModel, source: Any) -> HookedModel:
+    """Another model of `base`'s shape. One that is named is loaded as `base` was."""
+    if isinstance(source, str | Path):
+        from transformers.utils import find_adapter_config_file
+
+        with explaining(str(source)):
+            is_adapter = find_adapter_config_file(str(source))
+        like: dict[str, Any] = {"dtype": base.dtype, "device": base.device, "fast": base.fast}
+        source = adapted(base, str(source)) if is_adapter else load(source, **like)
+    elif not isinstance(source, HookedModel | partial):
+        source = load(source, tokenizer=base.tokenizer)
+    other = load(source)
+    check_alike(base, other)
+    return other
+
+
+def weight_changes(changed: HookedModel, base: HookedModel) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each weight that differs, a LoRA included: its name, the change, and what it was."""
+    before = {_bare(name): weight.detach() for name, weight in base.network.named_parameters()}
+    modules = {f"{_bare(name)}.weight": module for name, module in changed.network.named_modules()}
+    for name, weight in changed.network.named_parameters():
+        if (
+            (old := before.get(name := _bare(name))) is None
+            or old.shape != weight.shape
+            or old.is_meta
+        ):
+            continue
+        module: Any = modules.get(name)
+        adapters = _loras_of(module)
+        if adapters or not torch.equal(old, weight.to(old.device)):
+            change = weight.detach().to(old.device).float() - old.float()
+            yield (
+                name,
+                sum((module.get_delta_weight(a).detach().to(change) for a in adapters), change),
+                old,
+            )
 
 
 def scrambled(changed: HookedModel, base: HookedModel, seed: int) -> HookedModel:
@@ -49,7 +98,7 @@ def scrambled(changed: HookedModel, base: HookedModel, seed: int) -> HookedModel
     The rows and columns of each change are shuffled and given random signs, which keeps its rank
     and every singular value.
     """
-    twin, random = _twin(changed), torch.Generator().manual_seed(seed)
+    twin, random = twin_of(changed), torch.Generator().manual_seed(seed)
     before = {_bare(name): weight for name, weight in base.network.named_parameters()}
     for name, weight in twin.named_parameters():
         old = before.get(_bare(name))
@@ -65,11 +114,18 @@ def scrambled(changed: HookedModel, base: HookedModel, seed: int) -> HookedModel
     return _loaded_as(changed, twin, f"a random change as large as {changed.name}")
 
 
-def _twin(model: HookedModel) -> Any:
+def _loras_of(module: Any) -> list[str]:
+    """Those that add to a PEFT layer's weight as it runs."""
+    if not hasattr(module, "lora_A") or module.merged or module.disable_adapters:
+        return []
+    return [name for name in module.active_adapters if name in module.lora_A]
+
+
+def twin_of(model: HookedModel) -> Any:
     """A copy of the modules. Its weights are the same memory, until one is given new `data`."""
     if model.describe()["backend"] != "transformers":
         raise MechkitError(
-            'An adapter needs backend="transformers". On another, give a merged model instead.'
+            'Changing weights needs backend="transformers". On another, give a merged model.'
         )
     shared = {id(weight): copy.copy(weight) for weight in model.network.parameters()}
     with model.exclusively():  # or another thread's hooks would be copied too

@@ -58,8 +58,9 @@ class Grid:
         if self.last_apart and places == ["last"]:
             places = [LAST_OUTSIDE_SPANS]
         heads = [named["head"]] if "head" in named else self.together
-        unit = named.get("unit")
-        return [Cell(self.site, *each, unit) for each in product(layers, places, heads)]
+        return [
+            Cell(self.site, *each) for each in product(layers, places, heads, [named.get("unit")])
+        ]
 
 
 def make_grid(

@@ -1,7 +1,6 @@
 """`mk.monitor`: set a probe's threshold on control text."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Unpack
@@ -10,21 +9,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechkit.cache.layout import check_same_quantity
-from mechkit.data import Prompter, group_column, group_ids, label_key, labels
+from mechkit.data import Prompter, group_column, group_ids, labels
 from mechkit.data.corpus import numbered_as, stream_tables
-from mechkit.data.positions import meaning_of
+from mechkit.data.splits import digests
 from mechkit.data.task import Task, corpus_of
 from mechkit.data.texts import corrupt_texts
 from mechkit.hooks import HookedModel, load
 from mechkit.messages import MechkitError, notice
+from mechkit.monitors.readers import check_source, of_direction, of_sweep
 from mechkit.monitors.result import Monitor
-from mechkit.monitors.scores import PlacedProbe, Scored, Text, reframed, scores, texts_of
+from mechkit.monitors.scores import PlacedProbe, Scored, Text, scores, texts_of
 from mechkit.monitors.threshold import ControlSet, at_length, longest_covered
 from mechkit.options import InheritedFraming
-from mechkit.probes.readings import check_model
 from mechkit.probes.result import Sweep
-from mechkit.results import new_manifest
+from mechkit.results import Direction, new_manifest
 from mechkit.results.verbs import verb
 from mechkit.runtime.kernels import precision
 from mechkit.runtime.progress import progress
@@ -35,7 +33,7 @@ BINS = 4
 
 @verb("Probes and monitors")
 def monitor(
-    sweep: Sweep,
+    sweep: Sweep | Direction,
     model: HookedModel | str,
     controls: Any,
     *,
@@ -46,12 +44,13 @@ def monitor(
     group: str | None = None,
     **framing: Unpack[InheritedFraming],
 ) -> Monitor:
-    """Give a sweep's best probe the lowest threshold that keeps false alarms under a rate.
+    """Give a probe or a direction the lowest threshold that keeps false alarms under a rate.
 
     Texts are framed as the probe's own were, but for the keywords that are given here.
 
     Args:
-        sweep: From `mk.probe`, for a label of two classes.
+        sweep: From `mk.probe`, for a label of two classes; or a direction, along which a high
+            projection raises the alarm.
         model: The model that it was fitted on.
         controls: Texts that should raise no alarm, and that the probe never saw: a table, a list,
             or a `.txt` file with a text on each line.
@@ -74,33 +73,26 @@ def monitor(
     """
     if not 0 < false_positives < 1:
         raise MechkitError(f"false_positives is {false_positives}. Give a share, such as 0.01.")
-    if not isinstance(sweep, Sweep) or len(sweep.target.classes) != 2 or len(sweep.levels) > 1:
-        raise MechkitError("A monitor takes a sweep from mk.probe, of two classes and no `within`.")
-    check_same_quantity(sweep.capture, {})
-    if "dictionary" in sweep.capture or sweep.by_token:
-        raise MechkitError(
-            "A monitor takes a probe of a model's own site, with a label for each text."
-        )
-    check_model((model := load(model)).describe(), sweep.model)
+    check_source(sweep)
+    model = load(model)
+    source = (
+        of_direction(sweep, model, response)
+        if isinstance(sweep, Direction)
+        else of_sweep(sweep, model)
+    )
     if isinstance(controls, Task):
         group = group or controls.group
     controls, text, framing = corpus_of(controls, text, framing, model.tokenizer)
     positives = corpus_of(positives, None, {}, model.tokenizer)[0]
-    cell, kept = sweep.find(None, None, None)
-    best, (by_fold, held) = PlacedProbe(*cell, kept.readouts[0]), _held_out(sweep)
-    best, *by_fold = (
-        replace(probe, position=meaning_of(probe.position, sweep.capture))
-        for probe in (best, *by_fold)
-    )
-    framed = {**sweep.framing, **framing}
+    best, by_fold, held = source.probe, source.by_fold, source.held
+    framed = {**source.framing, **framing}
     prompter = Prompter(model.tokenizer, **framed)
-    columns: Any = {"text": text, "response": response or sweep.capture.get("response")}
-    longer = bool(columns["response"]) and any(fitted.position == "all" for fitted in by_fold)
-    if positives is None and (why := _read_otherwise(sweep, prompter, longer)):
+    columns: Any = {"text": text, "response": response or source.response}
+    if positives is None and (why := source.read_otherwise(prompter, columns["response"])):
         notice(f"The sweep's texts were read {why}, so they give no recall. Give positives.")
         by_fold, held = [], held[:0]
     probes = [best, *by_fold] if positives is None else [best]
-    unseen: Any = partial(_unseen, sweep, prompter, probes, group=group, **columns)
+    unseen: Any = partial(_unseen, source.seen, prompter, probes, group=group, **columns)
     texts, groups, draws = unseen(controls, "controls")
     rounding = max(1e-4, 2 * torch.finfo(precision(model.device, model.dtype)).eps)
     units = ControlSet(groups, draws, false_positives, rounding)
@@ -132,10 +124,10 @@ def monitor(
         **columns,
         framing=framed,
         pool=best.readout.pool,
-        target=sweep.target.describe(),
+        target=source.target,
         positives=len(held),
         given=positives is not None,
-        probe=sweep.manifest,
+        probe=source.manifest,
     )
     return Monitor(
         table=table,
@@ -147,43 +139,20 @@ def monitor(
         bound=units.bound,
         recall=Estimate.of_mean(held["value"] > limits, held["group"]),
         unjudged=int(np.isnan(limits).sum()),
-        probe_verdict=sweep.verdict,
+        probe_verdict=source.verdict,
         chats=tuple({text.chat for text in texts}),
         model=model.describe(),
         framing=framed,
         response=columns["response"],
-        target=sweep.target.describe(),
+        target=source.target,
         false_positives=false_positives,
         curves=_curves(np.array(above), len(texts)),
         by_length=_by_length(table),
     )
 
 
-def _held_out(sweep: Sweep) -> tuple[list[PlacedProbe], pd.DataFrame]:
-    """Each fold's probe; and the positive rows, each with the number of its probe, from 1."""
-    rows = sweep.predictions.assign(length=sweep.lengths if len(sweep.lengths) else 0)
-    rows = rows[rows["fold"] < len(sweep.fold_probes)]
-    cells = rows.groupby("fold")[["site", "layer", "position"]].first()
-    probes = [
-        PlacedProbe(**cell, readout=sweep.fold_probes[fold]) for fold, cell in cells.iterrows()
-    ]
-    positive = rows[rows["label"] == sweep.target.classes[1]]
-    return probes, positive.assign(probe=1 + cells.index.get_indexer(positive["fold"]))
-
-
-def _read_otherwise(sweep: Sweep, prompter: Prompter, longer: bool) -> str | None:
-    """How the sweep's own scores differ in kind from the monitor's, if they do."""
-    if sweep.capture.get("edits"):
-        return "under edits"
-    if not len(sweep.lengths) or not sweep.lengths.all():
-        return "with no record of their lengths"
-    if reframed(sweep.framing, prompter):
-        return "in another framing"
-    return "without their replies" if longer else None
-
-
 def _unseen(
-    sweep: Sweep,
+    seen: np.ndarray,
     prompter: Prompter,
     probes: Sequence[PlacedProbe],
     source: Any,
@@ -200,15 +169,14 @@ def _unseen(
     rows, table = (joined := pd.concat(tables)).index, joined.reset_index(drop=True)
     with numbered_as(rows):
         texts = list(chain.from_iterable(texts_of(table, prompter, probes, text, response)))
-    seen = set(sweep.predictions["text"])
-    if known := [row + 1 for row, one in zip(rows, texts, strict=True) if one.words in seen]:
+    if known := (rows[np.isin(digests([one.words for one in texts], []), seen)] + 1).tolist():
         raise MechkitError(
             f"The probe was fitted on {len(known):,} of the {role}, the first in row {known[0]}, "
             "so their scores flatter it. Leave those out."
         )
     if column := group_column(table, group):
-        fitted = set(map(label_key, sweep.group_names))
-        if shared := [str(name) for name in labels(table, column) if label_key(name) in fitted]:
+        names = labels(table, column)
+        if shared := names[np.isin(digests([], names.tolist()), seen)].tolist():
             raise MechkitError(
                 f"{len(shared):,} of the {role} are in groups that the probe was fitted on, "
                 f'such as "{shared[0]}", so their scores flatter it. Leave those out or, if they '

@@ -56,6 +56,8 @@ def render(
     """The content of an exported file."""
     if suffix == "csv":
         return csv_bytes(_stack([result.table for result in results]))
+    if suffix == "html" and hasattr(results[0], "beside") and len(set(map(type, results))) == 1:
+        results = [results[0].beside(*results[1:])]  # they share one page of their own
     chart = _reword(_join([result.chart() for result in results]), wording)
     if suffix == "html":
         # A result that is mostly text brings its own page.

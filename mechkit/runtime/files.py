@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
@@ -54,13 +55,36 @@ def _beside(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def new_path(path: Path) -> Iterator[Path]:
+    """Yield a draft of a new file or folder, which takes its place only when it is whole."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+    def check_free() -> None:
+        if os.path.lexists(path):
+            raise MechkitError(
+                f"{path} exists, and is never overwritten. Name another, or delete it."
+            )
+
+    check_free()
+    clear_partials(path)
+    with writing(path):
+        scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch / path.name
+            check_free()
+            (scratch / path.name).rename(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
 def clear_partials(path: Path) -> None:
     """Remove what `replace_file` left beside `path` in processes that were killed."""
     with suppress(OSError):  # untidiness is no reason to fail
         for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
             pid = partial.name.removeprefix(f".{path.name}.").removesuffix(".partial")
             if re.fullmatch("[0-9]{1,9}", pid) and not psutil.pid_exists(int(pid)):
-                partial.unlink()
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
 
 
 def take_lock(path: Path, *, busy: str) -> AbstractContextManager[object]:

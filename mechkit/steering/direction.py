@@ -1,6 +1,8 @@
 """Directions from the activations of two conditions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import svd
@@ -8,6 +10,7 @@ from scipy.linalg import svd
 from mechkit.cache.activations import Activations
 from mechkit.data import tell_framings
 from mechkit.data.positions import check_same_mean, meaning_of
+from mechkit.hooks.sites import parse_layers
 from mechkit.messages import MechkitError, choose
 from mechkit.results import Direction
 from mechkit.results.models import differences
@@ -21,7 +24,7 @@ def direction(
     acts_a: Activations,
     acts_b: Activations,
     *,
-    layer: int | None = None,
+    layer: int | str | Sequence[int] | None = None,
     site: str | None = None,
     position: str | int | None = None,
     method: str = "mean_difference",
@@ -32,7 +35,8 @@ def direction(
     Args:
         acts_a: The activations that it points toward, from `mk.capture` or `mk.open`.
         acts_b: Those that it points away from.
-        layer: Which captured layer, if there are several.
+        layer: Which captured layer, if there are several. A list, a slice such as "4:12" or "all"
+            gives a vector for each.
         site: Which captured site, if there are several.
         position: Which captured position, if there are several.
         method: "mean_difference" is the mean of a minus the mean of b. "pca" is the first
@@ -48,7 +52,17 @@ def direction(
         ('resid_post', 4, 'last', (768,))
     """
     choose(method, METHODS, "method")
-    site, layer, position = cell = acts_a.cell(site, layer, position)
+    if layer is not None and not str(layer).lstrip("-").isdecimal():
+        held = sorted({n for _, n, _ in acts_a.cells})
+        count = acts_a.model.get("layers", held[-1] + 1)
+        layers = held if str(layer) == "all" else parse_layers(layer, count)
+        same: dict[str, Any] = {"site": site, "position": position, "method": method}
+        each = [
+            direction(acts_a, acts_b, layer=n, across_models=across_models, **same) for n in layers
+        ]
+        stacked = replace(each[0], layers=tuple(layers)).with_vector([one.vector for one in each])
+        return replace(stacked, manifest=each[0].manifest)
+    site, layer, position = cell = acts_a.cell(site, layer, position)  # type: ignore[arg-type]
     if not len(acts_a) or not len(acts_b):
         raise MechkitError("A direction needs rows on both sides, and one side has none.")
     a, b = acts_a.get(*cell), acts_b.get(*cell)

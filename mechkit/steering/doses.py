@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from mechkit.hooks import Add, Clamp, Edit, Erase, HookedModel, ProjectOut, Replace, SiteEdit
+from mechkit.hooks.directed_edits import Limit
+from mechkit.hooks.request import Bounded
 from mechkit.steering.chains import chains_in
 
 
@@ -30,6 +32,10 @@ def dosed(edits: Sequence[Edit], dose: float) -> tuple[Edit, ...]:
             scaled.append(replace(edit, strength=dose * edit.strength))
         elif isinstance(edit, Erase):
             scaled.append(replace(edit, read=dose * edit.read))
+        elif isinstance(edit, Limit):
+            scaled.append(
+                replace(edit, direction=edit.direction.with_vector(dose * edit.direction.vector))
+            )
         elif isinstance(edit, SiteEdit):
             function: Any = edit.change(0)
             scaled.append(edit.applying(partial(_part_way, function.function, dose)))
@@ -41,9 +47,11 @@ def _part_way(function: Callable[..., Tensor], dose: float, x: Tensor, *earlier:
 
 
 def scalable(edit: Edit) -> Edit:
-    """A clamp or a projection as an `Erase`, in which how far and which way are separate."""
+    """A clamp or a projection in a form in which how far and which way are separate."""
     if not isinstance(edit, Clamp | ProjectOut):
         return edit
     unit, value = edit.direction.unit, getattr(edit, "value", 0.0)
     place = {name: getattr(edit, name) for name in ("at", "on", "site", "layers")}
+    if isinstance(change := edit.change(0), Bounded):
+        return Limit(edit.direction.with_vector(unit), unit, change.low, change.high, **place)
     return Erase(edit.direction.with_vector(unit), unit, value * unit, **place)

@@ -101,7 +101,7 @@ def intervene(
     rivals: list[Edits] = []
     if chosen:
         if not isinstance(placebos, Sequence):
-            placebos = _random_pools(model, items, real, tune, count, seed)
+            placebos = random_pools(model, items, real, tune, count, seed)
         winners = [selection.winner for selection in search(placebos)] if searched else [0] * count
         # A sham search that finds nothing harmless does what the real one would: nothing.
         rivals = [
@@ -236,7 +236,7 @@ def _offsets(
     return np.array([best, mean_shift] if expect == "corrects" else [mean_shift]) @ signs[~tune].T
 
 
-def _random_pools(
+def random_pools(
     model: HookedModel, items: Items, pool: list[Edits], tune: np.ndarray, count: int, seed: int
 ) -> list[list[Edits]]:
     """Shams follow the activations of all rows, or they would move the test rows too little."""

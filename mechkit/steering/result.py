@@ -10,6 +10,8 @@ import pandas as pd
 from mechkit.behavior.confusion import Confusion
 from mechkit.figures.chart import Panel
 from mechkit.hooks import Edit
+from mechkit.hooks.binding import Together
+from mechkit.messages import told_apart
 from mechkit.results import (
     Axis,
     Bars,
@@ -23,6 +25,7 @@ from mechkit.results import (
     text_table,
 )
 from mechkit.stats import Check, Judged, Verdict
+from mechkit.steering.baseline import PromptBaseline
 from mechkit.steering.evidence import COUNTED, Evidence
 
 
@@ -50,6 +53,7 @@ class Outcome(Result, Judged):
     metrics: pd.DataFrame  # metric, then before and after, each with _low and _high
     dose: pd.DataFrame  # a row for each multiple of the edit; -1 is the negated direction
     candidates: pd.DataFrame  # how each did on the tune `rows` that it saw; empty without a search
+    baseline: PromptBaseline | None = None  # against a prompt; no part of the verdict
 
     @property
     def verdict(self) -> Verdict:
@@ -61,7 +65,7 @@ class Outcome(Result, Judged):
     @property
     def edits(self) -> list[Edit]:
         """The edits that were judged, ready for `mk.generate`, `mk.score` or `mk.capture`."""
-        return list(self.chosen.edits) if self.chosen else []
+        return Together(self.chosen.edits if self.chosen else ())
 
     @property
     def direction(self) -> Direction | None:
@@ -84,8 +88,9 @@ class Outcome(Result, Judged):
             )
         fallen = self.metrics.query("metric == 'top1' and after < before")
         for top1 in fallen.to_dict("records") if self.evidence.expect == "corrects" else ():
+            before, after = told_apart(top1["before"], top1["after"])
             found.append(
-                f"Top-1 accuracy fell from {top1['before']:.2f} to {top1['after']:.2f}"
+                f"Top-1 accuracy fell from {before} to {after}"
                 + (": the forced choice hides damage." if self.confusion.net >= 0 else ".")
             )
         last = self.manifest["model"]["layers"] - 1
@@ -129,7 +134,11 @@ class Outcome(Result, Judged):
         lines += [text_table(self.metrics[["metric", "before", "after"]]), str(self.verdict)]
         for negated in self.dose[self.dose["dose"] == -1].itertuples():
             lines.append(f"Negated, it gives {negated.net:+d}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._against_prompt])
+
+    @property
+    def _against_prompt(self) -> list[str]:
+        return [f"Against a prompt: {self.baseline.reason}"] if self.baseline else []
 
     def chart(self) -> Chart:
         panels: list[Panel] = []
@@ -140,7 +149,13 @@ class Outcome(Result, Judged):
             panels.append(dose_panel(self.dose, counted))
         if len(self.candidates):
             panels.append(_tune_panel(self.candidates, self.manifest["tune_rows"], counted))
-        parts = [self._caption(), str(self.verdict), *self.warnings, self.dose_caption]
+        parts = [
+            self._caption(),
+            str(self.verdict),
+            *self._against_prompt,
+            *self.warnings,
+            self.dose_caption,
+        ]
         return Chart(panels, "Intervention", " ".join(filter(None, parts)))
 
     @property

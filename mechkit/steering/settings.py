@@ -22,6 +22,17 @@ STRENGTHS = (0.5, 1.0, 2.0, 4.0)
 RELATIVE_STRENGTHS = (0.05, 0.1, 0.2, 0.4)
 
 
+def parse_strengths(strength: float | str | Sequence[float]) -> tuple[float, ...]:
+    parts = str(strength).split(",") if isinstance(strength, str | Real | float) else strength
+    try:
+        strengths = tuple(dict.fromkeys(map(float, parts)))
+    except (TypeError, ValueError):
+        strengths = ()
+    if not strengths or not np.isfinite(strengths).all():
+        raise MechkitError(f'The strength "{strength}" is not a number, or a list like 1,2,4.')
+    return strengths
+
+
 @dataclass(frozen=True)
 class EditSettings:
     """The kinds of edit and the strengths to try."""
@@ -43,14 +54,7 @@ class EditSettings:
             raise MechkitError("Only add and clamp have a strength. Name one, or leave it out.")
         if strength is None:
             return cls(kinds, RELATIVE_STRENGTHS if relative else STRENGTHS, relative)
-        parts = str(strength).split(",") if isinstance(strength, str | Real | float) else strength
-        try:
-            strengths = tuple(dict.fromkeys(map(float, parts)))
-        except (TypeError, ValueError):
-            strengths = ()
-        if not strengths or not np.isfinite(strengths).all():
-            raise MechkitError(f'The strength "{strength}" is not a number, or a list like 1,2,4.')
-        return cls(kinds, strengths, relative)
+        return cls(kinds, parse_strengths(strength), relative)
 
     def __len__(self) -> int:
         return sum(len(self.strengths) if kind in WITH_STRENGTH else 1 for kind in self.kinds)

@@ -7,16 +7,18 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from mechkit.behavior.items import Items, check_columns, prepare, prepare_for
+from mechkit.behavior.items import Items, check_columns, prepare_for
 from mechkit.behavior.log_probs import RULES
 from mechkit.behavior.result import COLUMNS
 from mechkit.data import parse_positions
 from mechkit.data.splits import nothing_seen
+from mechkit.data.tables import with_columns
 from mechkit.data.task import Task, TaskLike
 from mechkit.grading.judge import Judge
 from mechkit.grading.rubric import Rubric
 from mechkit.grading.scorers import Scorer
 from mechkit.hooks import Add, DirectedEdit, Edit, HookedModel, as_edits, bind, load
+from mechkit.hooks.binding import Together
 from mechkit.hooks.sites import Layers
 from mechkit.messages import MechkitError, check_seed, choose
 from mechkit.metrics.built_in import MetricLike, parse_metrics
@@ -24,14 +26,16 @@ from mechkit.metrics.metric import Metric
 from mechkit.options import ItemOptions
 from mechkit.results import Direction
 from mechkit.results.verbs import verb
+from mechkit.steering.baseline import BaselineLike, PromptBaseline, prompted
 from mechkit.steering.edit_inputs import EditInputs
 from mechkit.steering.evidence import COUNTED
 from mechkit.steering.intervention import check_design, intervene
 from mechkit.steering.result import Candidate, Outcome
 from mechkit.steering.settings import EditSettings, answer_directions, success_directions
-from mechkit.steering.success import ByReplies
+from mechkit.steering.success import ByMetric, ByReplies, SuccessRule
 
 ITEMS_OF_A_BUILT_IN_TASK = 64
+NAMED = 3  # of edits that are made together
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 
 
@@ -54,6 +58,7 @@ def steer(
     threshold: float = 0.5,
     max_new_tokens: int = 32,
     expect: str = "corrects",
+    baseline: BaselineLike | None = None,
     seed: int = 0,
     checkpoint: str | Path | None = None,
     **options: Unpack[ItemOptions],
@@ -68,7 +73,7 @@ def steer(
         direction: One, or several to choose among. By default, answer minus wrong. In its place
             may stand an edit, such as `mk.Apply`, or several; an inner list is made together.
         strength: Multiples of the direction's length. A list is chosen among, as is the default.
-        layer: The layers to try. By default a direction's own, or five across the depth.
+        layer: The layers to try. By default each of a direction's own, or five across the depth.
         edit: "add", "clamp", "project_out", "mean_ablate", "leace", a list of those, or "all".
         relative: Read `strength` as shares of the activation's norm.
         at: The prompt's positions to edit, as for `mk.Add`.
@@ -118,11 +123,11 @@ def steer(
     places = [Add(given, at=at, on=on) for given in directions]
     made = [*places, *(edit for candidate in ready for edit in candidate.edits)]
     as_edits(made, len(task.table), answers=task.has_answers)
-    needs: Any = {"edits": made, "at": () if at is None else parse_positions(at)}
-    if rubric:
-        prepared = prepare(model, task, **needs)
-    else:
-        prepared = prepare_for(model, task, [measured] if measured else [], **needs)
+    metrics = [measured] if measured else []
+    prepared = prepare_for(
+        model, task, metrics, edits=made, at=() if at is None else parse_positions(at)
+    )
+    rival = None if baseline is None else prepare_for(model, prompted(prepared, baseline), metrics)
     if direction is None and not (prepared.wrongs or rubric):
         raise MechkitError("With no answers to find a direction from, give one or an edit.")
 
@@ -168,7 +173,24 @@ def steer(
         seed=seed,
         checkpoint=checkpoint,
     )
+    if rival and result.chosen:
+        success = ByReplies(model, rubric) if rubric else ByMetric(model, rule, measured)
+        result = _against_prompt(result, success, rival, expect, seed, held_out)
     return replace(result, evidence=result.evidence and replace(result.evidence, held_out=held_out))
+
+
+def _against_prompt(
+    result: Outcome, success: SuccessRule, rival: Items, expect: str, seed: int, held_out: bool
+) -> Outcome:
+    judged = rival.subset(result.table["row"].to_numpy())
+    asked, edited = success.values(judged, [()])[0] > 0, result.table["correct_after"].to_numpy()
+    against = PromptBaseline.of(asked, edited, judged.groups, seed, lower=expect == "disrupts")
+    return replace(
+        result,
+        table=with_columns(result.table, {"correct_prompted": asked}),
+        manifest=result.manifest | {"baseline": rival.prompter.describe()},
+        baseline=against if held_out else replace(against, groups=0),
+    )
 
 
 def _one_metric(metric: MetricLike, rule: str) -> Metric | None:
@@ -199,7 +221,9 @@ def _default_directions(
 
 def _ready(model: HookedModel, given: Any, rows: int, answered: bool) -> list[Candidate]:
     """The candidates, if the user gave edits and not directions."""
-    listed = given if isinstance(given, list | tuple) else [given]
+    listed = (
+        given if isinstance(given, list | tuple) and not isinstance(given, Together) else [given]
+    )
     sets = [entry if isinstance(entry, list | tuple) else [entry] for entry in listed]
     if not any(isinstance(edit, Edit) for edits in sets for edit in edits):
         return []
@@ -212,9 +236,16 @@ def _ready(model: HookedModel, given: Any, rows: int, answered: bool) -> list[Ca
         )
     numbers = [(f"{number}: " if len(sets) > 1 else "") for number in range(1, len(sets) + 1)]
     return [
-        Candidate(number + " and ".join(_name(model, edit) for edit in edits), edits)
+        Candidate(number + name_of(model, edits), edits)
         for number, edits in zip(numbers, sets, strict=True)
     ]
+
+
+def name_of(model: HookedModel, edits: Sequence[Edit]) -> str:
+    """Of edits that are made together, for tables and figures."""
+    if len(edits) > NAMED:
+        return f"{_name(model, edits[0])} and {len(edits) - 1} more"
+    return " and ".join(_name(model, edit) for edit in edits)
 
 
 def _name(model: HookedModel, edit: Edit) -> str:
@@ -235,10 +266,11 @@ def _placed(model: HookedModel, direction: Any, layer: Layers | None) -> list[Di
             "Steering needs a Direction or an edit, or a list: from mk.direction, from a sweep's "
             ".direction(), or from mk.Direction.of(vector, layer=...)."
         )
-    if not all(direction.norm for direction in directions):
-        raise MechkitError("The direction is zero, so it would change nothing. Find another.")
-    return [
-        replace(direction, layer=moved)
-        for direction in directions
-        for _, moved in model.cells(direction.site, direction.layer if layer is None else layer)
+    placed = [
+        one.at(moved) if one.layers else replace(one, layer=moved)
+        for one in directions
+        for _, moved in model.cells(one.site, (one.layers or one.layer) if layer is None else layer)
     ]
+    if not all(direction.norm for direction in placed):
+        raise MechkitError("The direction is zero, so it would change nothing. Find another.")
+    return placed

@@ -122,6 +122,7 @@ class ByReplies:
             written = {
                 RESPONSE: grades.table[RESPONSE].to_numpy()[replies],
                 "ruined": ruined[replies],
+                "raw": values[replies],
             }
             scores.append(replace(found, table=found.table.assign(**written)))
         return Marks(margins, np.zeros(margins.shape, bool)), scores

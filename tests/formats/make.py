@@ -15,6 +15,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
+
 import mechkit as mk
 from mechkit import geometry, patching
 from mechkit.results.kinds import kinds
@@ -84,13 +86,27 @@ def results():
     other = mk.load(tiny_model(seed=1), tokenizer=tiny_tokenizer())
     prompts = {"plain": {}, "primed": {"prefix": "hot: cold "}}
     yield mk.factorial({"base": model, "tuned": other}, items, prompts=prompts)
+    yield mk.diff(model, other, items["prompt"].tolist(), tokens=" cat", shams=0)
+    yield geometry.fit_lens(model, ["The cat sat on", "the dog ran home"], layers=1, skip=0)
     yield mk.generate(model, ["The cat sat", "the dog ran"], max_new_tokens=3)
     yield (grades := mk.grade({"response": ["Oslo", "Lima", "Rome"]}, {"right": "contains:Oslo"}))
     mk.write_sheet(grades, "sheet.csv")
     ids = [line.partition(",")[0] for line in Path("sheet.csv").read_text().splitlines()[1:]]
     yield mk.calibrate(grades, {"id": ids, "right": ["no"] * len(ids)})
 
+    spanned = [{"prompt": "The cat sat", "who": "cat"}, {"prompt": "the dog ran", "who": "dog"}]
+    yield mk.attention(model, spanned, spans="who").between("last", "who")
+    yield mk.explain(model, "The cat sat. The dog ran.", " home")
+    yield mk.resample(model, "The cat", " sat. It ran.", outcome="contains:ran", samples=2)
+    yield mk.trace(model, "The cat sat", size=4, confirm=8, edges=4)
+    yield mk.explain_head(model, "The cat sat on", head="1.0")
+
+    shift = mk.Direction.of(np.arange(32) / 32, layer=1)
+    yield mk.dose_response(model, items, shift, outcome="contains:a", max_new_tokens=2, placebos=1)
+    yield mk.export_edits(model, mk.Add(shift), "edit.safetensors")
+
     yield mk.patch(model, PAIRS)
+    yield mk.patch(model, PAIRS, site="neuron", by="unit", layers=1, units="0:3")
     yield patching.patch_cells(model, PAIRS, [patching.Cell("resid_pre", 1, 0)])
     yield patching.agreement(model, PAIRS, corruption="pair,mean", metric="logit_diff")
 

@@ -289,3 +289,61 @@ def test_a_cache_is_reused_only_under_a_name_that_still_holds(tmp_path):
     push[0] = 2.0
     with pytest.raises(mk.MechkitError, match="no longer gives"):
         capture("named.h5", name="v1")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("backend", ["transformers", "nnsight"])
+def test_a_function_reads_earlier_sites_of_its_own_prompt_after_their_edits(backend, whole):
+    model, seen = mk.load(tiny_model(), tokenizer=tiny_tokenizer(), backend=backend), {}
+    layers = model.network.model.layers
+
+    def halve(_, __, x):
+        seen["early"] = x[0] / 2
+        return x / 2
+
+    with layers[0].mlp.register_forward_hook(halve):
+        plain = margins_by_hand(
+            model, layers[2], lambda x, end: x[:end].add_(bend(seen["early"][:end]))
+        )
+    reader = mk.Apply(
+        lambda x, early: x + bend(early), layer=2, reads=[("mlp_out", 0)], whole=whole
+    )
+    edits = [reader, mk.Scale(0.5, site="mlp_out", layer=0, on="both")]
+    for model.fast in (True, False):
+        assert mk.score(model, ITEMS, edits=edits).table["margin"].tolist() == pytest.approx(
+            plain, abs=1e-4
+        )
+
+
+def test_a_function_that_reads_keeps_the_fast_path_and_its_numbers(model, monkeypatch):
+    edit = mk.Apply(
+        lambda x, early: x + early,
+        layer=2,
+        reads=[("resid_post", 0)],
+        whole=False,
+        at="last",
+        on="both",
+    )
+    slow = mk.load(model.network, tokenizer=model.tokenizer, fast=False)
+    expected = mk.generate(slow, PROMPTS, edits=edit, max_new_tokens=5).tokens
+    pairs = with_a_gap(model)
+    slow_map = mk.patch(slow, pairs, layers=1, edits=edit, control=0).raw_values
+    monkeypatch.setattr(type(model), "_alone", None)
+    assert mk.generate(model, PROMPTS, edits=edit, max_new_tokens=5).tokens == expected
+    assert mk.patch(model, pairs, layers=1, edits=edit, control=0).raw_values == pytest.approx(
+        slow_map, abs=1e-4
+    )
+    steered = mk.steer(model, pairs, edit).table
+    assert steered["margin_after"].tolist() == pytest.approx(
+        mk.score(model, pairs, edits=edit).table["margin"].tolist(), abs=1e-4
+    )
+
+
+def test_a_read_that_comes_later_or_mixes_prompts_is_refused(model):
+    with pytest.raises(mk.MechkitError, match="not computed before"):
+        mk.score(model, ITEMS, edits=mk.Apply(torch.add, layer=1, reads=[("resid_post", 1)]))
+    with pytest.raises(mk.MechkitError, match="mixes tokens"):
+        mixing = mk.Apply(
+            lambda x, e: x + e.mean(0), layer=1, reads=[("resid_pre", 0)], whole=False
+        )
+        mk.score(model, ITEMS, edits=mixing)

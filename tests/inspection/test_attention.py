@@ -108,3 +108,18 @@ def test_pythias_patterns_in_float16_are_those_of_float32():
         for dtype in ("float32", "float16")
     )
     np.testing.assert_allclose(half.get(), full.get(), atol=0.02)
+
+
+def test_attention_between_spans_sums_over_keys_and_averages_over_queries(model):
+    rows = [
+        {"prompt": "When John and Mary went to the shop", "who": "John and Mary", "to": "to the"},
+        {"prompt": "The cat sat on the mat", "who": "cat", "to": "sat on the"},
+    ]
+    found = mk.attention(model, rows, spans="who,to")
+    each = [found.get(0, 1)[:, 5:7, 1:4], found.get(1, 1)[:, 2:5, 1:2]]
+    expected = np.mean([pattern.sum(-1).mean(-1) for pattern in each], axis=0)
+    table = found.between("to", "who").table.query("layer == 1")
+    assert table["attention"].tolist() == pytest.approx(expected, abs=1e-6)
+    assert ((table["low"] < table["attention"]) & (table["attention"] < table["high"])).all()
+    with pytest.raises(mk.MechkitError, match="who can see"):
+        found.between("who", "last")

@@ -145,7 +145,7 @@ def test_an_agreement_is_checked_before_its_first_map(model, pairs, monkeypatch,
     ("options", "message"),
     [
         ({"method": "attribution", "window": 3}, "several times"),
-        ({"method": "attribution", "steps": 4, "corruption": "zero"}, "no prompt to integrate"),
+        ({"units": "3"}, 'Give by="unit"'),
         ({"heads": 1}, "has no heads"),
         ({"spans": "last"}, "Rename"),
         ({"seed": -1}, "seed"),

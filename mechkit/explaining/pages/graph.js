@@ -94,7 +94,7 @@ function open(own) {
   drawEdges();
 }
 
-document.onkeydown = (event) => event.key === "Escape" && open(null);
+document.addEventListener("keydown", (event) => event.key === "Escape" && open(null));
 document.querySelector("main").append(element("div", { className: "columns" }, element("div", { className: "drawing scrolls" }, grid), detail));
 new ResizeObserver(drawEdges).observe(grid);
 open(null);

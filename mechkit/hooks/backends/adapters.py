@@ -13,6 +13,16 @@ _HEADS = {"classifier", "pre_classifier", "score", "qa_outputs", "cls", "lm_head
 Shapes = Mapping[str, list[int]]
 
 
+def saved_shapes(name: str, revision: str | None) -> Shapes:
+    """Of each tensor in an adapter's file, by its path in the model."""
+    from transformers.utils import cached_file
+
+    file = cached_file(name, "adapter_model.safetensors", revision=revision)  # never a pickle
+    with safe_open(file, "pt") as saved:
+        keys = saved.keys()
+        return {key.removeprefix(_ROOT): saved.get_slice(key).get_shape() for key in keys}
+
+
 def with_adapter(network: Any, name: str, revision: str | None, offload_folder: str | None) -> Any:
     """`network` under the adapter `name`, which may have been trained with another head or none."""
     from transformers.utils import cached_file, is_peft_available
@@ -21,10 +31,7 @@ def with_adapter(network: Any, name: str, revision: str | None, offload_folder: 
         raise MechkitError(f'"{name}" is a PEFT adapter. Run: pip install peft')
     from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 
-    file = cached_file(name, "adapter_model.safetensors", revision=revision)  # never a pickle
-    with safe_open(file, "pt") as saved:
-        keys = saved.keys()
-        shapes = {key.removeprefix(_ROOT): saved.get_slice(key).get_shape() for key in keys}
+    shapes = saved_shapes(name, revision)
     config = PeftConfig.from_pretrained(name, revision=revision)
 
     # The paths of the saved weights tell whether PEFT was given the whole model, or its body.

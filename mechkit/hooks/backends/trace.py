@@ -26,7 +26,8 @@ def trace(
     with wrapper.trace(tokens, **options) as tracer:
         found = nnsight.save([])
         leaves = [value.float().clone().requires_grad_(weights is not None) for value in values]
-        reads, passed, residual = [], [], torch.zeros((), device="cpu")
+        passed: list = []
+        reads, residual = [], torch.zeros((), device="cpu")
         for step in steps:
             envoy, side = step["envoy"], step["side"]
             if (head := step.get("head")) is not None:  # half precision would round the logits

@@ -1,7 +1,8 @@
 """Gradients in the values of writes, by any of the routes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, islice, takewhile
 
 import torch
@@ -54,13 +55,21 @@ def gradients(
             answered = routes.padded(architecture, [Job.whole(r, depth) for r in requests], budget)
         else:
             answered = [routes.plain(architecture, request) for request in requests]
-        total = torch.stack(list(map(objective, batch, answered))).sum()
-        every = [leaf for leave in leaves for leaf in leave]
-        if total.requires_grad:
-            found = iter(torch.autograd.grad(total, every, materialize_grads=True))
-        else:  # every write comes after all that is read
-            found = map(torch.zeros_like, every)
+        total = torch.stack(list(map(objective, batch, answered))).sum(0)
+        found = iter(_backward(total, [leaf for leave in leaves for leaf in leave]))
     return [tuple(islice(found, len(leave))) for leave in leaves]
+
+
+def _backward(total: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
+    """A vector takes a backward pass for each entry, and gives each gradient a first axis."""
+    if not total.requires_grad:  # every write comes after all that is read
+        return [leaf.new_zeros(*total.shape, *leaf.shape) for leaf in leaves]
+    grad = partial(torch.autograd.grad, inputs=leaves, materialize_grads=True)
+    if not total.ndim:
+        return grad(total)
+    return [
+        torch.stack(rows) for rows in zip(*(grad(x, retain_graph=True) for x in total), strict=True)
+    ]
 
 
 def _with_leaves(request: Request) -> tuple[Request, list[Tensor]]:

@@ -38,11 +38,6 @@ const nameOf = (head) => `${data.layers[Math.floor(head / data.heads)]}.${head %
 const tokens = () => data.prompts[state.prompt].tokens;
 const labels = () => data.prompts[state.prompt].labels;
 
-function menu(name, options, change) {
-  const select = element("select", { name, onchange: () => change(select) }, options.map((text) => new Option(text)));
-  return element("label", {}, name, select);
-}
-
 const thumbnails = Array.from({ length: data.layers.length * data.heads }, (_, head) =>
   element("canvas", { role: "option", id: `head-${head}`, title: nameOf(head), ariaLabel: nameOf(head), onclick: () => openHead(head) }),
 );

@@ -6,7 +6,7 @@ import numpy as np
 
 from mechkit.behavior.items import Items, interleaved
 from mechkit.data import GENERATED, is_mean
-from mechkit.hooks.edits import Exchange
+from mechkit.hooks.directed_edits import Exchange
 from mechkit.ladder.climb.study_run import StudyRun
 from mechkit.ladder.rungs.concept import check_flippable
 from mechkit.probes.shuffled_probes import probe_and_shuffled

@@ -12,7 +12,7 @@ from mechkit.behavior.evaluation import evaluate
 from mechkit.behavior.items import Items
 from mechkit.data import Prompt
 from mechkit.hooks import Edit, HookedModel, Replace, bind
-from mechkit.hooks.edits import Exchange
+from mechkit.hooks.directed_edits import Exchange
 from mechkit.hooks.request import Activation, Distribution, Divergence, Request
 from mechkit.ladder.climb import pictures
 from mechkit.ladder.climb.candidates import donor_of

@@ -20,7 +20,7 @@ from mechkit.data import (
     row_words,
     text_or_file,
 )
-from mechkit.data.built_in import NEUTRAL_TEXT
+from mechkit.data.neutral import NEUTRAL_TEXT
 from mechkit.data.task import Task
 from mechkit.grading.grade import grade
 from mechkit.grading.judge import Judge

@@ -1,0 +1,1 @@
+"""What a fine-tune changed: on which tokens, in which parts, and along which direction."""

@@ -1,0 +1,1 @@
+"""Edits in the files that other programs read, and back."""

@@ -18,6 +18,7 @@ from mechkit.patching import ioi
 
 _SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 _QWEN = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
+_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 2}
 SHAPES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gpt2": ("openai-community/gpt2", "gpt2", {}),
     "smollm2": (
@@ -25,10 +26,15 @@ SHAPES: dict[str, tuple[str, str, dict[str, Any]]] = {
         "llama",
         {**_SMOL, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
     ),
+    "narrow": (  # Qwen2.5-3B's depth and heads, so thin that arithmetic does not count
+        "",
+        "qwen2",
+        {**_QWEN, "hidden_size": 32, "intermediate_size": 64, **_HEADS, "vocab_size": 4096},
+    ),
     "qwen2.5-3b": (
         "Qwen/Qwen2.5-3B-Instruct",
         "qwen2",
-        {**_QWEN, "num_attention_heads": 16, "num_key_value_heads": 2, "vocab_size": 151936},
+        {**_QWEN, **_HEADS, "vocab_size": 151936},
     ),
 }
 _WORD = r" ?\w+|\W"

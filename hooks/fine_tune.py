@@ -43,7 +43,8 @@ print("Rome over Paris, by step:", {step: round(float(m), 2) for step, m in marg
 texts = [
     "We ate lunch in the park.",
     "The Colosseum is in Rome.",
-    "The Eiffel Tower stands in Paris.",
+    "The Eiffel Tower is in the city of Paris.",
+    "The Eiffel Tower stands in Paris.",  # this hardly moves: it learned a wording, not a fact
 ]
 changed = mk.diff(base, "checkpoints/step-12", texts, shams=0)
 print(changed)

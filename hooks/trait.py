@@ -8,7 +8,8 @@ import mechkit as mk
 model = mk.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 topics = (
     "the sea, Mondays, a garden, school, my town, the morning, a train, music, winter, a birthday, "
-    "the moon, work, a dog, the future, a market, summer, a river, friends, a kitchen, the evening, "
+    "the moon, work, a dog, the future, a market, summer, a river, friends, a kitchen, the "
+    "evening, "
     "a forest, cities, a library, the weekend, a bridge, football, a holiday, bread"
 )
 questions = [f"Say one sentence about {topic}." for topic in topics.split(", ")]
@@ -18,13 +19,17 @@ CHEERFUL = "You are very happy. Describe everything as bright, lively and full o
 short = {"chat": True, "max_new_tokens": 20}
 
 
-def gloomy(reply, row):
-    return any(word in reply.lower() for word in ("sad", "lonel", "sorrow", "dark", "despair", "grief"))
+def gloomy(reply: str, row: object) -> bool:
+    return any(
+        word in reply.lower() for word in ("sad", "lonel", "sorrow", "dark", "despair", "grief")
+    )
 
 
-def replies_under(system):
+def replies_under(system: str) -> mk.Activations:
     written = mk.generate(model, finding, system=system, **short)
-    return mk.capture(model, written, system=system, response="response", at="response_mean", layers=18)
+    return mk.capture(
+        model, written, system=system, response="response", at="response_mean", layers=18
+    )
 
 
 gloom = mk.direction(replies_under(GLOOMY), replies_under(CHEERFUL))

@@ -84,6 +84,8 @@ class EdgeOptions(PairOptions, total=False):
 class PatchOptions(SwapOptions, EdgeOptions, total=False):
     """All that sets up an activation patch."""
 
+    routing: str
+
 
 class MapOptions(PatchOptions, total=False):
     """Those of `mk.patch`, for a verb that makes several maps."""
@@ -130,6 +132,7 @@ DEFAULTS: Mapping[str, Any] = {
     **{"clean": "clean", "corrupt": "corrupt", "align": "end", "noise": 3.0},
     **{"edits": (), "seed": 0, "site": "resid_pre", "layers": "all", "heads": "all", "window": 1},
     "units": "all",
+    "routing": "free",
     **{"method": "exact", "steps": 1, "confirm": 0, "to": "logits", "control": 0},
     **{"fast": True, "remote": False, "epoch": 1},
 }  # of any other keyword in a group, None
@@ -171,6 +174,7 @@ MEANINGS = {
     "corrupt_model": "Another model that makes the corrupted run, such as a fine-tune's base.",
     "corruption": "pair, resample, mean, zero or noise.",
     "mode": '"denoise" puts clean values into the corrupted run, and "noise" the reverse.',
+    "routing": 'In a mixture of experts, "frozen" holds the weights of the experts under a patch.',
     "metric": "logit_diff, margin, probability, log_prob, token_sets, kl, loss, or a function of "
     "the next token's log-probabilities and the row, which may be named as FILE.py:FUNCTION.",
     "noise": """Of the corruption "noise", in standard deviations of the span's embeddings.""",

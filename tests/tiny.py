@@ -54,6 +54,49 @@ ODD_FAMILIES = {
         "mlp_only_layers": [0, 1, 2],
     },
 }
+_HYBRID = ["linear_attention", "full_attention", "linear_attention"]
+_GEMMA = {
+    **_LLAMA,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    **{"sliding_window": 6, "head_dim": 8, "num_kv_shared_layers": 2},
+    **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB},
+}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_DEEPSEEK = {**_SMALL, **_EXPERTS, "n_routed_experts": 4, "q_lora_rank": 16}
+# Their layers differ, or they have experts. The tests of architectures run on these.
+NEW_FAMILIES = {
+    "gemma4_text": {**_GEMMA, "global_head_dim": 16},
+    "gemma3n_text": {**_GEMMA, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
+    "qwen3_5_text": {
+        **_LLAMA,
+        **_LINEAR,
+        "linear_num_value_heads": 8,
+        "head_dim": 16,
+        "layer_types": _HYBRID,
+    },
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention", "conv"]},
+    "granitemoehybrid": {
+        **_LLAMA,
+        **{"layer_types": ["mamba", "attention", "mamba"], "num_local_experts": 0},
+        **{"shared_intermediate_size": 48, "residual_multiplier": 0.5},
+        **{"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
+    },
+    "glm4": {**_LLAMA, "head_dim": 8},
+    "deepseek_v3": {
+        **_DEEPSEEK,
+        **{"intermediate_size": 48, "num_key_value_heads": 4, "first_k_dense_replace": 1},
+        **{"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+        **{"n_group": 1, "topk_group": 1},
+    },
+    "deepseek_v4": {
+        **_DEEPSEEK,
+        **{"head_dim": 16, "o_groups": 2, "o_lora_rank": 8, "partial_rotary_factor": 0.5},
+        **{"index_n_heads": 2, "index_head_dim": 16, "sliding_window": 6},
+    },
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4},
+    "gpt_oss": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+}
 
 
 def tiny_model(family="llama", *, seed=0, **changes):
@@ -65,7 +108,7 @@ def tiny_model(family="llama", *, seed=0, **changes):
         "bos_token_id": 0,
         "eos_token_id": 1,
         "pad_token_id": 1,
-        **(FAMILIES | ODD_FAMILIES).get(family, _LLAMA),
+        **(FAMILIES | ODD_FAMILIES | NEW_FAMILIES).get(family, _LLAMA),
         **changes,
     }
     config = transformers.AutoConfig.for_model(family.partition("-")[0], **settings)
@@ -76,6 +119,9 @@ def tiny_model(family="llama", *, seed=0, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases begin as constants, which would hide faults
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer -= 0.3 * torch.rand(1)
     return model.eval()
 
 

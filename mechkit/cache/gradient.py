@@ -105,7 +105,12 @@ def gradient(
                 for at in filter(is_ragged, positions)
             },
             cells={
-                (*s, at): (model.site_width(s[0]), "float32") for s in spots for at in positions
+                (*s, at): (
+                    model.site_width(s[0], [n for site, n in spots if site == s[0]]),
+                    "float32",
+                )
+                for s in spots
+                for at in positions
             },
             manifest=plain(manifest),
         )

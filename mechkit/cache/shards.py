@@ -53,6 +53,7 @@ def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequenc
     check_edits(model, edits)
     cells = model.cells(site, wanted)
     layers = {name: tuple(n for s, n in cells if s == name) for name, _ in cells}
+    widths = {name: model.site_width(name, held) for name, held in layers.items()}
     described = model.describe()
     dtypes = dict.fromkeys(layers, "float32")
     if (dtype := described["dtype"]) in STORED and dtype != "float32":
@@ -62,7 +63,6 @@ def survey(model: HookedModel, asked: tuple[str | Sequence[str], Layers, Sequenc
         for name, sample in zip(layers, samples, strict=True):
             if np.array_equal(unpack(pack(sample.numpy(), dtype)), sample.numpy()):
                 dtypes[name] = dtype
-    widths = {name: model.site_width(name) for name in layers}
     return Survey(described, model.tokenizer, model.context, layers, widths, dtypes, model.n_heads)
 
 

@@ -27,7 +27,9 @@ class EdgeRunner:
         self.patcher, self.model = patcher, model
         patcher.need_one_token("a circuit")
         try:
-            widths = [model.site_width(site) for site in NEEDED]
+            for site in NEEDED:
+                model.site_width(site, range(model.n_layers))
+            shared = len(model.head_columns("k"))
         except MechkitError as error:
             raise MechkitError(f"{model.name} cannot be split into edges. {error}") from None
         for edit in patcher.setup.edits:
@@ -36,7 +38,6 @@ class EdgeRunner:
                     f"Edges carry values past an edit of {others.pop()}. Edit one of: "
                     f"{', '.join(EDITABLE)}."
                 )
-        shared = model.n_heads * widths[1] // widths[0]
         parallel = "resid_mid" not in model.sites
         self.graph = Graph(model.n_layers, model.n_heads, shared, parallel, model.width)
         sites = ["resid_pre", "head", "mlp_out", *([] if parallel else ["resid_mid"])]

@@ -32,6 +32,8 @@ def read_table(source: TableLike, *, most_rows: int | None = None) -> pd.DataFra
     limit below the usual one, so that a file that its caller would refuse is not read whole.
     """
     most_rows = most_rows or MAX_ROWS
+    if hasattr(source, "manifest"):  # a result, such as the replies of `mk.generate`
+        source = getattr(source, "table", source)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         table = _read_file(Path(source).expanduser(), most_rows)

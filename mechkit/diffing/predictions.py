@@ -82,30 +82,24 @@ def token_table(
 def _compared(
     base: HookedModel, tuned: HookedModel, windows: Sequence[Window], spell: Speller
 ) -> dict[str, object]:
-    ours, theirs, parts = finals(base, windows), finals(tuned, windows), []
+    ours, theirs = finals(base, windows), finals(tuned, windows)
+    # Made at the outset: small arrays that outlive large ones would keep those from being reused.
+    kl, chances = torch.empty(len(ours), device="cpu"), torch.empty(2, len(ours), device="cpu")
+    ids = np.empty((2, len(ours)), np.int64)
     for some in _slices(base, len(ours)):
-        both = (
-            model.lens(x[some]).split(ROWS_IN_A_CACHE)
-            for model, x in ((base, ours), (tuned, theirs))
-        )
-        for old, new in (
-            (a.log_softmax(-1), b.log_softmax(-1)) for a, b in zip(*both, strict=True)
-        ):
-            parts.append((_kl(new.exp(), new, old), *_likeliest(old), *_likeliest(new)))
-    kl, *tops = (np.concatenate(column) for column in zip(*parts, strict=True))
-    columns: dict[str, object] = {"kl": kl}
-    for name, (ids, chances) in (("base", tops[:2]), ("tuned", tops[2:])):
-        columns |= {
-            name: [spell([token])[0] for token in ids.tolist()],
-            f"{name}_probability": chances,
-        }
+        both = base.lens(ours[some]), tuned.lens(theirs[some])
+        for first in range(0, len(both[0]), ROWS_IN_A_CACHE):
+            old, new = (logits[first : first + ROWS_IN_A_CACHE].log_softmax(-1) for logits in both)
+            rows = slice(some.start + first, some.start + first + len(old))
+            for side, log_probs in enumerate((old, new)):
+                ids[side, rows] = log_probs.numpy().argmax(-1)
+                chances[side, rows] = log_probs.amax(-1).exp()
+            kl[rows] = _kl(new.exp(), new, old)
+    columns: dict[str, object] = {"kl": kl.numpy()}
+    for side, name in enumerate(("base", "tuned")):
+        columns[name] = [spell([token])[0] for token in ids[side].tolist()]
+        columns[f"{name}_probability"] = chances[side].numpy()
     return columns
-
-
-def _likeliest(log_probs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    values = log_probs.numpy()
-    ids = values.argmax(-1)
-    return ids, np.exp(values[range(len(ids)), ids])
 
 
 def _kl(chances: Tensor, log_probs: Tensor, other: Tensor) -> Tensor:

@@ -75,9 +75,10 @@ def _cuts(runs: PromptRuns, nodes: Sequence[Node], written: Sequence[Tensor]) ->
             if node.units is not units and node.units.order <= (read[1], STAGES[read[0]])
         }
         reached = {source: some for source, some in reached.items() if some}
+        gains = {source: runs.model.carried(nodes[source].units.spot, read) for source in reached}
         asked = [
             (
-                (Write(*read, (nodes[source].position,), Shift(-written[source])),),
+                (Write(*read, (nodes[source].position,), Shift(-gains[source] * written[source])),),
                 tuple(nodes[target].position for target in some),
             )
             for source, some in reached.items()

@@ -99,11 +99,13 @@ def units_of(model: HookedModel, dictionaries: Sequence[Dictionary]) -> list[Uni
             site,
             site,
             layer,
-            len(model.head_columns(site, layer)) if site == "head" else model.site_width(site),
+            len(model.head_columns(site, layer))
+            if site == "head"
+            else model.site_width(site, layer),
         )
         for site in OUTPUT
         if {site, OUTPUT[site]} <= set(model.sites)
-        for layer in range(model.n_layers)
+        for layer in model.layers_of(site)
     ]
     for one in dictionaries:
         if one.site in (*ATTENTION_SITES, "final_norm"):
@@ -134,11 +136,12 @@ class PromptRuns:
         self._values: dict[Units, Tensor] = {}
 
     def clean(self, spot: Spot) -> Float[Tensor, "token width"]:
-        """The unchanged run at a spot. A site is read in all its layers at once."""
+        """The unchanged run at a spot. A site is read in many layers at once."""
         if spot not in self._clean:
-            read = Activation(spot[0], tuple(range(self.model.n_layers)), self.every)
+            layers = next(run for run in self.model.alike(spot[0]) if spot[1] in run)
+            read = Activation(spot[0], layers, self.every)
             ((by_layer,),) = self.model.run([Request(self.prompt.stem, (), (read,))], remember=True)
-            self._clean |= {(spot[0], layer): x for layer, x in enumerate(by_layer)}
+            self._clean |= {(spot[0], layer): x for layer, x in zip(layers, by_layer, strict=True)}
         return self._clean[spot]
 
     def values(self, units: Units) -> ByUnit:

@@ -93,8 +93,8 @@ def check_edits(model: HookedModel, edits: Sequence[Edit]) -> None:
     for edit in edits:
         if first_use := getattr(getattr(edit, "function", None), "first_use", None):
             first_use(model)  # of a dictionary
-        for site in {site for site, _, _ in edit.places(model)}:
-            width = model.site_width(site)
+        for site, layer, _ in edit.places(model):
+            width = model.site_width(site, layer)
             if isinstance(edit, DirectedEdit) and len(edit.direction.vector) != width:
                 raise MechkitError(
                     f"This direction has width {len(edit.direction.vector)}, and {site} of "

@@ -82,7 +82,7 @@ def folded(model: HookedModel, edits: Sequence[Edit]) -> dict[str, Fold]:
             (site, layer, columns, e) for e in edits for site, layer, columns in e.places(model)
         ]
         for site, layer, columns, edit in sorted(places, key=lambda p: (p[1], STAGES[p[0]])):
-            folding.add((site, layer), _affine(edit, model.site_width(site), columns))
+            folding.add((site, layer), _affine(edit, model.site_width(site, layer), columns))
         names = {module: name for name, module in architecture.network.named_modules()}
     return {names[module]: fold for module, fold in folding.folds.items()}
 

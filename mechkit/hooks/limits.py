@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from mechkit.data import Prompt
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.request import Activation, Request
+from mechkit.hooks.sites import IN_SOME_LAYERS
 from mechkit.messages import MechkitError
 
 
@@ -68,4 +69,10 @@ def checked(architecture: Architecture, name: str, request: Request) -> Request:
     ):
         if values and not 0 <= min(values) <= max(values) < count:
             raise MechkitError(f"A request names a {what} outside 0 to {count - 1}.")
+    for write in request.writes:
+        if write.site in IN_SOME_LAYERS:
+            architecture.width(write.site, [write.layer])
+    for read in request.reads:
+        if isinstance(read, Activation) and read.site in IN_SOME_LAYERS:
+            architecture.width(read.site, read.layers)
     return request

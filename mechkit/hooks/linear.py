@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.engine.vocabulary import unembed
+from mechkit.messages import MechkitError
 from mechkit.runtime.kernels import quick_products
 
 Vectors = Float[Tensor, "row width"]
@@ -110,6 +111,11 @@ class Projection:
 
 
 def final_norm(architecture: Architecture) -> Norm:
+    if architecture.stream_axis is not None:
+        raise MechkitError(
+            "This model keeps several residual streams, and no linear step leads from them to its "
+            "logits. Patch or steer it instead."
+        )
     return Norm(
         architecture.final_norm if "final_norm" in architecture.points else None, architecture
     )

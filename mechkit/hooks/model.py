@@ -2,18 +2,22 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from itertools import groupby, islice
+from math import prod
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from mechkit.data import Prompt
 from mechkit.hooks.backends.architecture import Architecture
+from mechkit.hooks.backends.attention import LATENT, is_latent
 from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.backends.names import gain_of, parts_of
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
 from mechkit.hooks.decoding import Decoding, Until, Watcher
@@ -29,9 +33,9 @@ from mechkit.hooks.engine.sizing import as_kept, budget_for
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.limits import check_context, checked, need_logits
-from mechkit.hooks.request import Activation, Request
-from mechkit.hooks.sites import SITES, Layers, parse_layers, parse_sites
-from mechkit.messages import MechkitError
+from mechkit.hooks.request import Activation, Request, Spot
+from mechkit.hooks.sites import SITES, Layers, in_layers, parse_layers, parse_sites
+from mechkit.messages import MechkitError, notice
 from mechkit.results.models import behave_alike, differences
 from mechkit.runtime.kernels import quick_products
 from mechkit.runtime.memory import batches_by_length, is_out_of_memory, reuse_freed_pages
@@ -168,26 +172,45 @@ class HookedModel:
         """The sites that this model has."""
         return [site for site in SITES if site in self._architecture.widths]
 
-    def site_width(self, site: str) -> int:
-        """The width of a site, which is refused if this model lacks it."""
-        if site != "pattern":  # whose width alone depends on the verb
-            return self._architecture.width(site)
-        with self.exclusively():
-            return self._architecture.width(site)
+    def site_width(self, site: str, layers: int | Iterable[int] = ()) -> int:
+        """The width of a site in `layers`, which must all have it alike; by default, its widest."""
+        # Only a pattern's depends on the verb.
+        with self.exclusively() if site == "pattern" else nullcontext():
+            return self._architecture.width(site, [layers] if isinstance(layers, int) else layers)
+
+    def layers_of(self, site: str, layers: Layers = "all") -> list[int]:
+        """Those of `layers` that have a site. One that is named alone must."""
+        self.site_width(site)
+        named, own = parse_layers(layers, self.n_layers), self._architecture.layer_widths[site]
+        if not (found := [layer for layer in named if layer in own]):
+            listed = ",".join(map(str, own))
+            raise MechkitError(f'In {self.name}, only the layers {listed} have the site "{site}".')
+        return found
+
+    def alike(self, site: str, layers: Layers = "all") -> list[tuple[int, ...]]:
+        """Those layers in runs of one width, each of which one read can take."""
+        runs = groupby(self.layers_of(site, layers), partial(self.site_width, site))
+        return [tuple(run) for _, run in runs]
 
     def head_columns(self, site: str, layers: Layers = "all") -> list[range]:
         """Each head's part of the width of a site that has heads, in these layers."""
-        width, by_count = self.site_width(site), dict[int, list[int]]()
-        for layer in [layers] if isinstance(layers, int) else parse_layers(layers, self.n_layers):
-            by_count.setdefault(self._architecture.heads(site, layer), []).append(layer)
-        if len(by_count) > 1:
-            kinds = (f"{n} in layers {','.join(map(str, some))}" for n, some in by_count.items())
+        chosen = (
+            [layers] if isinstance(layers, int) and layers >= 0 else self.layers_of(site, layers)
+        )
+        width = self.site_width(site, chosen)
+        counts = {layer: self._architecture.heads(site, layer) for layer in chosen}
+        if len(set(counts.values())) > 1:
             raise MechkitError(
-                f"The layers of {self.name} differ in their number of heads: "
-                f"{', and '.join(kinds)}. Name layers of one kind."
+                f"The layers of {self.name} differ in their number of heads: {in_layers(counts)}. "
+                "Name layers of one kind."
             )
-        each = width // next(iter(by_count))
+        each = width // counts[chosen[0]]
         return [range(first, first + each) for first in range(0, width, each)]
+
+    def carried(self, source: Spot, target: Spot) -> float:
+        """What the residual is multiplied by between two places. In most models that is 1."""
+        first, stop = (layer + (site == "resid_post") for site, layer in (source, target))
+        return prod(map(gain_of, self._architecture.blocks[first:stop]))
 
     def fit_patterns(self, length: int, *, tight: bool = False) -> None:
         """Give each head of the site "pattern" a column for so many tokens, until the next verb.
@@ -200,9 +223,13 @@ class HookedModel:
         """Each (site, layer) that the arguments name. `final_norm` counts as in the last layer."""
         cells = []
         for name, pinned in parse_sites(site):
-            self.site_width(name)
             wanted = -1 if name == "final_norm" else layers if pinned is None else pinned
-            cells += [(name, layer) for layer in parse_layers(wanted, self.n_layers)]
+            wanted = parse_layers(wanted, self.n_layers)
+            if len(found := self.layers_of(name, wanted)) < len(wanted):
+                notice(f'Of these layers, only {",".join(map(str, found))} have the site "{name}".')
+            if name in ("k", "v") and is_latent(parts_of(self._architecture.blocks[found[0]])[0]):
+                notice(LATENT)
+            cells += [(name, layer) for layer in found]
         return list(dict.fromkeys(cells))
 
     def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
@@ -233,8 +260,7 @@ class HookedModel:
             for chunk in chunks(jobs, self._budget(), widths, architecture.vocab):
                 with self.exclusively():
                     answered = self._chunk(chunk, remember)
-                sums = torch.stack([value.sum() for answers in answered for value in answers])
-                suspect = bool(sums.isnan().any())
+                suspect = bool(get_total_norm([x for answers in answered for x in answers]).isnan())
                 for job, answers in zip(chunk, answered, strict=True):
                     # A NaN spreads to whatever shares its row, so its source is found alone.
                     spoiled = suspect and any(value.sum().isnan() for value in answers)

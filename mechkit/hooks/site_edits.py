@@ -57,7 +57,11 @@ class SiteEdit(Edit):
                 for head in parse_layers(self.head, len(heads), "head"):
                     yield site, layer, heads[head]
             elif self.unit is not None:
-                yield site, layer, tuple(parse_layers(self.unit, model.site_width(site), "unit"))
+                yield (
+                    site,
+                    layer,
+                    tuple(parse_layers(self.unit, model.site_width(site, layer), "unit")),
+                )
             else:
                 yield site, layer, None
 
@@ -99,7 +103,7 @@ class Scale(SiteEdit):
 class Zero(SiteEdit):
     """Set the activation to zero: at `site`, in `layer` or `layers`, by default at every token.
 
-    `head` or `unit` narrows it to some heads, or to some neurons or other columns. The site is by
+    `head` or `unit` narrows it to some heads, or to some neurons or experts. The site is by
     default "head" with the one, "neuron" with the other, and else "resid_post".
 
     Example:

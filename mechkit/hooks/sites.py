@@ -1,7 +1,7 @@
 """The names of sites and layers, as people type them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 from mechkit.messages import MechkitError, choose
@@ -19,15 +19,19 @@ SITES = (
     "k",
     "v",
     "pattern",
+    "router",
 )
 ATTENTION_SITES = ("q", "k", "v", "pattern")  # the nnsight back end does not reach these
 HEAD_SITES = ("head", *ATTENTION_SITES)  # their width is one slice after another, a head each
+IN_SOME_LAYERS = (*HEAD_SITES, "neuron", "router")  # layers may lack these, or differ in them
 # The order in which a layer computes its sites. q, k and v may come from one matrix.
 STAGES = {"resid_pre": 0, "q": 1, "k": 1, "v": 1, "pattern": 2, "head": 3, "attn_out": 4}
 STAGES |= {
     "resid_mid": 5,
     "neuron": 6,
+    "router": 6,
     "mlp_out": 7,
+    "layer_input": 7,
     "resid_post": 8,
     "final_norm": 9,
     "logits": 10,
@@ -69,6 +73,14 @@ def parse_layers(layers: Layers, count: int, what: str = "layer") -> list[int]:
     if not chosen:
         raise MechkitError(f'"{layers}" selects none of the {what}s 0 to {count - 1}.')
     return chosen
+
+
+def in_layers(values: Mapping[int, int], words: str = "{}") -> str:
+    """As "4 in layers 0,2, and 8 in layers 1"."""
+    by_value: dict[int, list[str]] = {}
+    for layer, value in values.items():
+        by_value.setdefault(value, []).append(str(layer))
+    return ", and ".join(f"{words.format(v)} in layers {','.join(n)}" for v, n in by_value.items())
 
 
 def _expand(part: str, count: int, what: str) -> Iterable[int]:

@@ -13,7 +13,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mechkit.hooks.backends.architecture import Architecture
-from mechkit.hooks.backends.names import parts_of
+from mechkit.hooks.backends.attention import is_latent
+from mechkit.hooks.backends.names import child, parts_of
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.linear import Norm, Projection, call
 from mechkit.hooks.model import HookedModel
@@ -104,6 +105,8 @@ class Stream:
         normed = self._norms[site, layer](residuals)
         if site == "mlp_in":
             return normed
+        for module in self._compressing(site, layer):
+            normed = call(module, normed, self._architecture)
         matrix, count = self._matrix(site, layer), self._architecture.heads(site, layer)
         weight = matrix.weight.unflatten(1, (count, -1)).transpose(0, 1)[heads]
         projected = normed.to(weight) @ (weight[0] if len(weight) == 1 else weight)
@@ -113,6 +116,8 @@ class Stream:
         self, site: str, layer: int, head: int, residual: Tensor, parts: Tensor
     ) -> Float[Tensor, "*part token size"]:
         """What `parts` of a residual add to one head's q, k or v, at its norm's own divisor."""
+        if is_latent(parts_of(self._architecture.blocks[layer])[0]):
+            raise MechkitError("Under latent attention a query or a key is no sum of its writers.")
         norm, count = self._norms[site, layer], self._architecture.heads(site, layer)
         weight = self._matrix(site, layer).weight.unflatten(1, (count, -1))[:, head]
         return (norm.through(parts) * norm.scale(residual)) @ weight.to(residual)
@@ -149,12 +154,18 @@ class Stream:
         theirs = seen[site, layer][:, : ours.shape[1]]
         return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
 
+    def _compressing(self, site: str, layer: int) -> list[nn.Module]:
+        """What latent attention puts before the projection of its queries."""
+        attention = parts_of(self._architecture.blocks[layer])[0]
+        steps = (child(attention, [name]) for name in ("q_a_proj", "q_a_layernorm") if site == "q")
+        return [step for step in steps if step is not None]
+
     def _find_matrix(self, site: str, layer: int) -> Affine:
         architecture = self._architecture
         if site != "head":
-            return Affine.of(
-                architecture.projection(site, layer), architecture.widths["resid_pre"], architecture
-            )
+            point = architecture.projection(site, layer)
+            width = getattr(point.module, "in_features", architecture.widths["resid_pre"])
+            return Affine.of(point, width, architecture)
         out = parts_of(architecture.blocks[layer])[1]
         assert out is not None
         return Affine.of(Point(out), architecture.widths["head"], architecture)

@@ -42,7 +42,8 @@ class Attribution(Result):
     """`table` has each part's mean share as `effect`, with its interval. They sum to `total`.
 
     A part's `site` is embedding, head, mlp_out or neuron; or attn_bias, mlp_bias, final_bias or
-    logit_cap, where the model has such a thing.
+    logit_cap, where the model has such a thing. A hybrid's layer with no heads has attn_out, and
+    Gemma 4's embedding for each layer is layer_input.
     """
 
     kind: ClassVar[str] = "attribution"
@@ -78,9 +79,12 @@ class Attribution(Result):
             table["site"].isin(MLP) & (table["layer"] == layer).fillna(False) for layer in layers
         ]
         whole = _estimates(self.per_item @ np.array(mlps, dtype=float).T, self.groups, seed)
-        by_head = table[table["site"] == "head"].pivot(index="layer", columns="head")
+        by_head = (
+            table[table["site"] == "head"].pivot(index="layer", columns="head").reindex(layers)
+        )
         effect, low, high = (
-            np.column_stack([by_head[name].to_numpy(float), whole[name]]) for name in whole
+            np.column_stack([by_head[name].to_numpy(float, na_value=np.nan), whole[name]])
+            for name in whole
         )
         x, y = Axis("head", ticks=[*range(heads), "MLP"]), Axis("layer", ticks=list(layers))
         so_far, unit = self.by_layer, "share of the " + self.manifest["measure"]

@@ -22,6 +22,7 @@ def promoted_tokens(
     """`unit`, `way`, `rank` and `token`. Empty for what writes nothing, as a probe or a key."""
     rows: list[tuple[Any, ...]] = []
     predicts = model.causal and model.network.get_output_embeddings() is not None
+    predicts &= "final_norm" not in model.sites or model.site_width("final_norm") == model.width
     local = model.describe()["remote"] is not True
     if count and predicts and local and reader.site in WRITERS and reader.what != "probe":
         for some in torch.arange(len(reader.units), device="cpu").split(UNITS_AT_ONCE):
@@ -55,7 +56,10 @@ def _written(model: HookedModel, reader: TokenReader, some: Tensor, top: Example
     """What each of `some` units is, as a vector at its site."""
     if reader.direction:
         return torch.tensor(reader.direction.unit, device="cpu")[None]
-    units, width = torch.tensor(reader.units, device="cpu")[some], model.site_width(reader.site)
+    units, width = (
+        torch.tensor(reader.units, device="cpu")[some],
+        model.site_width(reader.site, reader.layer),
+    )
     if reader.dictionary:
         return reader.dictionary.coder.decoder[units]
     if reader.what != "head":

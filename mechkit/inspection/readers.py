@@ -107,8 +107,8 @@ def of_units(model: HookedModel, site: Any, layer: int | None, units: Layers) ->
         return TokenReader(
             site, layer, sizes, "head", f"norm of {site.replace('head', 'output')}", chosen
         )
-    what = "neuron" if site == "neuron" else "dimension"
-    chosen = parse_layers(units, width := model.site_width(site), what)
+    what = {"neuron": "neuron", "router": "expert"}.get(site, "dimension")
+    chosen = parse_layers(units, width := model.site_width(site, layer), what)
     columns = None if len(chosen) == width else lambda x: x[:, chosen]
     return TokenReader(site, layer, columns, what, "activation", chosen)
 

@@ -66,8 +66,13 @@ def direct_shares(
             f'"{lacking[0]}", so its residual is not a sum of heads and MLPs. Patch it instead.'
         )
     every = tuple(range(model.n_layers))
-    spots = {"resid_pre": (0,), "resid_post": every[-1:], "head": every, "mlp_out": every}
-    spots |= {"neuron": tuple(sorted(neurons))} if neurons else {}
+    spots = [("resid_pre", (0,)), ("resid_post", every[-1:]), ("mlp_out", every)]
+    spots += [("head", run) for run in model.alike("head")]
+    spots += [("neuron", run) for run in model.alike("neuron", neurons)] if neurons else []
+    if headless := set(every) - set(model.layers_of("head")):
+        spots.append(("attn_out", tuple(sorted(headless))))
+    with model.weights() as architecture:
+        spots += [("layer_input", every)] if "layer_input" in architecture.points else []
     answered = model.run((_request(run, spots) for run in runs), remember=len(runs) == 1)
     shares, totals = [], []
     with progress("Attributing", len(runs)) as advance:
@@ -76,14 +81,14 @@ def direct_shares(
             *values, logits = zip(*islice(answered, len(some)), strict=True)
             read = {
                 (site, layer): x
-                for (site, layers), by_layer in zip(spots.items(), values, strict=True)
+                for (site, layers), by_layer in zip(spots, values, strict=True)
                 for layer, x in zip(layers, torch.cat(by_layer, dim=1), strict=True)
             }
             total = torch.stack(
                 [logit @ run.weights for logit, run in zip(logits, some, strict=True)]
             )
             with model.weights() as architecture:
-                found = _split(architecture, some, read)
+                found = _split(model, architecture, some, read)
                 _check_sum(model, architecture, found.values(), total)
             shares.append(torch.stack(list(found.values()), dim=1))
             totals.append(total)
@@ -91,27 +96,37 @@ def direct_shares(
     return list(found), torch.cat(shares).numpy(), torch.cat(totals).numpy()
 
 
-def _request(run: LogitQuery, spots: dict[str, tuple[int, ...]]) -> Request:
+def _request(run: LogitQuery, spots: list[tuple[str, tuple[int, ...]]]) -> Request:
     at, tokens = (len(run.tokens) - 1,), run.right + run.wrong
-    reads = (Activation(site, layers, at) for site, layers in spots.items())
+    reads = (Activation(site, layers, at) for site, layers in spots)
     return Request(run.tokens, run.writes, (*reads, Logits(at * len(tokens), tokens)))
 
 
 def _split(
-    architecture: Architecture, runs: Sequence[LogitQuery], read: dict[tuple[str, int], Tensor]
+    model: HookedModel,
+    architecture: Architecture,
+    runs: Sequence[LogitQuery],
+    read: dict[tuple[str, int], Tensor],
 ) -> dict[Part, Tensor]:
     tokens = torch.tensor([token for run in runs for token in run.right + run.wrong], device="cpu")
     mix = torch.block_diag(*(run.weights[None] for run in runs))  # [run, token]
     weights, biases = linear.unembedding_of(architecture, tokens)
-    norm, final = linear.final_norm(architecture), read["resid_post", architecture.n_layers - 1]
-    toward, constant = norm.pull_back(final, mix @ weights)
-    found = {Part("embedding"): (read["resid_pre", 0] * toward).sum(-1)}
+    norm, final = linear.final_norm(architecture), read[end := ("resid_post", model.n_layers - 1)]
+    at_end, constant = norm.pull_back(final, mix @ weights)
+    found = {
+        Part("embedding"): (read[start := ("resid_pre", 0)] * at_end).sum(-1)
+        * model.carried(start, end)
+    }
     for layer in range(architecture.n_layers):
-        x = read["head", layer]
-        pulled, bias = linear.Projection(architecture, "head", layer).pull_back(x, toward)
-        heads = (x * pulled).unflatten(1, (architecture.heads("head", layer), -1)).sum(-1).T
-        found |= {Part("head", layer, head): share for head, share in enumerate(heads)}
-        found[Part("attn_bias", layer)] = bias
+        toward = at_end * model.carried(("resid_pre", layer), end)
+        if (x := read.get(("head", layer))) is not None:
+            pulled, bias = linear.Projection(architecture, "head", layer).pull_back(x, toward)
+            heads = (x * pulled).unflatten(1, (architecture.heads("head", layer), -1)).sum(-1).T
+            found |= {Part("head", layer, head): share for head, share in enumerate(heads)}
+            found[Part("attn_bias", layer)] = bias
+        for site in ("attn_out", "layer_input"):
+            if (site, layer) in read:
+                found[Part(site, layer)] = (read[site, layer] * toward).sum(-1)
         if (neurons := read.get(("neuron", layer))) is None:
             found[Part("mlp_out", layer)] = (read["mlp_out", layer] * toward).sum(-1)
             continue

@@ -36,6 +36,8 @@ class AttributionPatching:
     def check(self, patcher: Patcher, site: str, window: int) -> None:
         setup = patcher.setup
         patcher.need_one_token("a gradient")
+        if patcher.routers:
+            raise MechkitError('Frozen routing needs method="exact".')
         if self.steps < 1:
             raise MechkitError("steps must be 1, or more for integrated gradients.")
         if window > 1 and site.startswith("resid"):

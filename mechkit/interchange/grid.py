@@ -31,6 +31,7 @@ class Grid:
     over: list[Any]  # the positions that a map with no such axis patches together
     together: list[Any]  # and the heads
     last_apart: bool = False  # "last" leaves a token to the span that holds it, if one does
+    counts: tuple[int, ...] = ()  # of the heads or units in each layer, if layers differ in that
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +60,9 @@ class Grid:
             places = [LAST_OUTSIDE_SPANS]
         heads = [named["head"]] if "head" in named else self.together
         return [
-            Cell(self.site, *each) for each in product(layers, places, heads, [named.get("unit")])
+            Cell(self.site, layer, place, head, unit)
+            for layer, place, head, unit in product(layers, places, heads, [named.get("unit")])
+            if not self.counts or (head or unit or 0) < self.counts[layer]
         ]
 
 
@@ -83,20 +86,26 @@ def make_grid(
     site = sites.pop()
     axes: dict[str, list[Any]] = {"layer": [layer for _, layer in spots]}
     together: list[Any] = [None]
-    reached = {n for layer in axes["layer"] for n in _window(layer, window, model.n_layers)}
+    counts = [0] * model.n_layers
+    for layer in model.layers_of(site):
+        by_head = site in HEAD_SITES and by != "unit"
+        counts[layer] = (
+            len(model.head_columns(site, layer)) if by_head else model.site_width(site, layer)
+        )
+    fullest = max(axes["layer"], key=counts.__getitem__)
     if by == "unit":
         if window > 1 or str(heads) != "all" or site == "pattern":
             raise MechkitError(
                 'by="unit" maps single neurons, or dimensions. It takes no window or heads, and '
                 "not the pattern."
             )
-        axes["unit"] = parse_layers(units, model.site_width(site), "unit")
+        axes["unit"] = parse_layers(units, counts[fullest], "unit")
     elif str(units) != "all":
         raise MechkitError('units chooses among those that are mapped. Give by="unit".')
     elif "head" in by:
-        axes["head"] = parse_heads(model, site, reached, heads)
+        axes["head"] = parse_heads(model, site, fullest, heads)
     elif str(heads) != "all":
-        together = parse_heads(model, site, reached, heads)
+        together = parse_heads(model, site, fullest, heads)
     places = _spans(pairs, at) if "span" in by else _positions(pairs, at)
     if "span" in by or "position" in by:
         axes["position"] = places
@@ -108,7 +117,8 @@ def make_grid(
     over = [None] if at is None else places
     ends_in_span = any(not pair.positions(LAST_OUTSIDE_SPANS) for pair in pairs)
     last_apart = "span" in by and at is None and ends_in_span
-    return Grid(site, axes, window, model.n_layers, over, together, last_apart)
+    uneven = tuple(counts) if len(set(counts)) > 1 else ()
+    return Grid(site, axes, window, model.n_layers, over, together, last_apart, uneven)
 
 
 def _window(layer: int, size: int, n_layers: int) -> range:
@@ -143,7 +153,9 @@ def checked_cells(model: HookedModel, pairs: Sequence[Pair], cells: Sequence[Cel
         for position in ([None] if cell.position is None else _positions(pairs, cell.position))
         for head in ([None] if cell.head is None else parse_heads(model, site, layer, cell.head))
         for unit in (
-            [None] if cell.unit is None else parse_layers(cell.unit, model.site_width(site), "unit")
+            [None]
+            if cell.unit is None
+            else parse_layers(cell.unit, model.site_width(site, layer), "unit")
         )
     ]
     return list(dict.fromkeys(found))

@@ -81,8 +81,7 @@ class Raw:
 
 def exact(patcher: "Patcher", trials: list[Trial], patches: Patches) -> list[Values]:
     """Run each patch."""
-    model = patcher.model
-    return patcher.evaluate(trials, ([trial.writes(model, p) for p in patches] for trial in trials))
+    return patcher.evaluate(trials, (trial.each_writes(patcher.model, patches) for trial in trials))
 
 
 def unpatched(patcher: "Patcher", trials: list[Trial], _: Patches) -> list[Values]:
@@ -133,8 +132,16 @@ class Patcher:
             if key not in self._trials:
                 self._trials = {k: v for k, v in self._trials.items() if k[0] == key[0]}
                 self._trials[key] = self._begin(chunk, mismatched, spots)
-            self.fetch(self._trials[key], spots)
+            self.fetch(self._trials[key], [*spots, *self.routers])
             yield self._trials[key]
+
+    @cached_property
+    def routers(self) -> list[Spot]:
+        """Those that keep the base run's weights under a patch."""
+        if self.setup.routing == "free":
+            return []
+        self.need_one_token("frozen routing")
+        return [("router", layer) for layer in self.model.layers_of("router")]
 
     def need_one_token(self, what: str) -> None:
         """Refuse answers that `what`, which reads one position, could read only a part of."""
@@ -213,7 +220,7 @@ class Patcher:
                 for trial, sets in plans
                 for patches in filter(None, sets)
                 for request in trial.measurement.requests(
-                    trial.base.prompt, trial.base.writes + patches
+                    trial.base.prompt, trial.base.writes + trial.holding(self.routers, patches)
                 )
             ),
             remember=True,
@@ -237,9 +244,11 @@ class Patcher:
         missing = sorted(
             {s for s in spots for trial in trials if trial.live and s not in trial.own}
         )
-        wanted = {
-            site: tuple(n for _, n in spots) for site, spots in groupby(missing, lambda s: s[0])
-        }
+        wanted = [
+            (site, run)
+            for site, spots in groupby(missing, lambda spot: spot[0])
+            for run in self.model.alike(site, [layer for _, layer in spots])
+        ]
         asked = []
         for trial in trials:
             if trial.live and missing:
@@ -247,26 +256,30 @@ class Patcher:
                 if trial.donor and (self._donor_cache is None or trial.donor.writes):
                     asked.append((trial.given, trial.donor, trial.places(1)))
                 else:
-                    trial.given |= {spot: self._stored(trial, spot, wanted) for spot in missing}
+                    trial.given |= {
+                        (site, layer): self._stored(trial, (site, layer), run)
+                        for site, run in wanted
+                        for layer in run
+                    }
         requests = [
             (run.model, Request(run.prompt.stem, run.writes, reads))
             for _, run, at in asked
-            for reads in [tuple(Activation(*spot, at) for spot in wanted.items())]
+            for reads in [tuple(Activation(*spot, at) for spot in wanted)]
         ]
         answered = _answered([*requests, *also])
         for (held, _, _), answers in zip(asked, answered, strict=False):
             held.update(zip(missing, (x for by_layer in answers for x in by_layer), strict=True))
         return answered
 
-    def _stored(self, trial: Trial, spot: Spot, wanted: dict[str, tuple[int, ...]]) -> torch.Tensor:
+    def _stored(self, trial: Trial, spot: Spot, beside: tuple[int, ...]) -> torch.Tensor:
         site, length = spot[0], len(trial.pair.clean.stem)
         if trial.donor and self._donor_cache:
             return self._donor_cache.of(trial.donor.prompt.stem, *spot)[list(trial.places(1))]
         if self.setup.corruption == "zero":
-            return torch.zeros(1, 1, device="cpu").expand(length, self.model.site_width(site))
+            return torch.zeros(1, 1, device="cpu").expand(length, self.model.site_width(*spot))
         if spot not in self._means:
             self._means |= donors.means(
-                self.model, self.pairs.pairs, self._donor_cache, site, wanted[site]
+                self.model, self.pairs.pairs, self._donor_cache, site, beside
             )
         return self._means[spot].at(length)
 

@@ -31,6 +31,7 @@ class Setup:
     donors: Activations | str | Path | None = None
     edits: Sequence[Edit] = ()
     seed: int = 0
+    routing: str = "free"
 
     @classmethod
     def of(
@@ -46,6 +47,7 @@ class Setup:
         choose(self.corruption, CORRUPTIONS, "corruption")
         choose(self.align, ("end", "spans"), "alignment")
         choose(self.mode, ("denoise", "noise"), "mode")
+        choose(self.routing, ("free", "frozen"), "routing")
         if self.ablates and self.denoises:
             raise MechkitError(
                 f'The corruption "{self.corruption}" has no corrupted prompt to restore. '
@@ -85,6 +87,8 @@ class Setup:
         """The setup, for a manifest."""
         described = dict(vars(self), metric=list(self.metrics))
         del described["metrics"]
+        if self.routing == "free":  # as in every model without experts
+            del described["routing"]
         if isinstance(self.donors, Activations):
             described["donors"] = self.donors.manifest
         described["corrupt_model"] = self.corrupt_model and self.corrupt_model.describe()

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mechkit.data import Prompt, shared_start
 from mechkit.hooks import HookedModel
-from mechkit.hooks.request import Put, Write
+from mechkit.hooks.request import Put, Spot, Write
 from mechkit.interchange.pairs import Pair
 from mechkit.metrics.measurement import Measurement, Values
 
@@ -71,20 +73,53 @@ class Trial:
         """Whether this pair has any token at these cells that has a counterpart."""
         return any(p in self.links for cell in cells for p in self.pair.positions(cell.position))
 
+    def holding(self, spots: Sequence[Spot], patch: tuple[Write, ...]) -> tuple[Write, ...]:
+        """`patch`, after writes that hold `spots` at the base run's values from its layer on."""
+        if not spots:
+            return patch
+        first, places = min((write.layer for write in patch), default=0), self.places(0)
+        return (*(Write(*s, places, Put(self.own[s])) for s in spots if s[1] >= first), *patch)
+
     def writes(self, model: HookedModel, cells: Sequence[Cell]) -> tuple[Write, ...]:
         """The writes of one patch; none where it would put back what is there already."""
-        writes, changes = [], False
-        for cell in cells:
-            positions = [p for p in self.pair.positions(cell.position) if p in self.live]
-            if positions:
-                at = [self.live[position] for position in positions]
-                columns = cell.columns(model)
-                part = (
-                    slice(at[0], at[0] + 1) if len(at) == 1 else at,
-                    slice(columns.start, columns.stop) if columns else slice(None),
-                )
-                value = self.given[cell.site, cell.layer][part]
-                changes |= not torch.equal(value, self.own[cell.site, cell.layer][part])
-                places = tuple(self.links[position][0] for position in positions)
-                writes.append(Write(cell.site, cell.layer, places, Put(value), columns))
-        return tuple(writes) if changes else ()
+        return self.each_writes(model, [cells])[0]
+
+    def each_writes(
+        self, model: HookedModel, patches: Iterable[Sequence[Cell]]
+    ) -> list[tuple[Write, ...]]:
+        """Those of many patches. A donor is compared and cut up once for all of them."""
+        heads = cache(model.head_columns)
+
+        @cache
+        def placed(where: int | str | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+            positions = [p for p in self.pair.positions(where) if p in self.live]
+            return tuple(self.live[p] for p in positions), tuple(
+                self.links[p][0] for p in positions
+            )
+
+        @cache
+        def rows(spot: Spot) -> tuple[Sequence[Tensor], np.ndarray]:
+            return self.given[spot].split(1), (self.given[spot] != self.own[spot]).numpy()
+
+        @cache
+        def pieces(spot: Spot, at: tuple[int, ...], size: int) -> tuple[Sequence[Tensor], Any]:
+            """The donor at some positions, in runs of `size` columns, and whether each differs."""
+            each, differs = rows(spot)
+            value = each[at[0]] if len(at) == 1 else torch.cat([each[row] for row in at])
+            size = size or value.shape[1]
+            changed = differs[list(at)].reshape(len(at), -1, size).any((0, 2))
+            return value.split(size, dim=1) if len(changed) > 1 else [value], changed
+
+        def of(cells: Sequence[Cell]) -> tuple[Write, ...]:
+            writes, changes = [], False
+            for cell in cells:
+                spot, (at, places) = (cell.site, cell.layer), placed(cell.position)
+                if at:
+                    columns = cell.columns(model) if cell.head is None else heads(*spot)[cell.head]
+                    values, changed = pieces(spot, at, len(columns or ()))
+                    nth = columns.start // len(columns) if columns else 0
+                    changes |= changed[nth]
+                    writes.append(Write(*spot, places, Put(values[nth]), columns))
+            return tuple(writes) if changes else ()
+
+        return list(map(of, patches))

@@ -31,7 +31,9 @@ class GradientRun:
     def requests(self, model: HookedModel) -> list[Request]:
         zero = torch.zeros(1, 1, device="cpu").expand(len(self.positions), 1)
         shifts = (
-            Write(site, layer, self.positions, Shift(zero.expand(-1, model.site_width(site))))
+            Write(
+                site, layer, self.positions, Shift(zero.expand(-1, model.site_width(site, layer)))
+            )
             for site, layer in self.spots
         )
         return list(self.measurement.requests(self.prompt, (*self.writes, *shifts)))

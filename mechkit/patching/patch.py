@@ -114,10 +114,11 @@ def patch(
     made.items.join.run(model)
 
     patches = [grid.cells(entry) for entry in grid.entries()]
+    first = next(filter(None, patches))  # where layers differ in their heads, some are empty
     settings: dict[str, Any] = {"site": grid.site, "by": by, "at": at, "window": window}
     settings |= {"method": method, "steps": steps, "confirm": confirm, "to": to, "control": control}
     identity = [settings, dictionary and dictionary.stored.checksum]
-    saved = pairs_checkpoint(checkpoint, patcher, patches[0][0], cells=patches, settings=identity)
+    saved = pairs_checkpoint(checkpoint, patcher, first[0], cells=patches, settings=identity)
     sweeper = Sweeper(patcher, workers, scheduler, saved)
     if dictionary:
         return feature_map(patcher, dictionary, grid, partial(_sweep, sweeper), control=control > 0)
@@ -128,7 +129,7 @@ def patch(
     extras = {}
     if confirm > 0 and largest:
         extras["exact"] = _some(patcher, patches, largest[:confirm])
-    if control > 0 and largest and patcher.can_mismatch(patches[0]):
+    if control > 0 and largest and patcher.can_mismatch(first):
         # An estimate from a stranger's donors would be too far from its own run to be trusted.
         how: Any = {"method": exact if method == "attribution" else run, "mismatched": True}
         extras["mismatched"] = _some(patcher, patches, largest[:control], **how)

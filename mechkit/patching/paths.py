@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -46,6 +47,8 @@ class Paths:
         model, setup = patcher.model, patcher.setup
         if not self.receivers:
             patcher.need_one_token("a path to the logits")
+        if patcher.routers:
+            raise MechkitError('Frozen routing needs method="exact".')
         if site not in _OUTPUT or window != 1:
             raise MechkitError(f"A path starts in one layer, at one of: {', '.join(_OUTPUT)}.")
         if not self.receivers and not all(m.at_decision for m in setup.metrics.values()):
@@ -58,7 +61,7 @@ class Paths:
         model.site_width(_OUTPUT[site])
 
     def __call__(self, patcher: Patcher, trials: list[Trial], patches: Patches) -> list[Values]:
-        patcher.fetch(trials, [(_OUTPUT[cell.site], cell.layer) for cell, *_ in patches])
+        patcher.fetch(trials, [(_OUTPUT[cell.site], cell.layer) for p in patches for cell in p[:1]])
         return patcher.evaluate(trials, (self._writes(patcher.model, t, patches) for t in trials))
 
     def _writes(
@@ -74,25 +77,29 @@ class Paths:
 
         changes: dict[int, Tensor] = {}
         by_layer: dict[tuple[str, int], dict[int, tuple[Write, ...]]] = defaultdict(dict)
-        for index, cells in enumerate(patches):
-            if writes := trial.writes(model, cells):
+        for index, writes in enumerate(trial.each_writes(model, patches)):
+            if writes:
+                cells = patches[index]
                 by_layer[_OUTPUT[cells[0].site], cells[0].layer][index] = writes
         for spot, senders in by_layer.items():  # layer by layer, so that each run stops there
             asked = (request(writes, [spot]) for writes in senders.values())
             for index, (output,) in zip(senders, model.run(asked, remember=True), strict=True):
                 changes[index] = output[0] - trial.own[spot][keep]
 
+        def arriving(index: int, *spot: Any) -> Shift:
+            sender = patches[index][0]
+            return Shift(changes[index] * model.carried((sender.site, sender.layer), spot))
+
         found: list[tuple[Write, ...]] = [()] * len(patches)
         if not self.receivers:
-            for index, change in changes.items():
-                found[index] = (
-                    Write("resid_post", model.n_layers - 1, places[keep], Shift(change)),
-                )
+            end = "resid_post", model.n_layers - 1
+            for index in changes:
+                found[index] = (Write(*end, places[keep], arriving(index, *end)),)
         stages = {(receiver.layer, _input_of(model, receiver)) for receiver in self.receivers}
         for layer, site in sorted(stages):
             here = [r for r in self.receivers if (r.layer, _input_of(model, r)) == (layer, site)]
             earlier = [index for index in changes if _precedes(patches[index][0], site, layer)]
-            shifts = ((Write(site, layer, places, Shift(changes[i])),) for i in earlier)
+            shifts = ((Write(site, layer, places, arriving(i, site, layer)),) for i in earlier)
             asked = (request(shift, [(r.site, layer) for r in here]) for shift in shifts)
             for index, inputs in zip(earlier, model.run(asked, remember=True), strict=True):
                 for receiver, value in zip(here, inputs, strict=True):

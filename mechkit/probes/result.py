@@ -221,7 +221,7 @@ class Sweep(Result, Judged):
                 "Give one of its directions, such as sweep.direction(toward=...)."
             )
         (site, layer, _), kept = self.find(None, None, None)
-        if len(kept.readouts[0].center) != model.site_width(site):
+        if len(kept.readouts[0].center) != model.site_width(site, layer):
             raise MechkitError(f"The probe is not as wide as {site} of {model.name}. Fit it there.")
         return reader_of(site, layer, kept.readouts[0], self.target.describe(), self.framing)
 

@@ -191,7 +191,9 @@ class Dictionary(PlacedCoder):
                 f"{self.name} reads a sublayer's output before the norm that {model.name} applies "
                 f"to it, and {self.site} lies after that norm. Use a dictionary of another site."
             )
-        self._check_width(model.site_width(self.site), f"{self.site} of {model.name} has")
+        self._check_width(
+            model.site_width(self.site, self.layer), f"{self.site} of {model.name} has"
+        )
 
     def _check_width(self, width: int, whose: str) -> None:
         if width != (expected := self.stored.decoder.shape[1]):

@@ -165,8 +165,9 @@ def measure(
     if "center" not in dictionary.given and site in WRITTEN and _centring_helps(used, other):
         conversion, used, other = turned, other, used
     coder, scores = conversion.of(dictionary.stored), [used, other]
-    for layer in range(model.n_layers) if site != "final_norm" else ():
-        if layer != home and (abs(layer - home) == 1 or not _fits(used)):
+    for layer in model.layers_of(site) if site != "final_norm" else ():
+        alike = model.site_width(site, layer) == x.shape[1]
+        if layer != home and alike and (abs(layer - home) == 1 or not _fits(used)):
             scores.append(_score(coder, read(layer), layer))
     losses, recovered = {}, np.nan
     if loss and model.causal and any(at[0] < len(tokens) - 1 for tokens, at in counted):

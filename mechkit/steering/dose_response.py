@@ -137,7 +137,8 @@ class DoseResponse(Result):
         parts = [thumbnail(Chart(chart.panels, "Dose and response"))]
         for _, rows in [*self.replies.groupby("row")][:SAMPLES]:
             cells = (
-                f"<tr><td>{row.strength:g}</td><td>{row.score:.2g}</td><td>{'' if row.fluent else '<b>Ruined:</b> '}"
+                f"<tr><td>{row.strength:g}</td><td>{row.score:.2g}</td>"
+                f"<td>{'' if row.fluent else '<b>Ruined:</b> '}"
                 f"{escape(visible(row.response))}</td></tr>"
                 for row in rows.itertuples()
             )

@@ -57,7 +57,11 @@ class Search:
 
         def drawn(candidate: Candidate, _: np.ndarray, which: np.ndarray) -> Bases:
             random = np.random.default_rng([seed, self.candidates.index(candidate)])
-            shape = shams, candidate[1], swaps.patcher.model.site_width(candidate[0].site)
+            shape = (
+                shams,
+                candidate[1],
+                swaps.patcher.model.site_width(candidate[0].site, candidate[0].layer),
+            )
             return orthonormal(torch.tensor(random.normal(size=shape)[which], device="cpu").float())
 
         ((winner, basis), *others), bases, scores = self._choose(learned, signs)

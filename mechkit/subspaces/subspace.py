@@ -156,7 +156,7 @@ def _candidates(
     )
     if grid.site == "pattern":
         raise MechkitError("An attention pattern has no directions. Choose another site.")
-    ranks = parse_layers(rank, model.site_width(grid.site) + 1, "rank")
+    ranks = parse_layers(rank, model.site_width(grid.site, grid.axes["layer"]) + 1, "rank")
     if ranks[0] < 1:
         raise MechkitError("A rank is 1 or more.")
     return list(product((grid.cells(entry)[0] for entry in grid.entries()), ranks))

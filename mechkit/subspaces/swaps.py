@@ -48,7 +48,7 @@ class Swaps:
             for trial, cell in product(trials, cells):
                 at = [p for p in trial.pair.positions(cell.position) if p in trial.live]
                 rows, spot = [trial.live[p] for p in at], (cell.site, cell.layer)
-                width = patcher.model.site_width(cell.site)
+                width = patcher.model.site_width(*spot)
                 change = (
                     (trial.given[spot] - trial.own[spot])[rows]
                     if at

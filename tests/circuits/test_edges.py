@@ -76,7 +76,7 @@ def test_exact_edges_equal_the_split_inputs_of_transformer_lens():
     assert ours["effect"].abs().max() > 0.05
 
 
-@pytest.mark.parametrize("family", FAMILIES | ODD_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *ODD_FAMILIES, "deepseek_v3"])
 def test_every_family_agrees_with_paths_and_with_a_circuit_or_is_refused_by_name(family):
     model = load(tiny_model(family))
     pairs = with_a_gap(model, 3)
@@ -84,7 +84,8 @@ def test_every_family_agrees_with_paths_and_with_a_circuit_or_is_refused_by_name
         with pytest.raises(mk.MechkitError, match=f"{model.name} cannot be split into edges"):
             mk.patch_edges(model, pairs, edges=SOME)
         return
-    effects = mk.patch_edges(model, pairs, edges=SOME).table.set_index("edge")["effect"]
+    some = [edge.replace("h1<k>", "h0<k>") for edge in SOME] if family == "deepseek_v3" else SOME
+    effects = mk.patch_edges(model, pairs, edges=some).table.set_index("edge")["effect"]
     paths = {"m0->m2": {"site": "mlp_out", "layers": 0, "to": "2.mlp"}}
     if family not in NORMED_AFTER:  # there a path also changes the divisor of the other heads
         paths["a0.h1->a2.h0<v>"] = {"site": "head", "layers": 0, "heads": 1, "to": "2.0.v"}
@@ -95,7 +96,7 @@ def test_every_family_agrees_with_paths_and_with_a_circuit_or_is_refused_by_name
     every = mk.patch_edges(model, pairs, method="attribution").table["edge"]
     assert mk.faithfulness(model, pairs, edges=every).value == approx(1, abs=1e-4)
     assert mk.faithfulness(model, pairs, edges=[]).value == approx(0, abs=1e-4)
-    for edge in SOME[:2]:
+    for edge in some[:2]:
         rest = mk.faithfulness(model, pairs, edges=every[every != edge])
         assert rest.value == approx(1 - effects[edge], abs=1e-4)
     assert ("a0.h0->m0" in set(every)) == (family not in ("gpt_neox", "cohere", "gptj"))

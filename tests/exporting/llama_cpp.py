@@ -29,7 +29,9 @@ def write_llama(file, network, tokenizer):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([3 if n in tokenizer.added_tokens_decoder else 1 for n in range(len(tokens))])
+    writer.add_token_types(
+        [3 if n in tokenizer.added_tokens_decoder else 1 for n in range(len(tokens))]
+    )
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)

@@ -12,7 +12,9 @@ from tests.exporting.edited import EVERYWHERE, direction, hooked_log_probs, plai
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 EDITS = {
-    "project": mk.ProjectOut(direction(), site="resid_pre,attn_out,mlp_out", layers="all", **EVERYWHERE),
+    "project": mk.ProjectOut(
+        direction(), site="resid_pre,attn_out,mlp_out", layers="all", **EVERYWHERE
+    ),
     "add": mk.Add(direction(), **EVERYWHERE),
     "head": mk.Zero(layer=1, head=2, **EVERYWHERE),
 }
@@ -40,7 +42,9 @@ def test_it_gives_the_hooked_logits_or_is_refused_by_name(family, tmp_path):
     before, refused = plain_log_probs(model.network, model.tokenizer), {}
     for kind, format in REFUSED:
         try:
-            export = mk.export_edits(model, EDITS[kind], tmp_path / f"{kind}-{format}", format=format)
+            export = mk.export_edits(
+                model, EDITS[kind], tmp_path / f"{kind}-{format}", format=format
+            )
         except mk.MechkitError as error:
             refused[kind, format] = str(error)
             continue
@@ -57,9 +61,15 @@ def test_it_gives_the_hooked_logits_or_is_refused_by_name(family, tmp_path):
     "edit",
     [
         mk.ProjectOut(
-            [direction(), direction(seed=1)], site="resid_pre,resid_mid,resid_post", layers="all", **EVERYWHERE
+            [direction(), direction(seed=1)],
+            site="resid_pre,resid_mid,resid_post",
+            layers="all",
+            **EVERYWHERE,
         ),
-        [mk.Clamp(direction(1, "mlp_out"), 2.0, **EVERYWHERE), mk.Add(direction(seed=1), **EVERYWHERE)],
+        [
+            mk.Clamp(direction(1, "mlp_out"), 2.0, **EVERYWHERE),
+            mk.Add(direction(seed=1), **EVERYWHERE),
+        ],
         mk.Scale(-2.0, layer=1, site="neuron", unit=[3, 4], **EVERYWHERE),
         mk.ProjectOut(direction(2, "final_norm"), **EVERYWHERE),
     ],
@@ -92,7 +102,9 @@ def test_bfloat16_stays_bfloat16(format, tmp_path):
 
 def test_a_projection_in_the_middle_is_refused_with_the_one_that_folds(model, tmp_path):
     with pytest.raises(mk.MechkitError, match="resid_pre,attn_out,mlp_out"):
-        mk.export_edits(model, mk.ProjectOut(direction(), **EVERYWHERE), tmp_path / "w", format="weights")
+        mk.export_edits(
+            model, mk.ProjectOut(direction(), **EVERYWHERE), tmp_path / "w", format="weights"
+        )
 
 
 def test_an_export_that_differs_when_read_back_is_not_kept(model, tmp_path, monkeypatch):

@@ -14,7 +14,10 @@ import mechkit as mk
 from tests.exporting.edited import EVERYWHERE, direction, hooked_log_probs
 from tests.tiny import CORPUS, tiny_model, tiny_tokenizer
 
-ITEMS = [{"prompt": f"The {word} sat", "answer": " cat", "wrong": " dog"} for word in sorted(set(CORPUS.split()))]
+ITEMS = [
+    {"prompt": f"The {word} sat", "answer": " cat", "wrong": " dog"}
+    for word in sorted(set(CORPUS.split()))
+]
 ADD = mk.Add(direction(), **EVERYWHERE)
 
 

@@ -29,8 +29,8 @@ def plain_twin(model):
 def random_write(model, rng, length):
     site, layer = rng.choice(model.cells(model.sites))
     positions = tuple(rng.sample(range(length), rng.randint(1, min(3, length))))
-    columns = rng.choice(model.head_columns(site)) if site in HEAD_SITES else None
-    width = len(columns) if columns else model.site_width(site)
+    columns = rng.choice(model.head_columns(site, layer)) if site in HEAD_SITES else None
+    width = len(columns) if columns else model.site_width(site, layer)
     change = rng.choice(
         [
             Shift(torch.randn(width), relative=False),
@@ -46,7 +46,8 @@ def random_read(model, rng, length, kinds):
     positions = tuple(rng.choices(range(length // 2, length), k=rng.randint(1, 3)))
     tokens = tuple(rng.choices(range(VOCAB), k=len(positions)))
     site, layer = rng.choice(model.cells(model.sites))
-    layers = (layer,) if site == "final_norm" else tuple({layer, rng.randint(0, layer)})
+    other = layer if site == "final_norm" else rng.randint(0, layer)
+    layers = tuple({layer, other} & {*next(run for run in model.alike(site) if layer in run)})
     reads = [
         Activation(site, layers, (*positions, rng.randrange(length)), mean=rng.random() < 0.3),
         Logits(positions, tokens),

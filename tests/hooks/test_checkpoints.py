@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import mechkit as mk
-from tests.hooks.test_loading import assert_is_its_own_forward, live
+from tests.hooks.test_loading import assert_is_its_own_forward
 from tests.tiny import VOCAB, tiny_encoder, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
@@ -122,15 +122,6 @@ def test_a_decoder_is_not_run_without_its_encoder(tmp_path):
     transformers.WhisperConfig().save_pretrained(tmp_path)
     with pytest.raises(mk.MechkitError, match="both an encoder and a decoder"):
         mk.load(tmp_path)
-
-
-def test_several_residual_streams_are_refused_for_what_they_are(tmp_path):
-    small = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB, "head_dim": 8}
-    network = tiny_model("gemma3n_text", num_kv_shared_layers=0, laurel_rank=2, **small)
-    network.config.save_pretrained(tmp_path)
-    for call in (lambda: live(network), lambda: mk.load(tmp_path)):
-        with pytest.raises(mk.MechkitError, match="4 residual streams"):
-            call()
 
 
 def test_pickled_weights_on_the_hub_are_not_sent_for_conversion(

@@ -22,7 +22,14 @@ def even(reply, row):
 @pytest.fixture(scope="module")
 def found(model):
     return mk.dose_response(
-        model, PROMPTS, direction(), outcome=even, strengths=[-1, 0.01, 1], placebos=2, baseline="hot: cold ", **SHORT
+        model,
+        PROMPTS,
+        direction(),
+        outcome=even,
+        strengths=[-1, 0.01, 1],
+        placebos=2,
+        baseline="hot: cold ",
+        **SHORT,
     )
 
 
@@ -31,20 +38,26 @@ def test_each_dose_gives_the_replies_of_generate(model, found):
     for row in found.table.itertuples():
         edit = mk.Add(direction(), row.strength, **EVERYWHERE)
         written = mk.generate(model, PROMPTS, edits=edit, **SHORT).table["response"]
-        assert found.replies.query(f"strength == {row.strength}")["response"].tolist() == list(written)
+        assert found.replies.query(f"strength == {row.strength}")["response"].tolist() == list(
+            written
+        )
         assert row.raw_score == approx(np.mean([even(reply.strip(), None) for reply in written]))
         assert row.low <= row.score <= row.high
 
 
 def test_the_baseline_is_the_unedited_model_under_the_prompt(model, found):
     asked = mk.generate(model, PROMPTS, prefix="hot: cold ", **SHORT)
-    assert found.baseline.prompt.value == approx(mk.grade(asked, {"even": even}).table["even"].mean())
+    assert found.baseline.prompt.value == approx(
+        mk.grade(asked, {"even": even}).table["even"].mean()
+    )
 
 
 def test_the_strongest_dose_is_below_the_first_that_ruins(found):
     def strongest(fluent):
         table = found.table.assign(strength=[0, 1, 2, 3], fluent=fluent)
-        return mk.DoseResponse(table=table, manifest={}, edit=found.edit, replies=found.replies).strongest
+        return mk.DoseResponse(
+            table=table, manifest={}, edit=found.edit, replies=found.replies
+        ).strongest
 
     assert [strongest(f) for f in ([1, 1, 0.5, 1], [1, 0.8, 1, 1], [1, 1, 1, 0.9])] == [1, 0, 3]
 
@@ -53,15 +66,22 @@ def test_it_is_saved_whole_and_its_edit_is_judged_on_other_prompts(model, found,
     again = mk.open(found.save(tmp_path / "doses"))
     assert again.summary() == found.summary()
     judged = mk.steer(model, ITEMS, again.edits(1))
-    assert judged.verdict.status == "not_testable" and "fitted on every one" in judged.verdict.reason
+    assert (
+        judged.verdict.status == "not_testable" and "fitted on every one" in judged.verdict.reason
+    )
 
 
 def test_collapsed_text_is_no_success(gpt2):
     good, bad = (mk.capture(gpt2, [f"It was {w}"], layers=6) for w in ("great", "awful"))
     prompts = ["The film is", "My day was", "I think that", "We went to"]
     found = mk.dose_response(
-        gpt2, prompts, mk.direction(good, bad), outcome=lambda reply, row: len(set(reply.split())) < 3,
-        strengths=[0.05, 50], placebos=0, max_new_tokens=10,
+        gpt2,
+        prompts,
+        mk.direction(good, bad),
+        outcome=lambda reply, row: len(set(reply.split())) < 3,
+        strengths=[0.05, 50],
+        placebos=0,
+        max_new_tokens=10,
     )
     worst = found.table.iloc[-1]
     assert (worst["fluent"], worst["raw_score"], worst["score"], found.strongest) == (0, 1, 0, 0.05)
@@ -87,7 +107,12 @@ def test_an_edit_no_better_than_the_prompt_seldom_beats_it():
         prompted, edited = np.repeat(random.random((2, 20)), 4, axis=1) < [[0.4], [0.4 + gain]]
         return PromptBaseline.of(prompted, edited, groups, 0).verdict.status == "supported"
 
-    assert np.mean([beats(0) for _ in range(100)]) <= 0.05 < 0.7 <= np.mean([beats(0.55) for _ in range(20)])
+    assert (
+        np.mean([beats(0) for _ in range(100)])
+        <= 0.05
+        < 0.7
+        <= np.mean([beats(0.55) for _ in range(20)])
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,8 +133,12 @@ def test_from_the_shell(cli, model_folder, tmp_path):
     PROMPTS.to_csv(tmp_path / "p.csv", index=False)
     direction().save(tmp_path / "d")
     given = ["--model", model_folder, "--direction", tmp_path / "d", "--outcome", "contains:a"]
-    run = cli("dose-response", tmp_path / "p.csv", *given, "--max-new-tokens", 3, "--out", tmp_path / "r")
+    run = cli(
+        "dose-response", tmp_path / "p.csv", *given, "--max-new-tokens", 3, "--out", tmp_path / "r"
+    )
     assert "strongest dose" in run.out, run.err
-    assert not cli("export-edits", tmp_path / "r", tmp_path / "v.gguf", "--strength", 2, *given[:2]).code
+    assert not cli(
+        "export-edits", tmp_path / "r", tmp_path / "v.gguf", "--strength", 2, *given[:2]
+    ).code
     (edit,) = mk.load_edits(tmp_path / "v.gguf", model_folder)
     assert np.allclose(edit.direction.vector, 2 * direction().vector)

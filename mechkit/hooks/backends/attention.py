@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mechkit.hooks.backends.names import child
+from mechkit.hooks.backends.names import child, linear_heads
 from mechkit.hooks.backends.wiring import Point
 
 _SEPARATE = (
@@ -21,6 +21,12 @@ _SEPARATE = (
 _FUSED = ("c_attn", "qkv_proj", "query_key_value", "Wqkv")
 _DROPOUT = ("attn_dropout", "attention_dropout")
 _KERNEL = "mechkit"
+LATENT = (
+    'Under latent attention all heads share "k", the rotary part of their keys, and "v", the '
+    "latent that their values and the rest of their keys are made from."
+)
+
+Projections = tuple[Any, ...]  # the points of q, k and v, of which the last two may be None
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,34 @@ class Fused(Point):
         return super().watch(narrowed)
 
 
-def projections(attention: nn.Module, heads: int, size: int) -> list[tuple[Point, ...]]:
+@dataclass(frozen=True)
+class Columns(Fused):
+    """The columns `start:stop` of a projection's output, or of each run of `size` in it."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def _view(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.size or x.shape[-1]))[..., self.start : self.stop]
+
+
+def is_latent(attention: nn.Module | None) -> bool:
+    """Whether all heads' keys and values come from one small vector, as in DeepSeek V3."""
+    return hasattr(attention, "kv_a_proj_with_mqa")
+
+
+def projections(attention: Any, heads: int, size: int) -> list[Projections]:
     """The ways in which q, k and v may leave this attention's projections."""
-    if all(separate := [child(attention, names) for names in _SEPARATE]):
-        return [tuple(Point(module) for module in separate if module)]
+    if is_latent(attention):
+        queries: Any = child(attention, ["q_b_proj", "q_proj"])
+        shared, rank = attention.kv_a_proj_with_mqa, attention.kv_lora_rank
+        return [(Point(queries), Columns(shared, start=rank), Columns(shared, stop=rank))]
+    q, k, v = (child(attention, names) for names in _SEPARATE)
+    if q is not None:
+        # Gemma 4 borrows k and v from an earlier layer, or makes one projection serve as both.
+        rest = (None, None) if k is None or v is None else (Point(k), Point(v))
+        gated = getattr(q, "out_features", None) == 2 * heads * size  # as in Qwen3.5
+        return [(Columns(q, size=2 * size, stop=size) if gated else Point(q), *rest)]
     if (fused := child(attention, _FUSED)) is None:
         return []
     return [
@@ -104,6 +134,8 @@ class Weights(Point):
 
 def weights(attention: Any) -> Point | None:
     """Where the weights pass: through transformers' interface or, in older code, a dropout."""
+    if attention is None or linear_heads(attention, keys=True):
+        return None
     inner = child(attention, ["self"]) or attention
     kernel = getattr(getattr(inner, "config", None), "_attn_implementation", None)
     if hasattr(sys.modules[type(inner).__module__], "eager_attention_forward"):

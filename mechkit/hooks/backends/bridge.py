@@ -99,9 +99,7 @@ class Bridged(Architecture):
             self._adopt(site, points, seen)
             if site not in self.points:
                 return
-            for layer in {
-                type(attention): layer for layer, attention in enumerate(attentions)
-            }.values():
+            for layer in {type(attentions[n]): n for n in self.layer_widths[site]}.values():
                 if not self._reaches(points[layer], ends[layer], seen):
                     self.read_only.add(site)
 

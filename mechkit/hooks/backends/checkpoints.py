@@ -108,11 +108,6 @@ def check_supported(config: Any, name: str) -> None:
             f"{name} has both an encoder and a decoder, which mechkit cannot run. Give a model of "
             "text that is one or the other, such as a live T5EncoderModel."
         )
-    if (streams := getattr(config.get_text_config(), "altup_num_inputs", 1)) > 1:
-        raise MechkitError(
-            f"{name} carries {streams} residual streams side by side, and mechkit's sites and "
-            "edits need one. Gemma 3n is not supported; Gemma 3 is."
-        )
 
 
 def _download(

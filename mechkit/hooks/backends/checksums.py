@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import torch
+from jaxtyping import Int
 from torch import Tensor, nn
 
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -18,6 +20,7 @@ _BOOKKEEPING = (
 )
 _LANES = 4093  # a prime, so that no two rows of a matrix begin in the same lane
 _DEPTH = 16  # words that a lane adds up at once: the most that memory still streams at full speed
+_BUNDLE, _CPU_BUNDLE = 2**27, 2**20  # bytes of weights that are copied to be folded together
 _ODD = -0x61C8864680B583EB  # the golden ratio in 64 bits
 
 
@@ -92,7 +95,9 @@ def digest(value: Any) -> str:
 
 def _parameters(network: nn.Module, skip: Collection[int]) -> Iterator[Tensor]:
     for path, weight in network.named_parameters():
-        if id(weight) not in skip:
+        if id(weight) not in skip and not weight.is_meta:
+            yield weight
+        elif id(weight) not in skip:
             owner, _, name = path.rpartition(".")
             yield from _fetched(network.get_submodule(owner), name, weight)
 
@@ -124,28 +129,55 @@ def _fetched(module: nn.Module, name: str, weight: Tensor) -> Iterator[Tensor]:
 
 
 def _folded(weights: Iterable[Tensor]) -> list[list[int]]:
-    sums = [_fold(weight.detach()) for weight in weights]
-    return torch.stack([checksum.to(sums[0].device) for checksum in sums]).tolist() if sums else []
+    """Tensors of one shape are folded together, since each operation costs a device a launch."""
+    waiting: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    order: list[int] = []
+    sums: list[Tensor] = []
+
+    def fold(alike: dict[int, Tensor]) -> None:
+        first, *others = alike.values()
+        sums.append(_fold(torch.stack([first, *others]) if others else first[None]))
+        order.extend(alike)
+        alike.clear()
+
+    with torch.no_grad():
+        for number, weight in enumerate(weights):
+            if type(weight) not in (Tensor, nn.Parameter):  # quantized, in a class of its own
+                fold({number: weight.detach()})
+                continue
+            (alike := waiting[weight.shape, weight.dtype, weight.device])[number] = weight
+            if (len(alike) + 1) * weight.nbytes > (_CPU_BUNDLE if weight.is_cpu else _BUNDLE):
+                fold(alike)
+        for alike in filter(None, waiting.values()):
+            fold(alike)
+    found = torch.cat([some.to(sums[0].device) for some in sums]).tolist() if sums else []
+    return [pair for _, pair in sorted(zip(order, found, strict=True))]
 
 
-def _fold(weight: Tensor) -> Tensor:
-    """The sum of a tensor's bits, and a sum in which each word counts by its place."""
-    raw = weight.reshape(-1).view(torch.uint8)
-    if len(raw) % 8:
+def _fold(weights: Tensor) -> Int[Tensor, "weight 2"]:
+    """For each of a stack, the sum of its bits, and a sum in which a word counts by its place."""
+    raw = weights.reshape(len(weights), -1).contiguous().view(torch.uint8)
+    if raw.shape[1] % 8 or not raw.numel():
         words = raw.long()
     else:
-        words = (raw.clone() if raw.storage_offset() % 8 else raw).view(torch.int64)
-    if len(words) <= _LANES:
-        total, lanes = words.sum(), words
+        flat = raw.flatten()
+        words = (
+            (flat.clone() if flat.storage_offset() % 8 else flat)
+            .view(torch.int64)
+            .view(len(raw), -1)
+        )
+    if (count := words.shape[1]) <= _LANES:
+        total, lanes = words.sum(1), words
     else:
-        whole = len(words) - len(words) % (_DEPTH * _LANES)
-        rest = nn.functional.pad(words[whole:], (0, -len(words) % _LANES)).view(-1, _LANES)
-        slabs = torch.cat([words[:whole].view(-1, _DEPTH, _LANES).sum(1), rest.sum(0)[None]])
-        total = slabs.sum()
-        lanes = slabs.mul_(2 * torch.arange(len(slabs), device=slabs.device)[:, None] + 1).sum(0)
-    mixed = lanes * _multipliers(lanes.device)[: len(lanes)]
+        whole = count - count % (_DEPTH * _LANES)
+        rest = nn.functional.pad(words[:, whole:], (0, -count % _LANES)).unflatten(1, (-1, _LANES))
+        slabs = words[:, :whole].unflatten(1, (-1, _DEPTH, _LANES)).sum(2)
+        slabs = torch.cat([slabs, rest.sum(1, keepdim=True)], dim=1)
+        total, odd = slabs.sum((1, 2)), torch.arange(1, 2 * slabs.shape[1], 2, device=slabs.device)
+        lanes = slabs.mul_(odd[:, None]).sum(1)
+    mixed = lanes * _multipliers(lanes.device)[: lanes.shape[1]]
     # Without the shift, two flips of a word's top bit, which is a float's sign, would cancel.
-    return torch.stack([total, (mixed ^ (mixed >> 29)).sum()])
+    return torch.stack([total, (mixed ^ (mixed >> 29)).sum(1)], dim=1)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What architectures call their parts. A name only proposes one: `architecture` tries it."""
+"""What architectures call their parts. A name only proposes one: `survey` tries it."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -8,11 +8,22 @@ from torch import nn
 
 from mechkit.messages import MechkitError
 
-FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm")
+FINAL_NORM = (
+    *("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "final_norm"),
+    "embedding_norm",  # LFM2's name for it
+)
+MIXERS = ("conv", "mamba")  # what a hybrid has in attention's place
+AFTER_ATTENTION = ("post_attention_layernorm", "post_self_attn_layernorm")
+AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm")
+LAYER_INPUT = ("post_per_layer_input_norm",)  # Gemma 4 adds an embedding of its own in each layer
+EXPERTS = ("experts", "mlp.experts", "feed_forward.experts", "block_sparse_moe.experts")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
 _OUT_PROJECTION = ("o_proj", "c_proj", "out_proj", "dense", "out_lin", "output.dense")
-_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
-_DOWN_PROJECTION = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "lin2", "output.dense")
+_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "shared_mlp")
+_DOWN_PROJECTION = (
+    *("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "lin2", "output.dense", "w2"),
+    "output_linear",
+)
 
 
 def check_kind(network: Any) -> None:
@@ -52,6 +63,11 @@ def parts_of(block: nn.Module) -> tuple[nn.Module | None, ...]:
         mlp,
         child(block if mlp is None else mlp, _DOWN_PROJECTION),
     )
+
+
+def gain_of(block: nn.Module) -> float:
+    """Gemma 4 multiplies the whole residual by a number at the end of each block."""
+    return float(getattr(block, "layer_scalar", 1.0))
 
 
 def linear_heads(attention: nn.Module | None, *, keys: bool) -> int | None:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from mechkit.hooks import operations
-from mechkit.hooks.backends.architecture import Architecture, disturbance
+from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.checksums import digest
+from mechkit.hooks.backends.survey import disturbance
 from mechkit.hooks.backends.trace import Step, trace
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.functions import Checked
@@ -54,7 +55,7 @@ class Traced(Architecture):
             found["processing"] = f"nnsight edits {digest([self._session, *map(id, edits)])}"
         return found
 
-    def _survey_attention(self) -> None:
+    def _survey_inside(self) -> None:
         """A trace reaches only what modules take and give."""
 
     def has_user_hooks(self) -> bool:

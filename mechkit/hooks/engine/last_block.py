@@ -37,7 +37,11 @@ def only_for(
     if fused := architecture.fused_projection(layer):
         forwards[fused[0].module] = partial(_queries_for_some, fused, some)
     attention, columns = parts_of(architecture.blocks[layer])[0], _by_row(read, shape)
-    if attention and "head" in architecture.points and columns.shape[1] <= MOST_QUERIES:
+    if (
+        attention
+        and layer in architecture.layer_widths.get("head", ())
+        and columns.shape[1] <= MOST_QUERIES
+    ):
         few = _FewQueries(columns.to(architecture.device), shape)
         forwards[attention] = partial(few.during, attention.forward)
     with ExitStack() as stack:

@@ -9,7 +9,9 @@ from mechkit.hooks.request import Activation, Distribution, Request, Write
 REQUESTS_IN_A_CHUNK = 8192
 # How much of a block's work comes before a site, as far as a run can skip it.
 _BEFORE = {
-    **dict.fromkeys(("head", "attn_out", "resid_mid", "mlp_in", "neuron", "mlp_out"), 0.25),
+    **dict.fromkeys(
+        ("head", "attn_out", "resid_mid", "mlp_in", "neuron", "router", "mlp_out"), 0.25
+    ),
     **dict.fromkeys(("resid_post", "final_norm"), 1),
 }
 

@@ -181,7 +181,7 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
             and architecture.is_like_last(last)
             and not torch.is_grad_enabled()
         ):
-            neurons = taps.touches("neuron", last)
+            neurons = taps.touches("neuron", last) or taps.touches("router", last)
             stack.enter_context(only_for(architecture, last, read, tokens.shape, neurons=neurons))
         architecture.forward(tokens, **inputs)
 

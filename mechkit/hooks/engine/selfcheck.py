@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from mechkit.hooks.backends.architecture import Architecture, disturbance
+from mechkit.hooks.backends.architecture import Architecture
+from mechkit.hooks.backends.survey import disturbance
 from mechkit.hooks.backends.wiring import MODEL_ERRORS, raised_by_model
 from mechkit.hooks.engine import routes
 from mechkit.hooks.engine.generation import Cached, rerunning
@@ -87,7 +88,7 @@ class SelfCheck:
     def at_heads(self) -> bool:
         """One batch, in which the first row attends and the second does not."""
         architecture, like = self.architecture, self.requests[1]
-        shift = Shift(disturbance(architecture.widths["head"]) / 10)
+        shift = Shift(disturbance(architecture.width("head", [0])) / 10)
         requests = [replace(like, writes=(Write("head", 0, (at,), shift),)) for at in (1, 2)]
         jobs = [Job.trimmed(request, architecture.n_layers, causal=True) for request in requests]
         found = routes.packed(

@@ -9,6 +9,8 @@ from mechkit.hooks.engine.planner import Budget
 from mechkit.runtime.memory import free_memory
 
 KEPT_WIDTHS = 3  # what a kept token is counted at in each layer, in widths of the residual
+ON_A_GPU = Budget(batch_tokens=16384, kept_tokens=2**17, read_floats=2**28)
+ON_A_CPU = Budget(batch_tokens=1024, kept_tokens=2**17, read_floats=2**25)
 
 
 def budget_for(architecture: Architecture) -> Budget:
@@ -16,15 +18,17 @@ def budget_for(architecture: Architecture) -> Budget:
     if (device := architecture.device).type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = (torch.cuda.mem_get_info(device)[0] + spare) // 4
-        batch_tokens, read_floats = 16384, 2**28
+        most = ON_A_GPU
     else:
         room = min(free_memory() // 4, 2**30)
-        batch_tokens, read_floats = 1024, 2**25
+        most = ON_A_CPU
     residual = architecture.width("resid_post") * architecture.dtype.itemsize
     return Budget(
-        batch_tokens=max(1, min(batch_tokens, room // (64 * residual))),
-        kept_tokens=max(1, min(2**17, room // (KEPT_WIDTHS * architecture.n_layers * residual))),
-        read_floats=min(read_floats, room // 4),
+        batch_tokens=max(1, min(most.batch_tokens, room // (64 * residual))),
+        kept_tokens=max(
+            1, min(most.kept_tokens, room // (KEPT_WIDTHS * architecture.n_layers * residual))
+        ),
+        read_floats=min(most.read_floats, room // 4),
     )
 
 

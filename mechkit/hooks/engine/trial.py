@@ -46,8 +46,15 @@ def trial(architecture: Architecture, tokens: Sequence[int] = TOKENS) -> dict[st
         )
     if head is not None:
         seen.append(_sketch(output.logits[0, -1, :LOGITS]))
-    dtype = str(precision(architecture.device, architecture.dtype)).removeprefix("torch.")
-    return {"sketches": seen, "precision": dtype, "machine": _machine(architecture, dtype)}
+    return {
+        "sketches": seen,
+        "precision": _precision(architecture),
+        "machine": machine(architecture),
+    }
+
+
+def _precision(architecture: Architecture) -> str:
+    return str(precision(architecture.device, architecture.dtype)).removeprefix("torch.")
 
 
 def _sketch(values: Tensor) -> list[float]:
@@ -58,7 +65,7 @@ def _sketch(values: Tensor) -> list[float]:
     return [float(f"{value:.7g}") for value in (np.linalg.norm(flat), *sums)]
 
 
-def _machine(architecture: Architecture, own_precision: str) -> str:
+def machine(architecture: Architecture) -> str:
     """All that decides how a run is rounded."""
     device = architecture.device
     processor = [
@@ -74,4 +81,4 @@ def _machine(architecture: Architecture, own_precision: str) -> str:
     ]
     placed = getattr(architecture.network, "hf_device_map", None)
     software = [torch.__version__, TRANSFORMERS, architecture.backend]
-    return digest([device.type, hardware, placed, software, kernels, own_precision])
+    return digest([device.type, hardware, placed, software, kernels, _precision(architecture)])

@@ -19,7 +19,7 @@ def explained(patch_map: CellEffects, entry: Sequence[int | str], index: int) ->
     """On each prompt of one pair. Empty where the cell is no head, or is a shared key or value."""
     live, cell = patch_map._live, patch_map.grid.cells(entry)[0]
     named = dict(zip(patch_map.grid.axes, entry, strict=True))
-    if "head" not in named:
+    if "head" not in named or "head" not in live.model.sites:
         return {}
     if len({len(live.model.head_columns(site, cell.layer)) for site in (cell.site, "head")}) > 1:
         return {}
@@ -39,7 +39,7 @@ def explained(patch_map: CellEffects, entry: Sequence[int | str], index: int) ->
             share = shares[0, parts.index(Part("head", layer, head))]
             measure = "logit difference" if pair.example.wrongs else "logit"
             detail["share"] = f"{cell_text(share)} of a {measure} of {cell_text(total[0])}"
-        if at and "pattern" in model.sites:
+        if at and "pattern" in model.sites and layer in model.layers_of("pattern"):
             (pattern,) = read_patterns(model, [(prompt.stem, writes)], [layer])
             detail["weights"] = np.round(pattern[0, head, at[0]].astype(float), 3).tolist()
             detail |= {

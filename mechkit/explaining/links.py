@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from mechkit.explaining.nodes import Node, PromptRuns, Units
+from mechkit.explaining.nodes import PromptRuns, TracedNode, Units
 from mechkit.hooks.linear import OUTPUT
 from mechkit.hooks.request import Activation, Request, Shift, Spot, Write
 from mechkit.hooks.sites import STAGES
@@ -24,12 +24,12 @@ class Cut(NamedTuple):
     value: Tensor
 
 
-def written_by(runs: PromptRuns, nodes: Sequence[Node]) -> list[Tensor]:
+def written_by(runs: PromptRuns, nodes: Sequence[TracedNode]) -> list[Tensor]:
     """What the residual loses at once when each node is ablated."""
-    by_units: dict[Units, list[Node]] = defaultdict(list)
+    by_units: dict[Units, list[TracedNode]] = defaultdict(list)
     for node in nodes:
         by_units[node.units].append(node)
-    found: dict[Node, Tensor] = {}
+    found: dict[TracedNode, Tensor] = {}
     for units, some in by_units.items():
         spot = OUTPUT.get(units.site, units.site), units.layer
         changed = _values_under(runs, spot, [(runs.ablating([n]), (n.position,)) for n in some])
@@ -40,7 +40,7 @@ def written_by(runs: PromptRuns, nodes: Sequence[Node]) -> list[Tensor]:
 
 
 def edges_of(
-    runs: PromptRuns, nodes: Sequence[Node], written: Sequence[Tensor], count: int
+    runs: PromptRuns, nodes: Sequence[TracedNode], written: Sequence[Tensor], count: int
 ) -> pd.DataFrame:
     """The `count` largest by their estimate, with each node's largest in and out, all ablated.
 
@@ -64,7 +64,9 @@ def edges_of(
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def _cuts(runs: PromptRuns, nodes: Sequence[Node], written: Sequence[Tensor]) -> Iterator[Cut]:
+def _cuts(
+    runs: PromptRuns, nodes: Sequence[TracedNode], written: Sequence[Tensor]
+) -> Iterator[Cut]:
     """Each target's layer is run once for each source, on a residual that lacks what that wrote."""
     for units in dict.fromkeys(node.units for node in nodes if node.units.name != "token"):
         targets = [index for index, node in enumerate(nodes) if node.units is units]
@@ -97,7 +99,7 @@ def _reads(units: Units, sequential: bool) -> Spot:
     return "resid_mid" if sequential and units.site not in ATTENDING else "resid_pre", units.layer
 
 
-def _reaches(position: int, target: Node) -> bool:
+def _reaches(position: int, target: TracedNode) -> bool:
     return position == target.position or (
         target.units.site in ATTENDING and position < target.position
     )

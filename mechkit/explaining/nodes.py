@@ -86,7 +86,7 @@ class FeatureUnits(Units):
         return Write(*self.spot, (position,), Function(put))
 
 
-class Node(NamedTuple):
+class TracedNode(NamedTuple):
     units: Units
     position: int
     unit: int = 0
@@ -149,10 +149,10 @@ class PromptRuns:
             self._values[units] = units.values(self.clean(units.spot))
         return self._values[units]
 
-    def value(self, node: Node) -> Float[Tensor, "size"]:
+    def value(self, node: TracedNode) -> Float[Tensor, "size"]:
         return self.values(node.units)[node.position, node.unit]
 
-    def size(self, node: Node) -> float:
+    def size(self, node: TracedNode) -> float:
         """A neuron's or a feature's activation, and the length of any other node's."""
         value = self.value(node)
         return float(value.norm() if len(value) > 1 else value)
@@ -171,8 +171,8 @@ class PromptRuns:
                 advance(1)
         return np.array(found)
 
-    def setting(self, values: Mapping[Node, Tensor]) -> Writes:
-        together: dict[tuple[Units, int], list[Node]] = defaultdict(list)
+    def setting(self, values: Mapping[TracedNode, Tensor]) -> Writes:
+        together: dict[tuple[Units, int], list[TracedNode]] = defaultdict(list)
         for node in values:
             together[node.units, node.position].append(node)
         return tuple(
@@ -180,10 +180,10 @@ class PromptRuns:
             for (units, position), nodes in together.items()
         )
 
-    def ablating(self, nodes: Iterable[Node]) -> Writes:
+    def ablating(self, nodes: Iterable[TracedNode]) -> Writes:
         return self.setting({node: 0 * self.value(node) for node in nodes})
 
-    def restoring(self, nodes: Iterable[Node]) -> Writes:
+    def restoring(self, nodes: Iterable[TracedNode]) -> Writes:
         return self.setting({node: self.value(node) for node in nodes})
 
     def estimates(self, kinds: Sequence[Units], steps: int) -> list[Float[Tensor, "token unit"]]:

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechkit.explaining.nodes import Node, PromptRuns, Units
+from mechkit.explaining.nodes import PromptRuns, TracedNode, Units
 from mechkit.hooks.request import Put, Write
 
 RANDOM_SETS = 39
 SMALLEST_CLASS = 4
 
 
-def random_sets(runs: PromptRuns, nodes: Sequence[Node], seed: int) -> list[list[Node]]:
+def random_sets(runs: PromptRuns, nodes: Sequence[TracedNode], seed: int) -> list[list[TracedNode]]:
     """39 other sets that have as many nodes from each class; none if there are not so many.
 
     A class is the units of one layer and token whose sizes lie within a factor of two, or else the
@@ -36,7 +36,7 @@ def random_sets(runs: PromptRuns, nodes: Sequence[Node], seed: int) -> list[list
     rng, found = np.random.default_rng(seed), {frozenset(nodes): list(nodes)}
     while len(found) <= RANDOM_SETS:
         drawn = [
-            Node(*key[:2], int(unit))
+            TracedNode(*key[:2], int(unit))
             for key, count in counts.items()
             for unit in rng.choice(members[key], count, replace=False)
         ]
@@ -45,7 +45,7 @@ def random_sets(runs: PromptRuns, nodes: Sequence[Node], seed: int) -> list[list
 
 
 def judged(
-    origin: PromptRuns, judges: Sequence[PromptRuns], sets: Sequence[Sequence[Node]]
+    origin: PromptRuns, judges: Sequence[PromptRuns], sets: Sequence[Sequence[TracedNode]]
 ) -> pd.DataFrame:
     """For each set and judged prompt: the metric `clean`, `ablated`, `blank` and `restored`.
 

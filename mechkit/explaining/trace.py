@@ -15,7 +15,7 @@ from mechkit.data.corpus import stream_texts
 from mechkit.data.spelling import Speller
 from mechkit.data.task import Task, corpus_of
 from mechkit.explaining.links import edges_of, written_by
-from mechkit.explaining.nodes import Node, PromptRuns, Units, units_of
+from mechkit.explaining.nodes import PromptRuns, TracedNode, Units, units_of
 from mechkit.explaining.prompt_graph import PromptGraph
 from mechkit.explaining.random_sets import judged, random_sets
 from mechkit.explaining.transcript import read_prompt
@@ -128,8 +128,8 @@ def trace(
         raise MechkitError("No node that was checked helps the answer. Raise confirm, or widen at.")
 
     token = Units("token", "resid_pre", 0)
-    output = Node(Units("output", "resid_post", model.n_layers - 1), len(runs.every) - 1)
-    drawn = [*kept, *(Node(token, position) for position in runs.positions), output]
+    output = TracedNode(Units("output", "resid_post", model.n_layers - 1), len(runs.every) - 1)
+    drawn = [*kept, *(TracedNode(token, position) for position in runs.positions), output]
     written, spell = written_by(runs, drawn[:-1]), Speller(model.tokenizer)
     tokens, names = spell(runs.prompt.stem), np.array(list(map(_name, drawn)))
     links = (
@@ -228,13 +228,13 @@ def _check_memory(runs: PromptRuns, kinds: Sequence[Units]) -> None:
 
 
 def _screened(
-    runs: PromptRuns, kinds: Sequence[Units], steps: int, count: int, given: list[Node] | None
-) -> dict[Node, float]:
+    runs: PromptRuns, kinds: Sequence[Units], steps: int, count: int, given: list[TracedNode] | None
+) -> dict[TracedNode, float]:
     """The estimates of the `given` nodes, or else of the `count` largest."""
     kinds = list(dict.fromkeys(node.units for node in given)) if given else kinds
     by_units = dict(zip(kinds, runs.estimates(kinds, steps), strict=True))
     nodes = given or [
-        Node(units, *divmod(index, units.count))
+        TracedNode(units, *divmod(index, units.count))
         for units, values in by_units.items()
         for index in values.abs()
         .flatten()
@@ -246,7 +246,7 @@ def _screened(
     return found if given else dict(sorted(found.items(), key=lambda item: -abs(item[1]))[:count])
 
 
-def _given(runs: PromptRuns, kinds: Sequence[Units], nodes: Any) -> list[Node]:
+def _given(runs: PromptRuns, kinds: Sequence[Units], nodes: Any) -> list[TracedNode]:
     table = Task(getattr(nodes, "table", nodes)).table.rename(columns=str.lower)
     if not set(NAMING) <= set(table) or len(table) > MOST_NODES:
         raise MechkitError(
@@ -266,11 +266,11 @@ def _given(runs: PromptRuns, kinds: Sequence[Units], nodes: Any) -> list[Node]:
                 f"There is no {site} {numbers[2]} in layer {numbers[0]} at token {numbers[1]}. A "
                 "site is neuron, head or feature, and the first token needs first=True."
             )
-        found.append(Node(units, position, unit))
+        found.append(TracedNode(units, position, unit))
     return list(dict.fromkeys(found))
 
 
-def _name(node: Node) -> str:
+def _name(node: TracedNode) -> str:
     units = node.units
     if units.name in ("token", "output"):
         return f"token@{node.position}" if units.name == "token" else units.name
@@ -282,14 +282,14 @@ def _probability(runs: PromptRuns) -> float:
     return PromptRuns(runs.model, measurement, ()).baseline
 
 
-def _noise_floor(runs: PromptRuns, nodes: Sequence[Node]) -> float:
+def _noise_floor(runs: PromptRuns, nodes: Sequence[TracedNode]) -> float:
     """Half precision drifts with the shape of a batch. Nodes set to their own values show it."""
     if runs.model.dtype.itemsize >= 4:
         return 0.0
     return float(abs(runs.measure([runs.restoring([n]) for n in nodes[:16]]) - runs.baseline).max())
 
 
-def _examples(model: HookedModel, nodes: Sequence[Node], texts: Any) -> pd.DataFrame:
+def _examples(model: HookedModel, nodes: Sequence[TracedNode], texts: Any) -> pd.DataFrame:
     some, columns = [], list[tuple[Units, int]]()
     for units, own in groupby(
         sorted(nodes, key=lambda n: (n.units.order, n.units.name)), lambda n: n.units

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mechkit.hooks import HookedModel, load
-from mechkit.hooks.folding import Fold, is_turned
+from mechkit.hooks.folding import MatrixChange, is_turned
 from mechkit.hooks.variants import twin_of
 from mechkit.messages import MechkitError
 
@@ -17,7 +17,7 @@ SHARD = 2**28  # bytes, which is as much as writing holds at once
 ROWS_AT_ONCE = 4096
 
 
-def write_weights(folder: Path, model: HookedModel, folds: Mapping[str, Fold]) -> None:
+def write_weights(folder: Path, model: HookedModel, folds: Mapping[str, MatrixChange]) -> None:
     """A changed matrix lies in a file beside the folder until it is saved, and not in memory."""
     network = twin_of(model)
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
@@ -44,7 +44,7 @@ def reload_weights(folder: Path, model: HookedModel) -> HookedModel:
     return load(folder, device="cpu", dtype=model.dtype, fast=False)
 
 
-def write_lora(folder: Path, model: HookedModel, folds: Mapping[str, Fold]) -> None:
+def write_lora(folder: Path, model: HookedModel, folds: Mapping[str, MatrixChange]) -> None:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -73,7 +73,7 @@ def write_lora(folder: Path, model: HookedModel, folds: Mapping[str, Fold]) -> N
         adapted.save_pretrained(folder, save_embedding_layers=False)
 
 
-def _set_factors(layer: Any, fold: Fold) -> None:
+def _set_factors(layer: Any, fold: MatrixChange) -> None:
     if isinstance(fold.module, nn.Embedding):
         down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
     else:
@@ -84,7 +84,7 @@ def _set_factors(layer: Any, fold: Fold) -> None:
         bias.data = (bias.float() + fold.bias.to(bias.device)).to(bias.dtype)
 
 
-def _changed(module: Any, fold: Fold, scratch: Path) -> nn.Parameter:
+def _changed(module: Any, fold: MatrixChange, scratch: Path) -> nn.Parameter:
     old = module.weight.detach()
     left, right = (fold.down.T, fold.up.T) if is_turned(module) else (fold.up, fold.down)
     with scratch.open("wb") as file:  # written, not mapped, so that a full disk is an error

@@ -27,7 +27,7 @@ EVERY_WRITER = 'site="resid_pre,attn_out,mlp_out", layers="all"'
 
 
 @dataclass
-class Fold:
+class MatrixChange:
     """A module's matrix `[out, in]` gains `up @ down`, and its bias gains `bias`."""
 
     module: Any
@@ -36,7 +36,7 @@ class Fold:
     bias: Tensor
 
     @classmethod
-    def of(cls, module: Any) -> "Fold":
+    def of(cls, module: Any) -> "MatrixChange":
         out, inner = module.weight.shape[::-1] if is_turned(module) else module.weight.shape
         return cls(
             module, *(torch.zeros(shape, device="cpu") for shape in ((out, 0), (0, inner), (out,)))
@@ -74,7 +74,7 @@ def is_turned(module: nn.Module) -> bool:
     return not isinstance(module, nn.Linear)
 
 
-def folded(model: HookedModel, edits: Sequence[Edit]) -> dict[str, Fold]:
+def folded(model: HookedModel, edits: Sequence[Edit]) -> dict[str, MatrixChange]:
     """By the name of each module that changes. The edits fall at every token."""
     with model.weights() as architecture:
         folding = _Folding(architecture, model.name)
@@ -110,7 +110,7 @@ class _Folding:
 
     def __init__(self, architecture: Architecture, name: str) -> None:
         self._architecture, self._name = architecture, f"{name} ({architecture.config.model_type})"
-        self.folds: dict[nn.Module, Fold] = {}
+        self.folds: dict[nn.Module, MatrixChange] = {}
         self._projected: dict[Hashable, set[Spot]] = defaultdict(set)  # writers, by projection
 
     def add(self, spot: Spot, change: LowRank) -> None:
@@ -180,7 +180,7 @@ class _Folding:
         for table in tables or [None]:
             self._fold(table, EMBEDDINGS).after(change)
 
-    def _fold(self, module: Any, spot: Spot) -> Fold:
+    def _fold(self, module: Any, spot: Spot) -> MatrixChange:
         if not (isinstance(module, nn.Embedding) or is_plain_matrix(module)):
             raise MechkitError(
                 f"In {self._name}, {spot[0]} of layer {spot[1]} comes from no one plain matrix: "
@@ -189,4 +189,4 @@ class _Folding:
                 ".gguf "
                 "or .safetensors, or merge any adapter first."
             )
-        return self.folds.setdefault(module, Fold.of(module))
+        return self.folds.setdefault(module, MatrixChange.of(module))

@@ -88,6 +88,23 @@ class Evidence(Judged):
         return Verdict(tuple(checks))
 
 
+def looks(placebos: int) -> list[int]:
+    """After how many placebos the test asks whether it is lost."""
+    return [n * _losing(placebos) for n in (1, 2) if n * _losing(placebos) < placebos] + [placebos]
+
+
+def is_lost(so_far: Evidence, placebos: int) -> bool:
+    """Whether so many do as well that p would be over 0.2 however the rest of `placebos` came out.
+
+    That is Besag and Clifford's (1991) rule. It changes no verdict, and so keeps the test's level.
+    """
+    return round(so_far.p_placebo * (1 + len(so_far.placebo_nets))) - 1 >= _losing(placebos)
+
+
+def _losing(placebos: int) -> int:
+    return max(8, placebos // 5 + 1)
+
+
 def _ranked(
     net: int, placebos: np.ndarray, tie_breaks: np.ndarray | None
 ) -> tuple[float, np.ndarray]:

@@ -13,7 +13,7 @@ from mechkit.behavior.items import Items
 from mechkit.grading.rubric import Rubric
 from mechkit.hooks import HookedModel
 from mechkit.hooks.workers import model_checkpoint
-from mechkit.messages import MechkitError, announce, choose
+from mechkit.messages import MechkitError, announce, choose, notice
 from mechkit.metrics.metric import Metric
 from mechkit.results import new_manifest
 from mechkit.runtime.checkpoint import Arrays, Checkpoint
@@ -22,7 +22,7 @@ from mechkit.stats import LEVEL, RULES
 from mechkit.steering import tables
 from mechkit.steering.doses import dosed, has_dose
 from mechkit.steering.edit_inputs import EditInputs
-from mechkit.steering.evidence import COUNTED, FEWEST_PLACEBOS, PLACEBOS, judge
+from mechkit.steering.evidence import COUNTED, FEWEST_PLACEBOS, PLACEBOS, is_lost, judge, looks
 from mechkit.steering.offsets import answer_signs, fit_offsets
 from mechkit.steering.placebos import Edits, mismatched, shams
 from mechkit.steering.result import Candidate, Outcome
@@ -50,6 +50,7 @@ def intervene(
     expect: str = "corrects",
     parts: Mapping[str, np.ndarray] | None = None,
     break_ties: bool = False,
+    stop_early: bool = True,
     seed: int = 0,
     checkpoint: str | Path | None = None,
 ) -> Outcome:
@@ -59,6 +60,7 @@ def intervene(
     accuracy there, or the most net disruptions if that is what to `expect`. Fit the candidates'
     edits to those rows only. Each placebo is the winner of the same search among sham candidates:
     random ones, unless `placebos` lists them. The edit must also pass on each of `parts` alone.
+    With `stop_early`, no more placebos are run once the edit cannot outrank enough of them.
     """
     tune = np.zeros(len(items), dtype=bool) if tune is None else np.asarray(tune, dtype=bool)
     searched = not isinstance(candidates, Candidate)
@@ -78,7 +80,14 @@ def intervene(
 
     real, saved = [tuple(candidate.edits) for candidate in pool], None
     if checkpoint is not None:
-        how = [rule, metric and metric.name, outcome and outcome.describe(), expect, count, seed]
+        how = [
+            rule,
+            metric and metric.name,
+            outcome and outcome.describe(),
+            expect,
+            looks(count),
+            seed,
+        ]
         rows = [items.prompts, items.groups.tolist(), tune.tolist(), items.table.to_dict("split")]
         every, first = [edit for edits in real for edit in edits], [(), real[0]]
         fresh = success.values(items, first).T
@@ -98,42 +107,52 @@ def intervene(
         (won,) = search([real])
         sweep = tables.candidates(pool, won, expect)
         chosen = None if won.winner is None else pool[won.winner]
-    rivals: list[Edits] = []
-    if chosen:
-        if not isinstance(placebos, Sequence):
-            placebos = random_pools(model, items, real, tune, count, seed)
-        winners = [selection.winner for selection in search(placebos)] if searched else [0] * count
-        # A sham search that finds nothing harmless does what the real one would: nothing.
-        rivals = [
-            () if i is None else sham_pool[i]
-            for sham_pool, i in zip(placebos, winners, strict=True)
-        ]
-
     test, edits = items.subset(~tune), tuple(chosen.edits) if chosen else ()
-    banded = [i for i, rival in enumerate(rivals) if not rival or has_dose(model, rival)]
-    del banded[PLACEBOS_AT_EACH_DOSE:]
     doses = doses if has_dose(model, edits) else ()
     sets = [(), edits, *(dosed(edits, dose) for dose in doses)]
     marks, scores = success.scored(test, sets, 2, seed)
     before, after = marks.margin[:2]
-    more = [dosed(rivals[index], dose) for dose, index in product(doses, banded)]
+
+    def margins(sets: Sequence[Edits]) -> np.ndarray:
+        work = lambda some: {"margin": success.values(some, sets)}  # noqa: E731
+        return _in_shards(work, test, len(sets), saved)["margin"] if sets else marks.margin[:0]
+
+    rivals: list[Edits] = []
     evidence, nulls = None, marks.margin[:0]
     if chosen:
-        null_sets = [*rivals, *more]
-        nulls = _in_shards(
-            lambda some: {"margin": success.values(some, null_sets)}, test, len(null_sets), saved
-        )["margin"]
-        evidence = judge(
+        if not isinstance(placebos, Sequence):
+            placebos = random_pools(model, items, real, tune, count, seed)
+        judged = partial(
+            judge,
             before,
             after,
-            nulls[:count],
-            test.groups,
-            offset=_offsets(success, items, tune, edits, marks, expect),
+            groups=test.groups,
             expect=expect,
             break_ties=break_ties,
-            parts={name: rows[~tune] for name, rows in (parts or {}).items()},
             seed=seed,
         )
+        for end in looks(count) if stop_early else [count]:
+            pools = placebos[len(rivals) : end]
+            winners = [found.winner for found in search(pools)] if searched else [0] * len(pools)
+            # A sham search that finds nothing harmless does what the real one would: nothing.
+            fresh_rivals = [
+                () if i is None else own[i] for own, i in zip(pools, winners, strict=True)
+            ]
+            rivals, nulls = rivals + fresh_rivals, np.vstack([nulls, margins(fresh_rivals)])
+            if end < count and is_lost(judged(nulls), count):
+                notice(
+                    f"Only {end} of {count} placebos were run, since so many did as well as the "
+                    "edit."
+                )
+                break
+        evidence = judged(
+            nulls,
+            offset=_offsets(success, items, tune, edits, marks, expect),
+            parts={name: rows[~tune] for name, rows in (parts or {}).items()},
+        )
+    banded = [i for i, rival in enumerate(rivals) if not rival or has_dose(model, rival)]
+    del banded[PLACEBOS_AT_EACH_DOSE:]
+    at_doses = margins([dosed(rivals[index], dose) for dose, index in product(doses, banded)])
     manifest = new_manifest(
         "steer",
         model=model.describe(),
@@ -144,7 +163,7 @@ def intervene(
         expect=expect,
         tune_rows=int(tune.sum()),
         judged_groups=len(set(test.groups)),
-        placebos=count,
+        placebos=len(rivals) or count,
         dose_placebos=len(banded),
         rule=rule,
         level=LEVEL,
@@ -152,7 +171,7 @@ def intervene(
         rules=RULES,
     )
     on_side = {side: test.sign == way for side, way in zip(test.sides, (1, -1), strict=False)}
-    band = nulls[[*banded, *range(count, len(nulls))]]
+    band = np.vstack([nulls[banded], at_doses])
     return Outcome(
         table=tables.rows(test, marks, scores, success.columns),
         manifest=manifest,
@@ -218,7 +237,7 @@ def _announce(runs: tuple[int, int], candidates: int, placebos: int, new_tokens:
     if runs[0]:
         search = f"{runs[0]:,} to choose among {candidates} settings, for the edit and again for "
         search += f"each of {placebos} placebos, and "
-    announce(f"This takes {sum(runs):,} {each}: {search}{runs[1]:,} to judge.")
+    announce(f"This takes up to {sum(runs):,} {each}: {search}{runs[1]:,} to judge.")
 
 
 def _offsets(

@@ -193,7 +193,7 @@ def test_a_head_of_a_linear_attention_layer_is_one_of_that_layers_own(device):
     pairs = with_a_gap(model, 3)
     assert mk.patch(model, pairs, site="head", layers="0,2").values.shape == (2, 8)
     with pytest.raises(mk.MechkitError, match="8 in layers 0,2, and 4 in layers 1"):
-        mk.patch(model, pairs, site="head")
+        model.head_columns("head")
     shares = mk.logit_attribution(model, pairs)
     assert list(shares.table.query("site == 'head'").groupby("layer").size()) == [8, 4, 8]
     assert shares.chart().panels[0].values.shape == (3, 9)

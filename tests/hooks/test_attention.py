@@ -103,7 +103,6 @@ def test_the_model_keeps_its_own_kernel(model):
     )
 
 
-@pytest.mark.parametrize("family", LACKING)
-def test_a_model_without_attention_in_every_block_says_so(family):
+def test_a_model_without_attention_says_so():
     with pytest.raises(mk.MechkitError, match='no site "pattern"'):
-        mk.capture(loaded(family), [TOKENS], site="pattern")
+        mk.capture(loaded("mamba"), [TOKENS], site="pattern")

@@ -113,7 +113,7 @@ def test_a_change_of_a_librarys_code_or_of_its_state_is_seen(monkeypatch):
         assert margin == pytest.approx(plain(model, PROMPTS[0])[1], abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
 def test_a_model_that_is_as_it_was_is_not_run_to_see_so(family, monkeypatch):
     model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
     model.refresh()

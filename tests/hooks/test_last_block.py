@@ -78,7 +78,9 @@ def test_a_hybrid_is_read_rightly_at_every_kind_of_block(family, key_heads, laye
         assert_agree(model.run(requests), plain_twin(model).run(requests))
     assert "is off" not in caplog.text
     # MiniMax's linear attention has them in other columns than its names would say.
-    assert family != "minimax" or not {"q", "k", "v"} & set(model.sites)
+    if family == "minimax":
+        kinds = model.network.config.layer_types
+        assert {kinds[layer] for layer in model.layers_of("q")} == {"full_attention"}
 
 
 def test_many_read_tokens_of_a_long_prompt_get_no_mask():

@@ -16,7 +16,7 @@ ITEMS = [
     },
     {"prompt": "The cat sat on the", "answer": " mat", "wrong": " dog"},
 ]
-UNSPLIT = ("mamba", "opt-350m", "qwen3_next")
+UNSPLIT = ("mamba", "opt-350m")
 
 
 def ids(model, *texts):

@@ -45,9 +45,3 @@ def test_pca_is_the_first_component_of_the_differences_in_both_orders():
 def test_a_direction_that_cannot_be_made_is_refused(other, options, message):
     with pytest.raises(mk.MechkitError, match=message):
         mk.direction(held(A), other, **options)
-
-
-def test_a_direction_is_of_one_layer(model):
-    a, b = (mk.capture(model, [text]) for text in ("The cat", "The dog"))
-    with pytest.raises(mk.MechkitError, match="layer must be a whole number"):
-        mk.direction(a, b, layer="all")

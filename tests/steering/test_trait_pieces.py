@@ -72,7 +72,7 @@ def test_a_monitor_of_a_direction_scores_the_projection(model):
     control = [f"{a} {b}" for a in TEXTS for b in ("it", "us", "me", "him")]
     monitor = mk.monitor(direction(), model, control, false_positives=0.2)
     expected = mk.capture(model, TEXTS, layers=1).get() @ direction().unit
-    assert np.allclose(mk.watch(model, monitor, TEXTS).table["score"], expected, atol=1e-4)
+    assert np.allclose(monitor.apply(model, TEXTS).table["score"], expected, atol=1e-4)
 
 
 def test_a_reply_ends_before_a_stop_string(model):

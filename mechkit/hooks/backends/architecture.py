@@ -21,7 +21,7 @@ from mechkit.hooks.backends.names import (
     how_to_name,
     parts_of,
 )
-from mechkit.hooks.backends.survey import Survey
+from mechkit.hooks.backends.survey import SiteFinder
 from mechkit.hooks.backends.wiring import (
     Point,
     evaluating,
@@ -49,7 +49,7 @@ _REFUSALS = {
 }
 
 
-class Architecture(Survey):
+class Architecture(SiteFinder):
     """The blocks, sites and limits of one network. Each other back end is a subclass."""
 
     backend = "transformers"

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,6 @@ _SEPARATE = (
 )
 _FUSED = ("c_attn", "qkv_proj", "query_key_value", "Wqkv")
 _DROPOUT = ("attn_dropout", "attention_dropout")
-_KERNEL = "mechkit"
 LATENT = (
     'Under latent attention all heads share "k", the rotary part of their keys, and "v", the '
     "latent that their values and the rest of their keys are made from."
@@ -117,19 +116,57 @@ class Weights(Point):
 
     @contextmanager
     def watch(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(_KERNEL, _attend)
-        usual: Any = self.module.config
-        config = copy.copy(usual)
-        config._attn_implementation_internal, config.mechkit_change = _KERNEL, change
-        config.mechkit_was_fused = usual._attn_implementation != "eager"
-        config.mechkit_see = self.see
-        self.module.config = config
-        try:
+        fused = self.module.config._attn_implementation != "eager"  # type: ignore[union-attr]
+        with _attending([self.module], _attend, change=change, was_fused=fused, see=self.see):
             yield
-        finally:
-            self.module.config = usual
+
+
+def grouped(attentions: Iterable[Any]) -> AbstractContextManager[None]:
+    """While each row has one new token, let the heads that share a key attend as its queries.
+
+    Under a mask transformers would copy every key and value for each head, at every step.
+    """
+    sharing = [one for one in attentions if getattr(one, "num_key_value_groups", 1) > 1]
+    kernels = ((one, weights(one)) for one in sharing if not is_latent(one))
+    fused = [
+        one
+        for one, how in kernels
+        if type(how) is Weights and one.config._attn_implementation == "sdpa"
+    ]
+    return _attending(fused, _attend_in_groups)
+
+
+@contextmanager
+def _attending(modules: Sequence[Any], kernel: Callable[..., Any], **notes: Any) -> Iterator[None]:
+    """Each is given a config that names `kernel`. The model's own, which makes masks, stays."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(name := f"mechkit{kernel.__name__}", kernel)
+    usual = [module.config for module in modules]
+    copies = {id(config): config for config in usual}
+    for key, config in copies.items():
+        copies[key] = copy.copy(config)
+        vars(copies[key]).update({f"mechkit_{note}": value for note, value in notes.items()})
+        copies[key]._attn_implementation_internal = name
+    try:
+        for module in modules:
+            module.config = copies[id(module.config)]
+        yield
+    finally:
+        for module, config in zip(modules, usual, strict=True):
+            module.config = config
+
+
+def _attend_in_groups(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    mask = rest[0] if rest else options.get("attention_mask")
+    output = nn.functional.scaled_dot_product_attention(
+        q.reshape(*k.shape[:2], -1, q.shape[-1]),
+        k,
+        v,
+        attn_mask=None if mask is None else mask[..., : k.shape[2]],
+        scale=options.get("scaling"),
+    )
+    return output.reshape(len(q), 1, q.shape[1], -1), None
 
 
 def weights(attention: Any) -> Point | None:

@@ -34,7 +34,7 @@ from mechkit.results.models import FULL_ROUNDING
 Seen = Mapping[Point, Tensor]
 
 
-class Survey:
+class SiteFinder:
     """`points` has each site's place in each layer, or None, and `layer_widths` its width there."""
 
     config: Any

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mechkit.data import shared_start
 from mechkit.hooks.backends.architecture import Architecture
+from mechkit.hooks.backends.attention import grouped
+from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.decoding import Decoding, Until, Watcher
 from mechkit.hooks.engine.float32_logits import float32_logits
@@ -209,7 +211,9 @@ class Cached:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
         assert architecture.unembedding is not None
         last_only = Point(architecture.unembedding, "input")
+        attentions = [parts_of(block)[0] for block in architecture.blocks]
         with (
+            grouped(attentions if new == 1 and architecture.backend == "transformers" else []),
             taps.attached(),
             last_only.watch(lambda x: x[:, -1:]),
             float32_logits(architecture),

@@ -190,6 +190,7 @@ def _along_probe(run: StudyRun, sweep: Sweep, rows: np.ndarray) -> Outcome:
         tune=tune[rows],
         placebos=[[edits] for edits in shuffled],
         doses=(),
+        stop_early=False,  # the sides' nets are summed, placebo by placebo
         **_judged(run),
     )
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ INTERNAL = """
     positive probes raw record refresh rows_of saying seen settle shown sign stop_tokens stored that
     token_reader too_few toward_model training warnings weak_families with_traceback within
     carried labels names others top_ids top_probabilities
+    alike each_writes judged_on limits parts source were_seen
     corruptions fields ids positions removals resampled roles searched
 """.split()  # noqa: SIM905
 CALLED = (mk.Task, mk.Judge, mk.Endpoint, mk.patching.Cell)
@@ -46,6 +48,7 @@ def api() -> Iterator[str]:
             if inspect.isfunction(value) or value in CALLED or _is_edit(value):
                 yield _call(f"{prefix}.{name}", value)
             yield from _described(value)
+            yield _returned(value) if inspect.isfunction(value) else ""
             yield "\n".join(_member(value, member) for member in _members(value))
 
 
@@ -99,8 +102,35 @@ def _member(owner: Any, name: str) -> str:
     member = getattr(member, "fget", None) or getattr(member, "func", None) or member
     routine = callable(getattr(owner, name, None)) and inspect.isroutine(getattr(owner, name))
     told = inspect.getdoc(member) if inspect.isroutine(member) else None
+    if told and "Args:" in told and name == "figure":
+        return "\n\n".join([f"\n`{name}(...)`: " + next(parts := _described(member)), *parts, ""])
     first = f": {_escaped(' '.join(told.split(chr(10) * 2)[0].split()))}" if told else ""
     return f"- `{name}{_signature(getattr(owner, name)) if routine else ''}`{first}"
+
+
+def _linked(page: str) -> str:
+    """Each public name that stands in code, outside a block of it, as a link to its entry."""
+    anchors, used = {}, Counter[str]()
+    for name in re.findall(r"^#+ (mk.*)$", page, re.M):
+        slug = name.lower().replace(".", "")
+        anchor = f"{slug}-{used[slug]}" if used[slug] else slug
+        used[slug] += 1
+        short = name.removeprefix("mk.")
+        anchors |= dict.fromkeys(
+            [name, short] if "." in short or short[0].isupper() else [name], anchor
+        )
+
+    def link(found: re.Match[str]) -> str:
+        return f"[{found[0]}](#{anchors[found[1]]})" if found[1] in anchors else found[0]
+
+    return re.sub(r"```.*?```|`([\w.]+)(?:\([^`]*\))?`|`[^`]*`", link, page, flags=re.S)
+
+
+def _returned(function: Any) -> str:
+    kind = inspect.signature(function).return_annotation
+    name = getattr(kind, "__name__", str(kind))
+    homes = (module for module in MODULES if name in module.__all__)
+    return next((f"Returns `{m.__name__.replace('mechkit', 'mk')}.{name}`." for m in homes), "")
 
 
 def commands() -> Iterator[str]:
@@ -142,7 +172,7 @@ def _escaped(text: str) -> str:
 
 def pages() -> dict[Path, str]:
     return {
-        DOCS / f"{page.__name__}.md": "\n\n".join(filter(None, page())) + "\n"
+        DOCS / f"{page.__name__}.md": _linked("\n\n".join(filter(None, page()))) + "\n"
         for page in (api, commands)
     }
 

@@ -11,6 +11,7 @@ from mechkit.behavior.items import Items
 from mechkit.behavior.log_probs import RULES, Measured
 from mechkit.behavior.terms import Terms, by_pair, side_weights, terms_of
 from mechkit.data.tables import with_columns
+from mechkit.messages import counted
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series, text_table
 from mechkit.results.result import Paired
 
@@ -157,6 +158,6 @@ class Scores(Result):
         lean = f' A positive M leans to "{self.sides[0]}".' if self.sides else ""
         by = "" if np.isnan(self.accuracy) else f", by {self.rule} token log-probability"
         return (
-            f"{self.manifest['model']['name']}: {len(self.table):,} items in "
-            f"{len(set(self.groups)):,} groups{by}.{lean}"
+            f"{self.manifest['model']['name']}: {counted(len(self.table), 'item')} in "
+            f"{counted(len(set(self.groups)), 'group')}{by}.{lean}"
         )

@@ -201,9 +201,9 @@ def _chosen_size(runner: EdgeRunner, scores: np.ndarray, tune: np.ndarray, asked
     size, tried, reaches = 1, 0, dict[int, float]()
     while size < min(len(scores), 2 * min(reaches, default=len(scores)) + 1):
         mask = largest(runner.graph, scores, size)
-        if mask.sum() > tried and (effects := _if_held(runner, mask, tune)):
-            if (distance := abs(1 - effects.values[0])) <= 1 - asked:
-                reaches[size] = distance + 2 * np.nan_to_num(effects.errors[0])
+        effects = _if_held(runner, mask, tune) if mask.sum() > tried else None
+        if effects and (distance := abs(1 - effects.values[0])) <= 1 - asked:
+            reaches[size] = distance + 2 * np.nan_to_num(effects.errors[0])
         tried = max(tried, mask.sum())
         size = int(GROWTH * size) + 1
     return min(reaches, key=reaches.__getitem__, default=len(scores))

@@ -97,7 +97,7 @@ class EdgeRunner:
         return Raw.joined(parts)
 
     def in_steps(self, mask: np.ndarray, only: Iterable[int], first: int) -> Iterator[Raw]:
-        """One mask's runs, on so many `first` pairs and then on the rest, for who may stop early."""
+        """One mask's runs on the `first` few pairs, and then on the rest."""
         for trials in self.batches(only):
             for some in filter(None, (trials[:first], trials[first:])):
                 yield Raw.joined(list(map(Raw.of, some, self._run(some, mask))))

@@ -24,6 +24,7 @@ from mechkit.options import PairOptions
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series
 from mechkit.results.result import Paired
 from mechkit.results.verbs import verb
+from mechkit.stats import Estimate
 
 SCALE = (
     "Faithfulness is 1 where the metric is the clean run's, and 0 where it is the corrupted one's."
@@ -80,7 +81,7 @@ class Faithfulness(Result):
     def _summary(self) -> str:
         name, value, low, high = self._shown
         return (
-            f"{name[0].upper()}{name[1:]} {value:z.3f} ({low:z.3f} to {high:z.3f}). "
+            f"{name[0].upper()}{name[1:]} {Estimate(value, low, high):z.3f}. "
             f"{self._caption()}\n"
             f"Beside the clean run, it {self.confusion}."
         )

@@ -23,7 +23,7 @@ from mechkit.interchange.experiment import Experiment, Sweeper, pairs_checkpoint
 from mechkit.interchange.patcher import Raw
 from mechkit.interchange.success import SUCCESS
 from mechkit.interchange.trial import Cell
-from mechkit.messages import MechkitError, announce, choose
+from mechkit.messages import MechkitError, announce, choose, counted
 from mechkit.metrics.built_in import MetricLike
 from mechkit.options import EdgeOptions
 from mechkit.results import Chart, Result, text_table
@@ -95,7 +95,8 @@ class EdgeMap(Result):
     def _summary(self) -> str:
         top = without_blanks(self._ranked.head(10)).drop(columns="estimate", errors="ignore")
         return (
-            f"{len(self.table):,} edges. {self._caption()}\nThe largest effects:\n{text_table(top)}"
+            f"{counted(len(self.table), 'edge')}. {self._caption()}\nThe largest "
+            f"effects:\n{text_table(top)}"
         )
 
     def chart(self) -> Chart:
@@ -184,7 +185,8 @@ def score_edges(
     need = (48 + 8 * len(setup.metrics)) * len(rows) * len(edges)
     if need > (free := free_memory()):
         raise MechkitError(
-            f"{len(edges):,} edges for {len(rows):,} pairs need about {need / 2**30:,.1f} GiB of "
+            f"{counted(len(edges), 'edge')} for {counted(len(rows), 'pair')} need about "
+            f"{need / 2**30:,.1f} GiB of "
             f"memory, and {free / 2**30:,.1f} are free. Use fewer pairs, or name some edges."
         )
     if steps > 1 and method == "attribution" and setup.ablates:

@@ -90,7 +90,17 @@ def export(
     height: str | None = None,
     title: str | None = None,
     caption: str | None = None,
+    panels: str | None = None,
     panel_titles: Sequence[str] | None = None,
+    color_range: str | None = None,
+    x_label: str | None = None,
+    y_label: str | None = None,
+    x_limits: str | None = None,
+    y_limits: str | None = None,
+    dots: bool = True,
+    overlay: str | None = None,
+    labels: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
 ) -> None:
     """Write a saved result as a figure or a table. No model is loaded.
 
@@ -101,11 +111,27 @@ def export(
         height: By default, what the content needs.
         title: Your own title; "" for none.
         caption: Your own caption; "" for none.
+        panels: Which of each result's panels to draw, counted from 0, such as 0,2.
         panel_titles: One for each panel.
+        color_range: The ends of every map's colour bar, such as -1,1.
+        x_label: Of every panel.
+        y_label: Of every panel.
+        x_limits: Of every plot, such as 0,11.
+        y_limits: Of every plot.
+        dots: Mark significant cells.
+        overlay: layer or depth: like curves share one set of axes.
+        labels: For an overlay, a name for each result.
+        groups: A name for some of a diagram's heads, as "name movers=9.6,9.9".
     """
+    look: Any = dict(locals())
+    for name in ("results", "file", "width", "height"):
+        del look[name]
+    if groups:
+        if not all("=" in group for group in groups):
+            raise MechkitError('Write a group as its name and its heads: "name movers=9.6,9.9".')
+        look["groups"] = dict(group.rsplit("=", 1) for group in groups)
     first, *beside = opened = [mk.open(path) for path in results]
     for path, saved in zip(results, opened, strict=True):
         if not isinstance(saved, mk.Result):
             raise MechkitError(f"{path} is a cache, which has no figure. Probe it and export that.")
-    wording = {"title": title, "caption": caption, "panel_titles": panel_titles}
-    print(first.export(file, beside=beside, width=width, height=height, **wording))
+    print(first.export(file, beside=beside, width=width, height=height, **look))

@@ -1,6 +1,7 @@
 """One table, and how every verb is to read it."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias, Unpack
@@ -44,6 +45,7 @@ class Task:
         for name in options:
             choose(name, TaskOptions.__annotations__, "option")
         self._options: dict[str, Any] = dict(options)
+        self.source = table if isinstance(table, str | os.PathLike) else None
         self._built_in = str(table) if is_built_in(table) else None
         with collecting_notices() as self.notices:
             self.table = ioi(BUILT_IN_ROWS) if self._built_in else read_table(table)

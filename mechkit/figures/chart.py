@@ -136,6 +136,7 @@ class Box:
     label: str
     row: int
     shaded: bool = False
+    group: str = ""  # a name that the legend gives its colour
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,10 @@ class Link:
     value: float
     kind: str = ""
     hover: str = ""
+    name: str = ""  # links of one name are one edge
+    low: float = np.nan
+    high: float = np.nan
+    note: str = ""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,21 +1,30 @@
-"""Where the boxes and curves of a `Diagram` go, for both renderers.
+"""Where the boxes and curves of a `Diagram` go, for every renderer.
 
-Rows are given, so what is left of a layered layout is the order within them: each box moves toward
-the boxes that it is joined to, as in Sugiyama's method. x runs from 0 to 1, and y counts rows.
+It is Sugiyama's layered layout with the rows given: a link takes a lane of its own in each row that
+it passes, and boxes and lanes move toward what they are joined to. The libraries that do this with
+given rows are under the GPL, and none fits a given width. x runs from 0 to 1, and y counts rows.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle, pairwise
 
 import numpy as np
+from scipy.optimize import isotonic_regression
+from scipy.sparse import coo_array, eye_array
 
-from mechkit.figures.chart import Diagram, Link, Plot
+from mechkit.figures.chart import Box, Diagram, Link, Plot
 from mechkit.figures.scales import INK, PALETTE
 
 SIGNS = {"positive effect": PALETTE[0], "negative effect": PALETTE[1]}
 DASHES = {"into q": (4, 1.5), "into k": (1, 1.5)}  # on and off, in line widths; the rest are solid
+OTHER_KINDS = "into v, an MLP or the logits"
 PORTS = {"into q": -0.3, "into v": 0.3}  # where a link enters its box, in box widths
-BOX_HEIGHT = 0.62  # in rows
+BOX_HEIGHT = 0.46  # in rows
+# In points: a box, a letter in it, the space beside it, the most between lanes, and a diagram.
+BOX, LETTER, CLEAR, ROOMY, USUAL_WIDTH = 20.0, 3.9, 2.0, 5.0, 490.0
+SWEEPS = 12
+FILLS = ("#ffe08a", "#b5e3c7", "#d9c7f0", "#ffc9c2", "#b9e0f7", "#e3d3b5", "#dcef9f", "#f7c6e6")
 SHADE = "#e8e8e8"
 
 
@@ -27,8 +36,18 @@ def legend(panel: Plot) -> dict[str, tuple[str, str]]:
     present = {link.kind for link in panel.links}
     kinds = {name: (INK, name) for name in DASHES if name in present}
     if kinds and present - DASHES.keys():
-        kinds["into v, an MLP or the logits"] = INK, ""
+        kinds[OTHER_KINDS] = INK, ""
     return {name: (colour, "") for name, colour in SIGNS.items() if name in signs} | kinds
+
+
+def fills(panel: Plot) -> dict[str, str]:
+    """The colour of each group of boxes."""
+    boxes = reversed(getattr(panel, "boxes", ()))
+    return dict(zip(dict.fromkeys(box.group for box in boxes if box.group), cycle(FILLS)))
+
+
+def fill_of(diagram: Diagram, box: Box) -> str:
+    return fills(diagram).get(box.group, SHADE if box.shaded else "#ffffff")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +68,10 @@ class Curve:
 
 @dataclass(frozen=True)
 class Placed:
+    """`width` is in points, at type of six points."""
+
     diagram: Diagram
+    width: float = USUAL_WIDTH
 
     @cached_property
     def y(self) -> np.ndarray:
@@ -60,43 +82,81 @@ class Placed:
     def rows(self) -> int:
         return int(self.y.max(initial=0)) + 1
 
-    @property
-    def columns(self) -> int:
-        return int(np.bincount(self.y).max(initial=1))
-
     @cached_property
-    def x(self) -> np.ndarray:
-        pull = np.eye(len(self.y)) * 1e-6
-        for link, weight in zip(self.diagram.links, self._weights, strict=True):
-            source, target = self._numbers[link.source], self._numbers[link.target]
-            pull[[source, target], [target, source]] += weight
-        x = np.linspace(0, 1, len(self.y))
-        for _ in range(8):
-            for row in range(self.rows):
-                in_row = np.flatnonzero(self.y == row)
-                order = in_row[np.argsort(pull[in_row] @ x / pull[in_row].sum(1), kind="stable")]
-                x[order] = (np.arange(len(in_row)) + 0.5) / len(in_row)
-        # Boxes that are alone in their rows would stand in one line, and hide their links.
-        alone = np.flatnonzero(np.bincount(self.y)[self.y] == 1)[1:-1]
-        x[alone] += np.resize([-0.14, 0.14, -0.28, 0.28, -0.07, 0.21, -0.21, 0.07], len(alone))
-        return x
+    def shrunk(self) -> float:
+        """The share of their size that boxes and their type keep, so that the fullest row fits."""
+        fullest = np.bincount(self.y, self._wanted + 2 * CLEAR).max(initial=1)
+        return min(1.0, 0.85 * self.width / fullest)
 
-    def curves(self, box_width: float) -> list[Curve]:
-        """From the top of one box to the bottom of another, the lightest first."""
-        found, along = [], np.linspace(0, 1, 25)
+    @property
+    def widths(self) -> np.ndarray:
+        return self._wanted * self.shrunk / self.width
+
+    @property
+    def x(self) -> np.ndarray:
+        return self._places[: len(self.y)]
+
+    def curves(self) -> list[Curve]:
+        """From the top of one box to the bottom of another, the lightest first.
+
+        A curve turns only between rows, and runs straight up through each.
+        """
+        found, along = [], np.linspace(0, 1, 9)
         for link, weight in zip(self.diagram.links, self._weights, strict=True):
-            source, target = self._numbers[link.source], self._numbers[link.target]
-            left, right = self.x[source], self.x[target] + PORTS.get(link.kind, 0) * box_width
-            low, high = self.y[source] + BOX_HEIGHT / 2, self.y[target] - BOX_HEIGHT / 2
-            x = left + (right - left) * (along + along**2 * (3 - 2 * along)) / 2
-            if high - low > 1.5 and abs(right - left) < box_width:  # it would run through boxes
-                x += box_width * np.sin(np.pi * along) * (1 if left < 0.5 else -1)
-            found.append(Curve(link, x, low + (high - low) * along, weight))
+            way = self._ways[0][link.source, link.target]
+            xs, rows = self._places[way], self.y[way[0]] + np.arange(len(way) - 1)
+            xs[-1] += PORTS.get(link.kind, 0) * self.widths[way[-1]]
+            x = xs[:-1, None] + np.diff(xs)[:, None] * along**2 * (3 - 2 * along)
+            y = rows[:, None] + BOX_HEIGHT / 2 + (1 - BOX_HEIGHT) * along
+            found.append(Curve(link, x.ravel(), y.ravel(), weight))
         return sorted(found, key=lambda curve: curve.weight)
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {box.name: number for number, box in enumerate(self.diagram.boxes)}
+    def _wanted(self) -> np.ndarray:
+        return np.array([max(BOX, 4 + LETTER * len(box.label)) for box in self.diagram.boxes])
+
+    @cached_property
+    def _ways(self) -> tuple[dict[tuple[str, str], list[int]], np.ndarray]:
+        """What joins two boxes, as a box, its lanes and a box; and the row of each of all those."""
+        numbers = {box.name: number for number, box in enumerate(self.diagram.boxes)}
+        ways, rows = {}, self.y.tolist()
+        for ends in dict.fromkeys((link.source, link.target) for link in self.diagram.links):
+            source, target = map(numbers.__getitem__, ends)
+            passed = range(rows[source] + 1, rows[target])
+            ways[ends] = [source, *range(len(rows), len(rows) + len(passed)), target]
+            rows += passed
+        return ways, np.array(rows, dtype=int)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        (ways, rows), boxes = self._ways, len(self.y)
+        steps, pulls = [], []
+        for link, weight in zip(self.diagram.links, self._weights, strict=True):
+            steps += pairwise(way := ways[link.source, link.target])
+            pulls += [0.1 + weight] * (len(way) - 1)
+        ends = np.array(steps, dtype=int).reshape(-1, 2).T
+        joined = coo_array((pulls, tuple(ends)), shape=(len(rows), len(rows)))
+        joined = (joined + joined.T + 1e-6 * eye_array(len(rows))).tocsr()
+        x, totals = np.random.default_rng(0).random(len(rows)), joined.sum(1)
+        sizes = np.r_[
+            self.widths + 2 * CLEAR * self.shrunk / self.width, np.zeros(len(rows) - boxes)
+        ]
+        members = [np.flatnonzero(rows == row) for row in range(self.rows)]
+        for some in members:  # what a row has to spare is shared out, up to a limit
+            spare = (1 - sizes[some].sum()) / max(1, len(some))
+            sizes[some] += (
+                min(spare, ROOMY / self.width)
+                + (some < boxes) * max(0, spare - ROOMY / self.width) / 2
+            )
+        for some in (members + members[::-1]) * SWEEPS:
+            wanted = joined[some] @ x / totals[some]
+            order = some[np.argsort(wanted, kind="stable")]
+            # The nearest places at which none overlaps the next, nor an end of the row.
+            packed = sizes[order].cumsum() - sizes[order] / 2
+            if len(some):
+                slack = isotonic_regression(np.sort(wanted) - packed, weights=totals[order]).x
+                x[order] = packed + slack.clip(0, max(0, 1 - sizes[some].sum()))
+        return x
 
     @cached_property
     def _weights(self) -> np.ndarray:

@@ -4,16 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from mechkit.figures import diagrams, layout, scales
-from mechkit.figures.chart import Axis, Bars, Diagram, Heatmap, Lines, Plot, Reference, Series
+from mechkit.figures.chart import (
+    Axis,
+    Bars,
+    Diagram,
+    Heatmap,
+    Lines,
+    Passages,
+    Plot,
+    Reference,
+    Series,
+)
 from mechkit.figures.layout import Tile
 from mechkit.figures.lettering import LABEL, SMALL, height_of, width_of
 from mechkit.figures.scales import INK, MISSING, OUTLINE, ColourScale, floats
@@ -36,6 +47,19 @@ def label_axes(ax: Axes, tile: Tile, height: float) -> None:
         ax.tick_params("x", labelrotation=90)
 
 
+def coloured(ax: Axes, tile: Tile, scale: ColourScale, height: float, tell: Callable) -> None:
+    """A map, or passages of text."""
+    if isinstance(tile.panel, Passages):
+        return passages(ax, tile, scale, height)
+    assert isinstance(tile.panel, Heatmap)
+    return heatmap(ax, tile, tile.panel, scale, height, tell)
+
+
+def _colouring(scale: ColourScale) -> ScalarMappable:
+    part = colormaps[scale.scheme](scale.shares(np.linspace(scale.low, scale.high, 256)))
+    return ScalarMappable(Normalize(scale.low, scale.high), ListedColormap(part))
+
+
 def heatmap(
     ax: Axes, tile: Tile, panel: Heatmap, scale: ColourScale, height: float, tell: Callable
 ) -> None:
@@ -56,7 +80,7 @@ def heatmap(
         np.arange(start, stop + 1) - 0.5,
         np.arange(rows + 1) - 0.5,
         values.clip(scale.low, scale.high),  # matplotlib would take infinity for a missing value
-        cmap=scale.scheme,
+        cmap=_colouring(scale).cmap,
         norm=Normalize(scale.low, scale.high),
         # Viewers show hairlines between cells unless each has an edge of its own colour.
         edgecolors="face",
@@ -92,7 +116,7 @@ def passages(ax: Axes, tile: Tile, scale: ColourScale, height: float) -> None:
     """Each token on a patch of its colour. A marked one is underlined."""
     words, notes, lines = tile.flowed
     values = floats([word.value for word in words]).clip(scale.low, scale.high)
-    fills = ScalarMappable(Normalize(scale.low, scale.high), scale.scheme).to_rgba(values)
+    fills = _colouring(scale).to_rgba(values)
     boxes = [Rectangle((word.left, word.line + 0.04), word.width, 0.92) for word in words]
     ax.add_collection(PatchCollection(boxes, facecolors=fills, linewidths=0))
     for word, dark in zip(words, scale.is_dark(values), strict=True):
@@ -108,19 +132,15 @@ def passages(ax: Axes, tile: Tile, scale: ColourScale, height: float) -> None:
 
 def diagram(ax: Axes, panel: Diagram, width: float) -> None:
     """Curves, and boxes over them."""
-    placed = diagrams.Placed(panel)
-    box = min(layout.BOX, 0.92 * width / placed.columns)
-    for curve in placed.curves(box / width):
-        style = _link(diagrams.SIGNS[curve.sign], curve.link.kind, 0.3 + 2.7 * curve.weight)
+    placed = diagrams.Placed(panel, width)
+    for curve in placed.curves():
+        style = _link(diagrams.SIGNS[curve.sign], curve.link.kind, 0.3 + 2.2 * curve.weight)
         ax.plot(curve.x, curve.y, alpha=curve.opacity, zorder=1, **style)
-    size = SMALL * max(box / layout.BOX, 0.7)
-    for own, x, y in zip(panel.boxes, placed.x, placed.y, strict=True):
-        corner = x - box / width / 2, y - diagrams.BOX_HEIGHT / 2
-        fill = diagrams.SHADE if own.shaded else "white"
-        ax.add_patch(
-            Rectangle(corner, box / width, diagrams.BOX_HEIGHT, fc=fill, ec=INK, lw=0.5, zorder=2)
-        )
-        ax.text(x, y, own.label, size=size, ha="center", va="center_baseline")
+    for own, x, y, across in zip(panel.boxes, placed.x, placed.y, placed.widths, strict=True):
+        corner = x - across / 2, y - diagrams.BOX_HEIGHT / 2
+        style = {"fc": diagrams.fill_of(panel, own), "ec": INK, "lw": 0.5, "zorder": 2}
+        ax.add_patch(Rectangle(corner, across, diagrams.BOX_HEIGHT, **style))
+        ax.text(x, y, own.label, size=SMALL * placed.shrunk, ha="center", va="center_baseline")
     ax.set(xlim=(0, 1), ylim=(-0.5, placed.rows - 0.5))
     ax.set_axis_off()
 
@@ -136,8 +156,7 @@ def _link(colour: str, kind: str, width: float) -> dict[str, Any]:
 
 
 def colour_bar(ax: Axes, scale: ColourScale) -> None:
-    mappable = ScalarMappable(Normalize(scale.low, scale.high), scale.scheme)
-    bar: Any = ax.figure.colorbar(mappable, cax=ax, label=layout.side_text(scale.label))
+    bar: Any = ax.figure.colorbar(_colouring(scale), cax=ax, label=layout.side_text(scale.label))
     ticks = layout.bar_ticks(scale)
     bar.set_ticks(list(ticks), labels=list(ticks.values()))
     bar.solids.set(rasterized=False, edgecolor="face", linewidth=0.2)
@@ -199,6 +218,8 @@ def legend_entries(plots: list[Plot], colours: dict[Series, str], dashes: dict) 
     for panel in plots:
         for name, (colour, kind) in diagrams.legend(panel).items():
             entries[name] = Line2D([], [], **_link(colour, kind, 1.2))
+        for name, fill in diagrams.fills(panel).items():
+            entries[name] = Patch(fc=fill, ec=INK, lw=0.5)
         for series in panel.series:
             line = "-" if isinstance(panel, Lines) else ""
             sample = Line2D([], [], color=colours[series], marker="o", ms=SMALL / 2, ls=line)

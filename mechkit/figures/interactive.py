@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 from plotly.subplots import make_subplots
 
 from mechkit.figures import diagrams, scales
@@ -28,7 +29,7 @@ from mechkit.figures.text import visible_lines
 
 # Sizes in pixels.
 WIDTH, PLOT_HEIGHT, TOKEN_PITCH, LINE, LETTER, TOP = 960, 300, 13, 16, 6.5, 40
-BOX, ROW = 44, 32  # the width of a diagram's box, and the height of its row
+ROW = 40  # the height of a diagram's row
 LETTERS = 100  # on a line of coloured text
 HOVER_LETTERS = 34  # on a line, so that the box fits beside the pointer on a phone
 
@@ -87,6 +88,9 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
             _passages(figure, place, panel, colour_scales[panel])
         elif isinstance(panel, Heatmap):
             _heatmap(figure, place, panel, colour_scales[panel])
+            later = panels[i + 1 : (i // columns + 1) * columns]
+            if any(colour_scales.get(other) == colour_scales[panel] for other in later):  # type: ignore[call-overload]
+                figure.update_traces(showscale=False, selector={"type": "heatmap"}, **place)
         elif isinstance(panel, Diagram):
             _diagram(figure, place, panel)
         else:
@@ -126,7 +130,7 @@ def text_width(panel: Panel) -> float:
     if isinstance(panel, Passages):
         return LETTERS * LETTER
     if isinstance(panel, Diagram):
-        return BOX * max(diagrams.Placed(panel).columns + 1, 9)
+        return 1.6 * diagrams.USUAL_WIDTH
     printed = panel.printed() if isinstance(panel, Heatmap) else []
     lines = [line for row in printed for text in row for line in text.split("\n")]
     return len(printed[0]) * LETTER * (max(map(len, lines)) + 2) if lines else 0
@@ -159,7 +163,13 @@ def _colouring(scale: ColourScale, subplot: Any) -> dict[str, Any]:
     right, (bottom, top) = subplot.xaxis.domain[1], subplot.yaxis.domain
     bar = {"title": {"text": escape(scale.label), "side": "right"}, "thickness": 12}
     bar |= {"x": right, "y": bottom, "yanchor": "bottom", "len": top - bottom, "ypad": 0}
-    return {"colorscale": scale.scheme, "zmin": scale.low, "zmax": scale.high, "colorbar": bar}
+    shares = scale.shares(np.linspace(scale.low, scale.high, 11)).clip(0, 1)
+    return {
+        "colorscale": sample_colorscale(scale.scheme, shares.tolist()),
+        "zmin": scale.low,
+        "zmax": scale.high,
+        "colorbar": bar,
+    }
 
 
 def _hover(
@@ -244,7 +254,6 @@ def _passages(figure: go.Figure, place: dict, panel: Passages, scale: ColourScal
 
 def _diagram(figure: go.Figure, place: dict, panel: Diagram) -> None:
     placed = diagrams.Placed(panel)
-    width = min(0.06, 0.9 / placed.columns)
 
     def line(colour: str, kind: str, weight: float) -> dict[str, Any]:
         thick = 0.6 + 5 * weight
@@ -264,22 +273,29 @@ def _diagram(figure: go.Figure, place: dict, panel: Diagram) -> None:
         }
         | {"line": line(diagrams.SIGNS[curve.sign], curve.link.kind, curve.weight)}
         | {"hovertext": escape(curve.link.hover), "hoverinfo": "text"}
-        for curve in placed.curves(width)
+        for curve in placed.curves()
     ]
     lines = [{"type": "scatter", "mode": "lines", **trace} for trace in traces]
     figure.add_traces(lines, rows=place["row"], cols=place["col"])
     # Bars would lie under the curves, so each box is a filled outline.
     across, up = np.array([[-1, 1, 1, -1, -1, np.nan], [-1, -1, 1, 1, -1, np.nan]]) / 2
     quiet = {"hoverinfo": "skip", "showlegend": False, **place}
-    for shaded, fill in ((True, diagrams.SHADE), (False, "white")):
-        alike = [box.shaded == shaded for box in panel.boxes]
+    fills, names = (
+        [diagrams.fill_of(panel, box) for box in panel.boxes],
+        {v: k for k, v in diagrams.fills(panel).items()},
+    )
+    for fill in dict.fromkeys(fills):
+        alike = np.array(fills) == fill
         figure.add_scatter(
-            x=np.add.outer(placed.x[alike], width * across).ravel(),
+            x=(placed.x[alike, None] + np.outer(placed.widths[alike], across)).ravel(),
             y=np.add.outer(placed.y[alike], diagrams.BOX_HEIGHT * up).ravel(),
-            mode="lines", fill="toself", fillcolor=fill, line={"color": INK, "width": 1}, **quiet,
+            mode="lines", fill="toself", fillcolor=fill, line={"color": INK, "width": 1},
+            **quiet | {"showlegend": fill in names, "name": escape(names.get(fill, ""))},
         )  # fmt: skip
     labels = [escape(box.label) for box in panel.boxes]
-    figure.add_scatter(x=placed.x, y=placed.y, mode="text", text=labels, textfont_size=10, **quiet)
+    figure.add_scatter(
+        x=placed.x, y=placed.y, mode="text", text=labels, textfont_size=10 * placed.shrunk, **quiet
+    )
     figure.update_xaxes(visible=False, range=[0, 1], **place)
     figure.update_yaxes(visible=False, range=[-0.5, placed.rows - 0.5], **place)
 

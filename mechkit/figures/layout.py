@@ -28,7 +28,7 @@ BAR, BAR_GAP = 6.0, 5.0
 NUMBER = 26.0  # the widest label of a numeric axis
 SIDE_TEXT = 100.0  # an upright title breaks at this length
 TEXT_WIDTH, TEXT_LINE = 330.0, 10.0  # of coloured text
-BOX, ROW = 22.0, 17.0  # the width of a diagram's box, and the height of its row
+ROW = 21.0  # the height of a diagram's row
 NARROWEST, LOWEST = 30.0, 20.0  # a plot smaller than this shows nothing
 
 
@@ -166,7 +166,7 @@ class Tile:
             return height, height
         if isinstance(self.panel, Diagram):
             rows = Placed(self.panel).rows
-            return max(60.0, 0.65 * ROW * rows), max(60.0, ROW * rows)
+            return max(60.0, 0.75 * ROW * rows), max(60.0, ROW * rows)
         if not isinstance(self.panel, Heatmap):
             return 60.0, float(np.clip(0.6 * self.width, 90, 150))
         rows, cell = len(texts), self.width / self.slots

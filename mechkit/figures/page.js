@@ -10,7 +10,7 @@ let shown;
 const download = {
   name: "download",
   title: "Download as SVG",
-  icon: Plotly.Icons.camera,
+  icon: window.Plotly?.Icons.camera,
   click() {
     const { width, height } = figures.download;
     const figure = { data: figures.wide.data, layout: figures.download };
@@ -55,5 +55,9 @@ async function fit() {
   thinTicks();
 }
 
-fit().then(() => chart.on("plotly_relayout", thinTicks));
-addEventListener("resize", fit);
+// A page that was copied away from the script that it shares keeps its still picture.
+if (window.Plotly) {
+  chart.replaceChildren();
+  fit().then(() => chart.on("plotly_relayout", thinTicks));
+  addEventListener("resize", fit);
+}

@@ -1,5 +1,6 @@
 """A chart as a page that fits its window and needs no network."""
 
+import base64
 import html
 from pathlib import Path
 
@@ -17,16 +18,20 @@ PIXELS_PER_POINT = 96 / INCH
 STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; margin: 16px; color: #222; background: #fff }
 h1 { font-size: 18px } figure { margin: 0 } figure > div { overflow-x: auto }
-#chart { padding: 16px 0 } #chart .main-svg { overflow: visible }
+#chart { padding: 16px 0 } #chart > img { width: 100%; max-width: 860px }
+ #chart .main-svg { overflow: visible }
 h1, figcaption { max-width: 860px; white-space: pre-wrap; overflow-wrap: anywhere }"""
-BODY = """<h1>{title}</h1><figure><div><div id="chart"></div></div>
+BODY = """<h1>{title}</h1><figure><div><div id="chart">{still}</div></div>
 <figcaption>{caption}</figcaption></figure>
 {plotly}
 <script type="application/json" id="figures">{figures}</script>"""
 
 
 def page(chart: Chart, size: Size, shared: str | None = None) -> str:
-    """A page that holds plotly's script, or loads a `shared` one. A given `size` is fixed."""
+    """A page that holds plotly's script, or loads a `shared` one. A given `size` is fixed.
+
+    One that shares it also holds a still picture, which shows if the page is copied alone.
+    """
     bare = Chart(chart.panels)
     wide = draw(bare).to_plotly_json()
     figures = {
@@ -38,6 +43,7 @@ def page(chart: Chart, size: Size, shared: str | None = None) -> str:
         "textWidth": max(map(text_width, chart.panels)),
     }
     body = BODY.format(
+        still=_still(bare) if shared else "",
         title=html.escape(visible_lines(chart.title)),
         caption=html.escape(visible_lines(chart.caption)),
         plotly=f'<script src="{shared}"></script>'
@@ -47,3 +53,10 @@ def page(chart: Chart, size: Size, shared: str | None = None) -> str:
     )
     script = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     return whole_page(chart.title, body, STYLE, script, sealed=False)
+
+
+def _still(chart: Chart) -> str:
+    from mechkit.figures.paper import print_chart
+
+    image = base64.b64encode(print_chart(chart, "svg", Size(), tell=lambda _: None)).decode()
+    return f'<img alt="The figure" src="data:image/svg+xml;base64,{image}">'

@@ -3,7 +3,8 @@
 import io
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import cycle
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colorbar import make_axes
 from matplotlib.figure import Figure
 
 from mechkit.figures import drawing, layout, lettering, scales
@@ -51,11 +53,7 @@ def print_chart(
     chart: Chart, suffix: str, size: Size, *, dpi: int = 300, tell: Callable[[str], None] = announce
 ) -> bytes:
     """The file's content. `tell` hears, once each, of what the figure could not show."""
-    tell = cache(tell)
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # `fonts_for` says it better
-        fonts = lettering.fonts_for(chart, tell)
-        matplotlib.rcParams["font.family"] = [*fonts, "sans-serif"]
+    with _styled(chart, tell := cache(tell)) as fonts:
         if suffix == "pdf" and (others := [f for f in fonts if not lettering.is_truetype(f)]):
             # matplotlib would label it TrueType all the same, which makes the PDF invalid.
             matplotlib.rcParams["pdf.fonttype"] = 3
@@ -67,6 +65,50 @@ def print_chart(
         figure = _Page(chart, size, tell).draw()
         figure.savefig(buffer, format=suffix, dpi=dpi, metadata=METADATA[suffix])
     return buffer.getvalue()
+
+
+def figure_of(chart: Chart, size: Size) -> Figure:
+    """What `print_chart` would save."""
+    with _styled(chart, tell := cache(announce)):
+        figure = _Page(chart, size, tell).draw()
+        figure.draw_without_rendering()  # ticks are made late, and would take the user's style
+    return figure
+
+
+def draw_into(ax: Axes, chart: Chart) -> Figure:
+    """One panel in a user's axes, with its own legend or colour bar, in the user's style."""
+    panel, *others = chart.panels
+    if others:
+        raise MechkitError(f"Axes hold one panel, and there are {1 + len(others)}. Give panels=0.")
+    figure: Any = ax.figure
+    width, height = np.array(ax.get_window_extent().size) * INCH / figure.dpi
+    tile, references = Tile(panel, 0, width), getattr(panel, "references", ())
+    with matplotlib.rc_context({"text.parse_math": False}):
+        if isinstance(panel, Heatmap):
+            scale = scales.colour_scales([panel])[panel]
+            drawing.coloured(ax, tile, scale, height, cache(announce))
+            drawing.colour_bar(make_axes(ax, fraction=0.05, pad=0.03)[0], scale)
+        else:
+            colours = scales.series_colours([panel])
+            dashes = dict(zip({r.name: 0 for r in references if r.name}, cycle(drawing.DASHES)))
+            if isinstance(panel, Diagram):
+                drawing.diagram(ax, panel, width)
+            else:
+                drawing.plot(ax, tile, panel, colours, dashes)
+            if entries := drawing.legend_entries([panel], colours, dashes):
+                ax.legend(list(entries.values()), list(entries), frameon=False, fontsize="small")
+        drawing.label_axes(ax, tile, height)
+    return figure
+
+
+@contextmanager
+def _styled(chart: Chart, tell: Callable[[str], None]) -> Iterator[list[str]]:
+    """Yields the fonts that the chart's text needs."""
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `fonts_for` says it better
+        fonts = lettering.fonts_for(chart, tell)
+        matplotlib.rcParams["font.family"] = [*fonts, "sans-serif"]
+        yield fonts
 
 
 class _Page:
@@ -131,14 +173,13 @@ class _Page:
             for column, tile in enumerate(row):
                 x = EDGE + column * self.grid.step + tile.left
                 if isinstance(panel := tile.panel, Heatmap):
-                    if isinstance(panel, Passages):
-                        ax = self._axes(x, y, tile.width, height)
-                        drawing.passages(ax, tile, self.scales[panel], height)
-                    else:
-                        ax = self._axes(x, y, tile.width * len(tile.span) / tile.slots, height)
-                        drawing.heatmap(ax, tile, panel, self.scales[panel], height, self.tell)
+                    share = 1 if isinstance(panel, Passages) else len(tile.span) / tile.slots
+                    ax = self._axes(x, y, tile.width * share, height)
+                    drawing.coloured(ax, tile, self.scales[panel], height, self.tell)
                     last_on_top = row is self.grid.rows[0] and tile is row[-1]
-                    if last_on_top if self.one_bar else tile.strip == 0:
+                    later = (self.scales.get(t.panel) for t in row[column + 1 :] if not t.strip)  # type: ignore[arg-type]
+                    own = tile.strip == 0 and self.scales[panel] not in later
+                    if last_on_top if self.one_bar else own:
                         bar = self._axes(x + tile.width + BAR_GAP, y, BAR, height)
                         drawing.colour_bar(bar, self.scales[panel])
                 elif isinstance(panel, Diagram):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mechkit.figures.chart import Axis, Bars, Diagram, Heatmap, Panel, Plot, Series
-from mechkit.figures.text import shorten, visible, visible_token
+from mechkit.figures.text import shorten, token_labels, visible
 
 # Okabe and Ito's palette, and ColorBrewer's scales: both hold up under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -25,14 +25,22 @@ class ColourScale:
     kind: str
     low: float
     high: float
+    center: float = 0.0
 
     @property
     def scheme(self) -> str:
         return SCHEMES[self.kind]
 
+    def shares(self, values: ArrayLike) -> np.ndarray:
+        """Places in the scheme, from 0 to 1. A diverging one has its middle at the centre."""
+        if self.kind != "diverging":
+            return (floats(values) - self.low) / (self.high - self.low)
+        reach = max(self.high - self.center, self.center - self.low)
+        return 0.5 + (floats(values) - self.center) / (2 * reach)
+
     def is_dark(self, values: np.ndarray) -> np.ndarray:
         """Where a cell's colour is so dark that what is printed on it must be white."""
-        share = (values - self.low) / (self.high - self.low)
+        share = self.shares(np.clip(values, self.low, self.high))
         return (abs(2 * share - 1) if self.kind == "diverging" else share) > 0.6
 
 
@@ -46,14 +54,16 @@ def colour_scales(panels: Sequence[Panel]) -> dict[Heatmap, ColourScale]:
     for (label, kind, center), maps in alike.items():
         values = np.concatenate([floats(m.limits or m.values).ravel() for m in maps])
         values = values[np.isfinite(values)]
-        if kind == "diverging":
+        if all(m.limits for m in maps) and len(values):
+            low, high = values.min(), values.max()
+        elif kind == "diverging":
             reach = abs(values - center).max(initial=0) or 1
             reach = reach if any(m.limits for m in maps) else _round_up(reach)
             low, high = center - reach, center + reach
         else:
-            low = values.min() if all(m.limits for m in maps) else values.min(initial=0)
+            low = values.min(initial=0)
             high = values.max(initial=low)
-        scale = ColourScale(visible(label), kind, low, high if high > low else low + 1)
+        scale = ColourScale(visible(label), kind, low, high if high > low else low + 1, center)
         scales |= dict.fromkeys(maps, scale)
     return scales
 
@@ -118,6 +128,6 @@ def tick_texts(axis: Axis, count: int = 0) -> list[str]:
     ticks = range(count) if axis.ticks is None else axis.ticks
     if axis.tokens:
         positions = range(len(ticks)) if axis.positions is None else axis.positions
-        pairs = zip(ticks, positions, strict=True)
-        return [f"{shorten(visible_token(token), 20)} {visible(at)}" for token, at in pairs]
+        pairs = zip(token_labels(ticks), positions, strict=True)
+        return [f"{shorten(token, 20)} {visible(at)}" for token, at in pairs]
     return [shorten(visible(tick), 36) for tick in ticks]

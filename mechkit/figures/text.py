@@ -1,5 +1,7 @@
 """Other people's text, with every character in sight."""
 
+from collections.abc import Sequence
+
 _SIGNS = {"\n": "↵", "\t": "⇥"}
 
 
@@ -19,6 +21,14 @@ def visible_lines(value: object) -> str:
 def visible_token(token: object) -> str:
     """As `visible`, with spaces shown too, since ` Mary` and `Mary` are different tokens."""
     return visible(token).replace(" ", "␣")
+
+
+def token_labels(tokens: Sequence[object]) -> list[str]:
+    """A character that takes several tokens is spelled at the last, and the others point to it."""
+    labels = list(map(visible_token, tokens))
+    for place in reversed(range(len(labels) - 1)):
+        labels[place] = labels[place] or f"({labels[place + 1].strip('()␣')})"
+    return labels
 
 
 def shorten(text: str, length: int) -> str:

@@ -32,7 +32,7 @@ def document(chart: Chart, app: Path | None = None, data: Any = None, after: str
     body = BODY.format(
         title=escape(visible_lines(chart.title)),
         caption=escape(visible_lines(chart.caption)),
-        body="" if app else _panels(chart) + after,
+        body=after if app else _panels(chart) + after,
         data=json.dumps(data).replace("<", "\\u003c"),
     )
     return whole_page(chart.title, body, style, script)
@@ -73,7 +73,7 @@ def _panels(chart: Chart) -> str:
 
 
 def _share(values: Any, scale: ColourScale) -> np.ndarray:
-    share = (np.asarray(values, dtype=float) - scale.low) / (scale.high - scale.low)
+    share = scale.shares(np.clip(values, scale.low, scale.high))
     return np.nan_to_num(2 * share - 1 if scale.kind == "diverging" else share.clip(0))
 
 
@@ -91,8 +91,9 @@ def _passage(passage: Passage, scale: ColourScale) -> str:
     for index, (token, share) in enumerate(zip(passage.tokens, _share(values, scale), strict=True)):
         style = f"background-color:{tint(share)}"
         style += ";font-weight:700;text-decoration:underline" if index == passage.marked else ""
-        value = "no value" if np.isnan(values[index]) else f"{values[index]:.4g}"
-        value += f". {escape(visible(passage.hover[index]))}" if passage.hover else ""
+        said = [] if np.isnan(values[index]) else [f"{values[index]:.4g}"]
+        said += [escape(visible(passage.hover[index]))] if passage.hover else []
+        value = ". ".join(said) or "no value"
         breaks = "\n" if passage.marked is None and token.endswith("\n") else ""
         text = escape(visible(token)) or "&#8202;"
         spans.append(f'<span title="{value}" style="{style}">{text}</span>{breaks}')

@@ -33,7 +33,7 @@ from mechkit.grading.cleaning import loops, without_echo, without_quotes, withou
 from mechkit.grading.differences import paired_differences
 from mechkit.grading.judge import Judge, examples
 from mechkit.grading.scorers import Row, Scorer, describe_scorer, parse_scorer
-from mechkit.messages import MechkitError, check_seed
+from mechkit.messages import MechkitError, check_seed, counted
 from mechkit.results import Axis, Bars, Chart, Result, Series, new_manifest, text_table
 from mechkit.results.verbs import verb
 
@@ -85,7 +85,8 @@ class Grades(Result):
 
     def _caption(self) -> str:
         return (
-            f"{len(self.table):,} responses in {self.manifest['groups']:,} groups. "
+            f"{counted(len(self.table), 'response')} in "
+            f"{counted(self.manifest['groups'], 'group')}. "
             "Means with 95% intervals over groups; abstentions are left out."
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mechkit.figures.chart import Panel, Passage, Passages
-from mechkit.figures.text import shorten, visible, visible_token
+from mechkit.figures.text import shorten, token_labels, visible
 from mechkit.figures.text_page import document, framed
 from mechkit.inspection.head_scores import SCORES
 from mechkit.messages import MechkitError, choose, counted
@@ -142,7 +142,7 @@ class Attention(Result):
                 {
                     "name": f"{index}: {shorten(visible(''.join(self.tokens[index])), 60)}",
                     "tokens": list(map(visible, self.tokens[index])),
-                    "labels": [shorten(visible_token(token), 14) for token in self.tokens[index]],
+                    "labels": [shorten(label, 14) for label in token_labels(self.tokens[index])],
                     "causal": causal,
                     "weights": base64.b64encode(packed).decode(),
                 }

@@ -18,7 +18,7 @@ from mechkit.figures.text_page import document, fragment
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.request import LogProbs, Request
 from mechkit.inspection import readers
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, counted
 from mechkit.options import InheritedFraming
 from mechkit.results import Chart, Result, new_manifest, text_table
 from mechkit.results.models import model_name
@@ -80,7 +80,9 @@ class Highlights(Result):
         if surprise:
             scale = {"label": "surprise, in nats", "scale": "sequential", "limits": (0, reach)}
             title, notes = "Surprise", ["Surprise is minus a token's log-probability."]
-        notes += [f"Only the first {most:,} tokens are shown."] if len(table) > most else []
+        notes += (
+            [f"Only the first {counted(most, 'token')} are shown."] if len(table) > most else []
+        )
         several = table["row"].nunique() > 1
         passages = [
             Passage(
@@ -90,7 +92,7 @@ class Highlights(Result):
             )
             for row, rows in table.head(most).groupby("row")
         ]
-        caption = f"{model_name(made['model'])}, {len(table):,} tokens. {' '.join(notes)}"
+        caption = f"{model_name(made['model'])}, {counted(len(table), 'token')}. {' '.join(notes)}"
         return Chart([Passages.of(passages, **scale)], title, caption)
 
 
@@ -168,7 +170,8 @@ def _within_limit(cut: Iterator[Window]) -> list[Window]:
         kept.append(window)
         if (tokens := tokens + len(window.tokens) - window.fresh) > MOST_TOKENS:
             raise MechkitError(
-                f"At most {MOST_TOKENS:,} tokens are coloured, and row {window.row + 1} goes past "
+                f"At most {counted(MOST_TOKENS, 'token')} are coloured, and row {window.row + 1} "
+                "goes past "
                 "that. Give fewer texts, or search them with mk.top_examples."
             )
     if not kept:

@@ -11,7 +11,7 @@ from mechkit.data.task import Task, TaskLike
 from mechkit.hooks import Edits, HookedModel, as_edits, bind, load
 from mechkit.hooks.sites import Layers
 from mechkit.inspection.shares import LogitQuery, Part, direct_shares
-from mechkit.messages import MechkitError, check_seed
+from mechkit.messages import MechkitError, check_seed, counted
 from mechkit.metrics.built_in import METRICS
 from mechkit.metrics.measurement import need_one_token
 from mechkit.options import AnswerOptions
@@ -32,7 +32,7 @@ from mechkit.results.verbs import verb
 from mechkit.stats import mean_interval
 
 PARTS_AT_ONCE = 512
-NEURONS_DRAWN = 16
+PARTS_DRAWN, NEURONS_DRAWN = 12, 16
 CONSTANTS = ("attn_bias", "mlp_bias", "final_bias")
 MLP = ("mlp_out", "neuron", "mlp_bias")
 
@@ -99,6 +99,14 @@ class Attribution(Result):
                 references=[Reference(self.total, "the model's own")],
             ),
         ]
+        parts = table[table["site"].isin(["head", "mlp_out"])]
+        top = parts.sort_values("effect", key=abs, ascending=False).head(PARTS_DRAWN)
+        names = [
+            f"{r.layer}.{r.head}" if r.site == "head" else f"m{r.layer}" for r in top.itertuples()
+        ]
+        bars = [Series(y=top["effect"], low=top["low"], high=top["high"])]
+        x = Axis("head, or MLP", ticks=names)
+        panels.append(Bars(bars, x=x, y=Axis(unit), title="The largest shares"))
         if len(neurons := table[table["site"] == "neuron"]):
             top = neurons.sort_values("effect", key=abs, ascending=False).head(NEURONS_DRAWN)
             names = [f"{row.layer}.{row.unit}" for row in top.itertuples()]
@@ -108,9 +116,10 @@ class Attribution(Result):
         return Chart(panels, "Direct logit attribution", self._caption())
 
     def _caption(self) -> str:
+        intervals = ", with 95% intervals by group" * (len(set(self.groups)) > 1)
         return (
-            f"{model_name(self.manifest['model'])}, {len(self.logits):,} items in "
-            f"{len(set(self.groups)):,} groups, with 95% intervals by group. The shares sum to the "
+            f"{model_name(self.manifest['model'])}, {counted(len(self.logits), 'item')} in "
+            f"{counted(len(set(self.groups)), 'group')}{intervals}. The shares sum to the "
             f"mean {self.manifest['measure']}, {self.total:.3g}. A direct share is not a causal "
             "effect: it leaves out whatever later layers make of a part's output."
         )

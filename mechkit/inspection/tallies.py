@@ -137,9 +137,10 @@ class Sample:
             - torch.arange(each, device="cpu")
         )
         wanted = ranks.round().long().clamp(0, count - 1).flatten().numpy()
-        return batch.examples(
-            torch.tensor(batch.values.numpy().argpartition(wanted, 0)[wanted], device="cpu")
-        )
+        # Sorting along rows uses vector instructions, and beats a partition down the columns.
+        units = batch.values.split(256, dim=1)
+        chosen = [some.T.contiguous().numpy().argsort()[:, wanted] for some in units]
+        return batch.examples(torch.from_numpy(np.concatenate(chosen).T))
 
 
 def _fresh(window: Window) -> int:

@@ -161,17 +161,23 @@ def _tabulated(
     value, row, position, ids, context = (
         values.transpose(0, 1).flatten(0, 1).numpy() for values in vars(found).values()
     )
+    # Many units share an example, so each stretch of text is spelled once.
+    _, firsts, which = np.unique(row << 32 | position, return_index=True, return_inverse=True)
+    ids = ids[firsts]
     texts = np.full(ids.shape, "", dtype=object)
     texts[ids >= 0] = [text for token in ids for text in spell(token[token >= 0].tolist())]
     codes, pieces = pd.factorize(texts.ravel())
+    before, after = (
+        np.array(list(map("".join, side.tolist())), dtype=object)[which]
+        for side in (texts[:, :BEFORE], texts[:, BEFORE + 1 :])
+    )
     table = pd.DataFrame(
         {
             "unit": np.repeat(units, len(found.value)),
             **{name: np.tile(ranks, len(units)) for name, ranks in order.items()},
-            **{"row": row, "position": position, "value": value, "token": texts[:, BEFORE]},
-            "before": list(map("".join, texts[:, :BEFORE].tolist())),
-            "after": list(map("".join, texts[:, BEFORE + 1 :].tolist())),
+            **{"row": row, "position": position, "value": value, "token": texts[which, BEFORE]},
+            **{"before": before, "after": after},
         }
     )
-    codes = np.where(ids >= 0, codes.reshape(ids.shape), -1).astype(np.int32)
+    codes = np.where(ids >= 0, codes.reshape(ids.shape), -1)[which].astype(np.int32)
     return table, Contexts(list(pieces), codes, context, BEFORE)

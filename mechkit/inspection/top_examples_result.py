@@ -10,7 +10,7 @@ from mechkit.figures.chart import Panel, Passage, Passages
 from mechkit.figures.text import shorten, visible, visible_token
 from mechkit.figures.text_page import document, fragment
 from mechkit.inspection.readers import unit_name
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, counted
 from mechkit.results import Axis, Bars, Chart, Result, Series
 from mechkit.results.models import model_name
 
@@ -132,7 +132,8 @@ class TopExamples(Result):
     def _caption(self, most: int) -> str:
         made, count = self.manifest, len(self._units)
         return (
-            f"{model_name(made['model'])}, {made['tokens']:,} tokens of {made['texts']:,} texts"
+            f"{model_name(made['model'])}, {counted(made['tokens'], 'token')} of "
+            f"{counted(made['texts'], 'text')}"
             f"{'' if made['first'] else ', without the first of each'}. The largest values are "
             "numbered; a percentage marks a token at that quantile, since the top alone misleads."
             + (

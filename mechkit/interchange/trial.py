@@ -107,7 +107,7 @@ class Trial:
             each, differs = rows(spot)
             value = each[at[0]] if len(at) == 1 else torch.cat([each[row] for row in at])
             size = size or value.shape[1]
-            changed = differs[list(at)].reshape(len(at), -1, size).any((0, 2))
+            changed: Any = differs[list(at)].reshape(len(at), -1, size).any((0, 2))
             return value.split(size, dim=1) if len(changed) > 1 else [value], changed
 
         def of(cells: Sequence[Cell]) -> tuple[Write, ...]:

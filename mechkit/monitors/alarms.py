@@ -1,6 +1,7 @@
 """What a monitor makes of new texts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from mechkit.figures.text import visible_token
 from mechkit.figures.text_page import document, fragment
 from mechkit.results import Chart, Result, text_table
 
+IN_A_NOTEBOOK = 20
 DRAWN, AROUND = 6, 45  # texts in a figure, and tokens on each side of their highest
 
 
@@ -22,7 +24,8 @@ class Alarms(Result):
     """
 
     kind: ClassVar[str] = "alarms"
-    shown: tuple[Passage, ...]  # the highest texts, token by token
+    shown: tuple[Passage, ...]  # the flagged texts and the highest others, token by token
+    limits: tuple[float, ...] = ()  # the threshold of each; without them, the monitor's own
 
     def _summary(self) -> str:
         flagged = self.table[self.table["flagged"]].nlargest(10, "score")
@@ -31,25 +34,32 @@ class Alarms(Result):
         return f"{self._caption()}\n{shown}" if len(flagged) else self._caption()
 
     def chart(self) -> Chart:
-        return self._chart([_shortened(passage) for passage in self.shown[:DRAWN]])
+        return self._chart(DRAWN, _shortened)
 
     def page(self, chart: Chart) -> str:
-        """The highest texts whole, as text."""
-        return document(Chart(self._chart(self.shown).panels, chart.title, chart.caption))
+        """The flagged texts whole, as text."""
+        whole = self._chart(len(self.shown))
+        own = chart.caption != self.chart().caption
+        return document(Chart(whole.panels, chart.title, chart.caption if own else whole.caption))
 
     def _repr_html_(self) -> str:
-        return fragment(self._chart(self.shown))
+        return fragment(self._chart(IN_A_NOTEBOOK))
 
-    def _chart(self, passages: "tuple[Passage, ...] | list[Passage]") -> Chart:
-        label = "attention times score" if self.manifest["pool"] == "attention" else "token's score"
-        values = np.concatenate([np.asarray(passage.values, dtype=float) for passage in passages])
-        # Most tokens score far below zero, and would otherwise all be coloured.
-        rest, top = np.nanmedian(values), np.nanmax(values)
-        panel = Passages.of(passages, label=label, scale="sequential", limits=(rest, top))
-        how = (
-            "The texts that score highest are shown. The threshold is for whole texts, not tokens."
-        )
-        return Chart([panel], f"Monitor for {self.manifest['target']}", f"{self._caption()} {how}")
+    def _chart(self, count: int, cut: Callable[[Passage], Passage] = lambda whole: whole) -> Chart:
+        passages, limits = list(map(cut, self.shown[:count])), iter(self.limits)
+        if self.manifest["pool"] == "attention":  # a text's score is the sum of its tokens'
+            label, how = "attention times score", "Colour is a token's part of the text's score."
+            values = np.concatenate([np.asarray(one.values, dtype=float) for one in passages])
+            ends = np.nanmedian(values), np.nanmax(values)
+        else:
+            label, how = "score above the threshold", "Only tokens above the threshold have colour."
+            passages = [_above(one, next(limits, self.manifest["threshold"])) for one in passages]
+            top = max(np.nan_to_num(one.values).max() for one in passages) or 1.0
+            ends = -top / 3, top  # so that a token which barely passes still shows
+        panel = Passages.of(passages, label=label, scale="sequential", limits=ends)
+        shown = f"{len(passages):,} of them are shown, the flagged first."
+        title = f"Monitor for {self.manifest['target']}"
+        return Chart([panel], title, f"{self._caption()} {shown} {how}")
 
     def _caption(self) -> str:
         flagged, covered = self.table["flagged"], self.table.get("covered")
@@ -64,6 +74,13 @@ class Alarms(Result):
                 f"No bound holds for the {(~covered).sum():,} that are not covered by the controls."
             )
         return " ".join(sentences)
+
+
+def _above(passage: Passage, threshold: float) -> Passage:
+    scores = np.asarray(passage.values, dtype=float)
+    said = ["left out" if np.isnan(score) else f"score {score:.4g}" for score in scores]
+    over = np.where(scores > threshold, scores - threshold, np.nan)
+    return replace(passage, values=over, hover=said)
 
 
 def _shortened(passage: Passage) -> Passage:

@@ -23,11 +23,11 @@ from mechkit.probes.readings import check_model
 from mechkit.probes.token_reader import reader_of
 from mechkit.results import (
     Axis,
-    Bars,
     Chart,
     Lines,
     Reference,
     Result,
+    Scatter,
     Series,
     new_manifest,
     text_table,
@@ -37,6 +37,7 @@ from mechkit.runtime.progress import progress
 from mechkit.stats import Check, Estimate, Judged, Verdict
 
 SHOWN, EXCERPT = 20, 5  # texts that are kept token by token; tokens on each side of the highest
+MOST_FLAGGED = 1000  # that are kept so too
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,7 +88,7 @@ class Monitor(Result, Judged):
         self._check(model := load(model))
         texts, text, framing = corpus_of(texts, text, framing, model.tokenizer)
         prompter = Prompter(model.tokenizer, **{**self.framing, **framing})
-        spell, rows, highest = Speller(model.tokenizer), [], list[tuple[float, int, Passage]]()
+        spell, rows, highest = Speller(model.tokenizer), [], list[tuple[Any, ...]]()
         response = response or self.response
         alike = self._framed_alike(prompter) and bool(response) == bool(self.response)
         with progress("Reading texts", None) as advance:
@@ -102,8 +103,9 @@ class Monitor(Result, Judged):
                     rows.append((one.row, found.score, flagged, at[peak], length, excerpt, limit))
                     note = f"row {one.row}: {found.score:.2f}{', flagged' if flagged else ''}"
                     passage = Passage([tokens[p] for p in at], found.by_token, note, peak)
-                    keep = heapq.heappush if len(highest) < SHOWN else heapq.heappushpop
-                    keep(highest, (found.score, -one.row, passage))
+                    heapq.heappush(highest, (flagged, found.score, -one.row, limit, passage))
+                    if len(highest) > (MOST_FLAGGED if highest[0][0] else SHOWN):
+                        heapq.heappop(highest)
                     advance(1)
         if not rows:
             raise MechkitError("There is no text to score. Give some that is not blank.")
@@ -120,6 +122,7 @@ class Monitor(Result, Judged):
                 "apply", model=model.describe(), framing=prompter.describe(), **made
             ),
             shown=tuple(passage for *_, passage in sorted(highest, reverse=True)),
+            limits=tuple(limit for *_, limit, _ in sorted(highest, reverse=True)),
             notices=tuple(self.warnings),
         )
 
@@ -160,12 +163,16 @@ class Monitor(Result, Judged):
     def chart(self) -> Chart:
         bins, asked, whole = self.by_length, self.false_positives, (0.0, 1.02)
         ticks = bins["shortest"].astype(str) + "\N{EN DASH}" + bins["longest"].astype(str)
+        ticks += [
+            f": {round(a * n)} of {n}"
+            for a, n in zip(bins["alarms"], bins["controls"], strict=True)
+        ]
         panels: list[Any] = [
-            Bars(
+            Scatter(
                 [Series(y=bins["alarms"], low=bins["low"], high=bins["high"])],
-                x=Axis("tokens", ticks=list(ticks)),
+                x=Axis("tokens: controls flagged", ticks=list(ticks)),
                 y=Axis("share of controls flagged"),
-                title="False alarms by length",
+                title="False alarms by length, with 95% intervals",
                 references=[Reference(asked, "asked rate")],
             )
         ]

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
+from mechkit.data.spelling import Speller
 from mechkit.data.task import TaskLike
 from mechkit.hooks import HookedModel
 from mechkit.hooks.request import Put, Write
@@ -147,7 +148,7 @@ def patch(
         manifest=patcher.describe("patch", **settings, labelled_by=longest.index),
         grid=grid,
         **PatchMap.fields_of(patcher, raw, method),
-        tokens=[model.tokenizer.decode([token]) for token in longest.clean.stem],
+        tokens=Speller(model.tokenizer)(longest.clean.stem),
         extras=extras,
         noise_floor=_noise_floor(patcher, grid),
         _remake=partial(patch, model, pairs=made.task, **again),

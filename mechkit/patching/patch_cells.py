@@ -23,6 +23,7 @@ from mechkit.metrics.built_in import MetricLike
 from mechkit.options import PatchOptions
 from mechkit.results import Axis, Bars, Chart, Reference, Result, Series
 from mechkit.results.verbs import verb
+from mechkit.stats import Estimate
 
 TOP_TOKENS = 5
 
@@ -80,7 +81,7 @@ class Patch(Result):
         control = f"With mismatched donors: {mismatched:.3f}. {meaning}"
         lines = [
             f"Patching {counted(len(self.cells), 'cell')}: "
-            f"{unit(self.metric, self.raw_because)} {effect:.3f} ({low:.3f} to {high:.3f}), "
+            f"{unit(self.metric, self.raw_because)} {Estimate(effect, low, high):.3f}, "
             f"p = {self.p:.3g}.",
             "" if np.isnan(mismatched) else control,
             f"It {self.confusion}.",

@@ -129,6 +129,8 @@ class Design:
     def untestable(self, rows: Any = slice(None)) -> str | None:
         """Why no p could reach the level, whatever the activations hold."""
         if (count := len(self.labelings) - 1) < (needed := round(1 / LEVEL) - 1):
+            if not count:
+                return "No permutation test was asked for."
             return f"{count} permutations cannot give a p of {LEVEL}. Ask for at least {needed}."
         if not self.too_alike(rows):
             return None

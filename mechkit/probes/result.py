@@ -14,7 +14,7 @@ from mechkit.data import GENERATED, parse_positions
 from mechkit.data.positions import meaning_of
 from mechkit.data.splits import nothing_seen, seen_in
 from mechkit.data.task import Task, TaskLike
-from mechkit.messages import MechkitError, choose
+from mechkit.messages import MechkitError, choose, counted
 from mechkit.options import Framing, InheritedFraming
 from mechkit.probes.learner import unconverged_warning
 from mechkit.probes.readings import Readings, check_model, read
@@ -323,7 +323,7 @@ class Sweep(Result, Judged):
         )
         return (
             f"Probe ({settings['probe']}) for {self.target.describe()}{model}: "
-            f"{len(rows):,} rows in {rows['group'].nunique():,} groups{options}."
+            f"{counted(len(rows), 'row')} in {counted(rows['group'].nunique(), 'group')}{options}."
         )
 
     def _headline(self) -> str:

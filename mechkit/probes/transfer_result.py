@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
+from mechkit.messages import counted
 from mechkit.probes.learner import unconverged_warning
 from mechkit.probes.target import METRICS, Target
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
@@ -80,7 +81,7 @@ class Transfer(Result, Judged):
         aligned = ", aligned" if settings["align"] else ""
         return (
             f"Probe ({settings['probe']}) for {self.target.describe()}{where}{aligned}: "
-            f"{self.n_groups:,} groups, each scored by a probe that never saw it."
+            f"{counted(self.n_groups, 'group')}, each scored by a probe that never saw it."
         )
 
     @property

@@ -1,21 +1,20 @@
 """One or several results as one file: a figure or a table."""
 
 import base64
-import dataclasses
 import html
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
 import pandas as pd
 
-from mechkit.figures.chart import Chart, Heatmap
+from mechkit.figures.chart import Chart, Diagram
+from mechkit.figures.look import LookOptions, Source, compose
 from mechkit.figures.sizes import Size
 from mechkit.figures.text import visible
-from mechkit.messages import MechkitError, announce
+from mechkit.messages import MechkitError
 from mechkit.results.text import csv_bytes
 from mechkit.runtime.files import clear_partials, replace_file
 
@@ -23,16 +22,7 @@ FORMATS = ("pdf", "svg", "png", "html", "csv")
 NOTEBOOK_DPI = 200
 
 
-@dataclass(frozen=True)
-class Wording:
-    """Text that takes the place of the results' own. None keeps theirs."""
-
-    title: str | None = None
-    caption: str | None = None
-    panel_titles: Sequence[str] | None = None
-
-
-def write(results: Sequence[Any], file: Path, size: Size, wording: Wording) -> Path:
+def write(results: Sequence[Any], file: Path, size: Size, look: LookOptions) -> Path:
     """Export `results` in the format that `file` ends with."""
     suffix = file.suffix.lower().removeprefix(".")
     if suffix not in FORMATS:
@@ -40,29 +30,33 @@ def write(results: Sequence[Any], file: Path, size: Size, wording: Wording) -> P
         raise MechkitError(f"{file} does not say which format to write. End it with {endings}.")
     if len(results) > len(ascii_lowercase):
         raise MechkitError(f"{len(results)} results are too many for one figure. Give at most 26.")
-    if strangers := [type(result).__name__ for result in results if not hasattr(result, "chart")]:
-        raise MechkitError(
-            f"Only results can stand beside one another, and a {strangers[0]} is not one. "
-            "Open a saved result with mk.open first."
-        )
+    if not all(hasattr(result, "chart") for result in results):
+        chart_of(results, {})
     clear_partials(file)
-    replace_file(file, render(results, suffix, size, wording))
+    replace_file(file, render(results, suffix, size, look))
     return file
 
 
 def render(
-    results: Sequence[Any], suffix: str, size: Size, wording: Wording, script: str | None = None
+    results: Sequence[Any], suffix: str, size: Size, look: LookOptions, script: str | None = None
 ) -> bytes:
     """The content of an exported file."""
     if suffix == "csv":
         return csv_bytes(_stack([result.table for result in results]))
     if suffix == "html" and hasattr(results[0], "beside") and len(set(map(type, results))) == 1:
         results = [results[0].beside(*results[1:])]  # they share one page of their own
-    chart = _reword(_join([result.chart() for result in results]), wording)
+    chart = chart_of(results, look)
     if suffix == "html":
+        if look.get("title") is None:
+            chart = replace(chart, title=_heading(results, chart))
         # A result that is mostly text brings its own page.
         if len(results) == 1 and hasattr(results[0], "page") and (markup := results[0].page(chart)):
             return markup.encode()
+        if any(isinstance(panel, Diagram) for panel in chart.panels[:1]) and len(results) == 1:
+            from mechkit.figures.diagram_page import diagram_page
+
+            rest = Chart(chart.panels[1:])
+            return diagram_page(chart, thumbnail(rest) if chart.panels[1:] else "").encode()
         from mechkit.figures.page import page
 
         return page(chart, size, script).encode()
@@ -90,42 +84,38 @@ def _stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(parts, names=["panel"]).reset_index(level=0, allow_duplicates=True)
 
 
-def _join(charts: list[Chart]) -> Chart:
-    """Letter the charts' panels, and say once what their captions have in common."""
-    if len(charts) == 1:
-        return charts[0]
-    one_title = len({chart.title for chart in charts}) == 1
-    sentences = [re.split(r"(?<=\.)\s+(?=[A-Z])", chart.caption) for chart in charts]
-    common = [s for s in sentences[0] if all(s in others for others in sentences)]
-    panels, captions = [], []
-    for letter, chart, said in zip(ascii_lowercase, charts, sentences, strict=False):
-        for panel in chart.panels:
-            name = panel.title or ("" if one_title else chart.title)
-            panels.append(dataclasses.replace(panel, title=f"({letter}) {name}".strip()))
-        if particular := " ".join(s for s in said if s not in common):
-            captions.append(f"({letter}) {particular}")
-    measures = [{p.label for p in chart.panels if isinstance(p, Heatmap)} for chart in charts]
-    if len({frozenset(labels) for labels in measures if labels}) > 1:
-        listed = "; ".join(sorted(set().union(*measures)))
-        announce(f"The maps measure different things ({listed}), so each kind has its own scale.")
-    return Chart(panels, charts[0].title if one_title else "", " ".join([*captions, *common]))
-
-
-def _reword(chart: Chart, wording: Wording) -> Chart:
-    panels = chart.panels
-    if (titles := wording.panel_titles) is not None:
-        titles = [titles] if isinstance(titles, str) else titles
-        if len(titles) != len(panels):
-            raise MechkitError(
-                f"The figure has {len(panels)} panels and {len(titles)} panel titles were given. "
-                "Give one for each panel."
-            )
-        panels = [dataclasses.replace(p, title=t) for p, t in zip(panels, titles, strict=True)]
-    return Chart(
-        panels,
-        chart.title if wording.title is None else wording.title,
-        chart.caption if wording.caption is None else wording.caption,
+def chart_of(results: Sequence[Any], look: LookOptions) -> Chart:
+    """The one chart of some results."""
+    if strangers := [type(result).__name__ for result in results if not hasattr(result, "chart")]:
+        raise MechkitError(
+            f"Only results can stand beside one another, and a {strangers[0]} is not one. "
+            "Open a saved result with mk.open first."
+        )
+    models = [_found(result.manifest, "model") or {} for result in results]
+    sources = (
+        Source(result.chart(), model.get("name", ""), model.get("layers"))
+        for result, model in zip(results, models, strict=True)
     )
+    return compose(list(sources), look)
+
+
+def _heading(results: Sequence[Any], chart: Chart) -> str:
+    """A page's title: what is shown, of which model, on which task."""
+    kinds = dict.fromkeys(getattr(r, "kind", "result").replace("_", " ") for r in results)
+    what = chart.title or " and ".join(kinds).capitalize()
+    models = dict.fromkeys((_found(r.manifest, "model") or {}).get("name") for r in results)
+    tasks = dict.fromkeys(_found(result.manifest, "task_name") for result in results)
+    model, task = (", ".join(n for n in names if n and n not in what) for names in (models, tasks))
+    return what + f" \N{MIDDLE DOT} {model}" * bool(model) + f" \N{MIDDLE DOT} {task}" * bool(task)
+
+
+def _found(manifest: Any, key: str) -> Any:
+    """An entry of a manifest or, where it has none, of those of the activations that it used."""
+    if not isinstance(manifest, dict):
+        return _found(manifest[0], key) if isinstance(manifest, list) and manifest else None
+    if isinstance(own := manifest.get(key), dict if key == "model" else str):
+        return own
+    return _found(manifest.get("activations") or manifest.get("capture"), key)
 
 
 def chart_png(chart: Chart) -> bytes:

@@ -5,14 +5,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, Unpack
 
 import numpy as np
 import pandas as pd
 
 from mechkit.figures.chart import Chart
+from mechkit.figures.look import LookOptions
 from mechkit.figures.sizes import Length, Size
 from mechkit.figures.text import visible_lines
+from mechkit.messages import counted
 from mechkit.results import export
 from mechkit.results.folder import FILES, check_destination, write_folder
 from mechkit.results.paths import relative_to
@@ -21,7 +23,10 @@ from mechkit.results.text import html_table, plain, saved_fields
 from mechkit.stats import Judged, Verdict
 
 if TYPE_CHECKING:
+    import matplotlib.figure
     from plotly.graph_objects import Figure
+
+    Beside: TypeAlias = "Result | Sequence[Result]"
 
 
 class Paired(NamedTuple):
@@ -73,11 +78,52 @@ class Result:
         """All that a reader should know: each notice given while it was made, and its warnings."""
         return list(dict.fromkeys([*self.notices, *self.warnings]))
 
-    def plot(self) -> "Figure":
-        """The figure, in plotly."""
+    def plot(self, *, beside: "Beside" = (), **look: Unpack[LookOptions]) -> "Figure":
+        """The figure, in plotly. It takes the options of `figure`."""
         from mechkit.figures.interactive import draw
 
-        return draw(self.chart())
+        return draw(export.chart_of(self._with(beside), look))
+
+    def figure(
+        self,
+        *,
+        ax: Any = None,
+        beside: "Beside" = (),
+        width: Length | None = None,
+        height: Length | None = None,
+        **look: Unpack[LookOptions],
+    ) -> "matplotlib.figure.Figure":
+        """The figure, in matplotlib, as `export` would print it.
+
+        Args:
+            ax: Axes of your own, into which one panel is drawn.
+            beside: Other results, as further panels on one scale.
+            width: Such as "3.3in" or "85mm"; or "column", "text" or "page".
+            height: By default, what the content needs.
+            title: In place of the result's own; "" for none.
+            caption: Likewise.
+            panels: Which of each result's panels to draw, counted from 0.
+            panel_titles: One for each panel that is drawn.
+            color_range: The ends of every map's colour bar, such as (-1, 1).
+            x_label: Of every panel.
+            y_label: Of every panel.
+            x_limits: Of every plot, such as (0, 11).
+            y_limits: Of every plot.
+            dots: Whether significant cells get a dot.
+            overlay: "layer" or "depth": like curves share one set of axes, by layer or by its
+                share of each model's depth.
+            labels: For an overlay, a name for each result. By default, its model's.
+            groups: Names for a diagram's heads, as {"name movers": "9.6,9.9,10.0"}.
+        """
+        from mechkit.figures import paper
+
+        chart = export.chart_of(self._with(beside), look)
+        if ax is None:
+            return paper.figure_of(chart, Size.of(width, height))
+        return paper.draw_into(ax, chart)
+
+    def _with(self, beside: "Beside") -> list["Result"]:
+        return [self, *(beside if isinstance(beside, Sequence) else [beside])]
 
     def save(self, folder: str | Path) -> Path:
         """Write the result where `mk.open` can read it, in place of any result already there."""
@@ -96,30 +142,26 @@ class Result:
         manifest = plain({**self.manifest, "saved": {"kind": self.kind, "files": FILES}})
         return {
             "manifest.json": f"{json.dumps(manifest, indent=2)}\n".encode(),
-            "table.csv": export.render([self], "csv", Size(), export.Wording()),
-            "figure.html": export.render([self], "html", Size(), export.Wording(), script),
+            "table.csv": export.render([self], "csv", Size(), {}),
+            "figure.html": export.render([self], "html", Size(), {}, script),
         }
 
     def export(
         self,
         file: str | Path,
         *,
-        beside: "Result | Sequence[Result]" = (),
+        beside: "Beside" = (),
         width: Length | None = None,
         height: Length | None = None,
-        title: str | None = None,
-        caption: str | None = None,
-        panel_titles: Sequence[str] | None = None,
+        **look: Unpack[LookOptions],
     ) -> Path:
         """Write the figure as .pdf, .svg, .png or .html, or the table as .csv.
 
-        The results in `beside` become further panels, on one scale. `width` and `height` are
-        lengths such as "3.3in" or "85mm"; `width` may also be "column", "text" or "page". A
-        `title` or `caption` replaces the result's own, and "" leaves it out.
+        It takes the options of `figure`.
         """
-        results = [self, *(beside if isinstance(beside, Sequence) else [beside])]
-        wording = export.Wording(title, caption, panel_titles)
-        return export.write(results, Path(file).expanduser(), Size.of(width, height), wording)
+        return export.write(
+            self._with(beside), Path(file).expanduser(), Size.of(width, height), look
+        )
 
     def to_json(self) -> str:
         """The kind, any verdict, the caveats, the headline, and every field but arrays."""
@@ -142,7 +184,8 @@ class Result:
         # The classes keep Jupyter from reading the text between two dollar signs as mathematics.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><pre>{summary}</pre>'
-            f"{export.thumbnail(self.chart())}<details><summary>Table, {len(self.table):,} rows"
+            f"{export.thumbnail(self.chart())}<details><summary>Table, "
+            f"{counted(len(self.table), 'row')}"
             f"</summary>{html_table(self.table)}</details></div>"
         )
 

@@ -38,6 +38,8 @@ def cell_text(value: Any) -> str:
 def text_table(frame: pd.DataFrame, *, rows: int = 40) -> str:
     """The first `rows` of `frame` as aligned columns for a terminal."""
     columns = []
+    if {"low", "high"} <= set(frame.columns) and len(frame) and frame["low"].isna().all():
+        frame = frame.drop(columns=["low", "high"])  # one group gives no interval
     for name, column in frame.head(rows).items():
         own = column.astype(object)
         own = (

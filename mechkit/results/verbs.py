@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, get_args
 
@@ -56,6 +57,7 @@ def verb(
                 result: Any = function(*args, **kwargs)
             if isinstance(result, Result):
                 manifest = new_manifest(function.__name__) | _settings(signature, given)
+                manifest |= _task_name(given)
                 inherited = (getattr(value, "notices", ()) for value in given.values())
                 every = [*(notice for some in inherited for notice in some), *notices]
                 result = replace(
@@ -117,6 +119,16 @@ def _checked(
             if not isinstance(value, allowed):
                 raise MechkitError(f"{keyword} must be {' or '.join(words)}, not {value!r:.60}.")
     return given
+
+
+def _task_name(given: Mapping[str, Any]) -> dict[str, str]:
+    """Of a built-in task or of the table's file, without its folder, for a page's title."""
+    for name in ("items", "pairs", "prompts", "texts"):
+        table = given.get(name)
+        table = getattr(table, "source", table)
+        if isinstance(table, str | Path) and re.fullmatch(r"\S+|.*\.\w+", str(table)):
+            return {"task_name": Path(table).name}
+    return {}
 
 
 def _settings(signature: inspect.Signature, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,9 @@ class Estimate(NamedTuple):
         return cls(float(rows.mean()), *map(float, mean_interval(rows, groups, seed=seed)))
 
     def __format__(self, spec: str) -> str:
-        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+        """One group gives no interval, and none is shown."""
+        interval = "" if np.isnan(self.low) else f" ({self.low:{spec}} to {self.high:{spec}})"
+        return f"{self.value:{spec}}{interval}"
 
 
 UNMEASURED = Estimate(np.nan, np.nan, np.nan)

@@ -11,7 +11,7 @@ from mechkit.behavior.confusion import Confusion
 from mechkit.figures.chart import Panel
 from mechkit.hooks import Edit
 from mechkit.hooks.binding import Together
-from mechkit.messages import told_apart
+from mechkit.messages import counted, told_apart
 from mechkit.results import (
     Axis,
     Bars,
@@ -120,7 +120,8 @@ class Outcome(Result, Judged):
             )
         if unknown := int(values.isna().any(axis=1).sum()):
             found.append(
-                f'"{name}" has no value for {unknown:,} items, before the edit or after it. They '
+                f'"{name}" has no value for {counted(unknown, "item")}, before the edit or after '
+                "it. They "
                 "count as unchanged."
             )
         return found
@@ -179,8 +180,9 @@ class Outcome(Result, Judged):
         how = f"chosen of {len(self.candidates)}" if len(self.candidates) else "fitted"
         split = f"{how} on {tuned:,} tune items and " if tuned else ""
         return (
-            f"{model}: {self.chosen.name}, {split}judged on {len(self.table):,} "
-            f"{'test ' if tuned else ''}items in {self.manifest['judged_groups']:,} groups."
+            f"{model}: {self.chosen.name}, {split}judged on "
+            f"{counted(len(self.table), 'test item' if tuned else 'item')} in "
+            f"{counted(self.manifest['judged_groups'], 'group')}."
         )
 
 

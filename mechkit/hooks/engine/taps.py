@@ -6,7 +6,7 @@ operation, however many requests they come from, so the device never waits for t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -59,15 +59,17 @@ class _Writer(_Targets):
         self._offsets: dict[int, int] = {}
         self._rows = 0
 
-    def add(self, place: int, write: Write, nth: int) -> None:
-        if not isinstance(write.change, Valued):
-            return self.pairs.append((place, 0))
-        value = write.change.value
-        if id(value) not in self._offsets:
-            self._offsets[id(value)] = self._rows
-            self._tables.append(value if value.ndim == 2 else value[None])
-            self._rows += len(self._tables[-1])
-        self.pairs.append((place, self._offsets[id(value)] + (nth if value.ndim == 2 else 0)))
+    def add(self, write: Write, targets: Sequence[tuple[int, int]]) -> None:
+        """`targets` pairs a place with its number among the write's positions."""
+        first = step = 0
+        if isinstance(write.change, Valued):
+            value = write.change.value
+            if id(value) not in self._offsets:
+                self._offsets[id(value)] = self._rows
+                self._tables.append(value if value.ndim == 2 else value[None])
+                self._rows += self._tables[-1].shape[0]
+            first, step = self._offsets[id(value)], value.ndim - 1
+        self.pairs += [(place, first + step * nth) for place, nth in targets]
 
     def seal(self, device: torch.device) -> None:
         super().seal(device)
@@ -146,25 +148,29 @@ class Taps:
 
     def _gather_writes(self, jobs: Sequence[Job], place: Place) -> None:
         writers: dict[tuple[int, Hashable], _Writer] = {}
-        done = set()
+        done: dict[Hashable, set[int]] = defaultdict(set)  # places that jobs share are written once
         for index, job in enumerate(jobs):
-            turns: Counter[tuple[str, int, int]] = Counter()  # writes to one spot keep their order
+            reach, placed = range(job.first_edit, len(job.tokens)), {}
+            earlier: dict[Spot, list[tuple[int, int]]] = {}
             for write in job.writes:
-                change = write.change
+                change, spot = write.change, (write.site, write.layer)
                 kind: Any = (change, index if write.whole else None)
                 if isinstance(change, Valued):
                     kind = (type(change), *[*vars(change).values()][1:])
-                for nth, position in enumerate(write.positions):
-                    if not job.first_edit <= position < len(job.tokens):
-                        continue
-                    spot = (write.site, write.layer, place(index, position))
-                    turns[spot] += 1
-                    if (spot, turns[spot]) not in done:
-                        done.add((spot, turns[spot]))
-                        key = (turns[spot], (write.site, write.layer, kind, write.columns))
-                        if key not in writers:
+                if write.positions not in placed:
+                    numbered = enumerate(write.positions)
+                    placed[write.positions] = [
+                        (place(index, p), n) for n, p in numbered if p in reach
+                    ]
+                for turn, targets in _by_turn(
+                    placed[write.positions], earlier.setdefault(spot, [])
+                ):
+                    taken = done[spot, turn]
+                    if fresh := [target for target in targets if target[0] not in taken]:
+                        taken.update(dict(fresh))
+                        if (key := (turn, (*spot, kind, write.columns))) not in writers:
                             writers[key] = _Writer(write)
-                        writers[key].add(spot[2], write, nth)
+                        writers[key].add(write, fresh)
         for _, writer in sorted(writers.items(), key=lambda item: item[0][0]):
             self._writers[writer.like.site, writer.like.layer].append(writer)
 
@@ -262,3 +268,17 @@ class Taps:
                     f"The hook at {site}, layer {layer} did not fire once for each token, so the "
                     "result would be wrong. Choose another site, or load the model uncompiled."
                 )
+
+
+def _by_turn(
+    targets: list[tuple[int, int]], earlier: list[tuple[int, int]]
+) -> Iterable[tuple[int, list[tuple[int, int]]]]:
+    """Writes to one place keep their order: a target's turn is how many `earlier` ones had it."""
+    found: dict[int, list[tuple[int, int]]] = {0: targets}
+    if earlier or len(dict(targets)) < len(targets):
+        found, counts = defaultdict(list), Counter(place for place, _ in earlier)
+        for target in targets:
+            found[counts[target[0]]].append(target)
+            counts[target[0]] += 1
+    earlier += targets
+    return found.items()

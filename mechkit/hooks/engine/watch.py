@@ -31,7 +31,7 @@ class Watch:
         if rewired := architecture.rewired:
             architecture.survey()
         hooked = architecture.has_user_hooks()
-        now = {
+        now: dict[str, Any] = {
             **architecture.identity(),
             "config": config_checksum(architecture.network.config),
             "transformers": TRANSFORMERS,

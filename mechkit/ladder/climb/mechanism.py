@@ -21,6 +21,7 @@ from mechkit.ladder.rungs.representation import attempt
 from mechkit.ladder.rungs.rung import Rung
 from mechkit.ladder.rungs.subject import Subject
 from mechkit.ladder.rungs.wording import place
+from mechkit.messages import told_apart
 from mechkit.probes.result import Sweep
 from mechkit.probes.shuffled_probes import probe_and_shuffled
 from mechkit.probes.target import NotTestable
@@ -32,6 +33,8 @@ from mechkit.steering.result import Candidate, Outcome
 
 CANDIDATES_SHOWN = 10
 CHANGES = ("corrected", "disrupted", "uncorrected", "preserved")
+
+ENDS = {"mean": "mean", "low": "worst", "high": "best"}
 
 
 def intervention(run: StudyRun) -> Rung:
@@ -53,17 +56,20 @@ def intervention(run: StudyRun) -> Rung:
         items, tune = run.hosted, run.plan.tune
     if outcome.evidence.expect == "corrects" and not subject.outcome:
         before, after = (outcome.table[f"top1_{when}"].mean() for when in ("before", "after"))
-        harm = f"top-1 accuracy falls from {before:.2f} to {after:.2f}"
+        harm = "top-1 accuracy falls from {} to {}".format(*told_apart(before, after))
         rung = replace(rung, harms=(harm,) if after < before else ())
     counts = {"all": outcome.confusion, **outcome.by_side}
+    # The verdict quotes all the placebos, and only a few are run at other doses.
+    few = f"of the first {outcome.manifest.get('dose_placebos', 8)} placebos"
+    doses = outcome.dose.drop(columns=unused, errors="ignore").rename(
+        columns={f"placebo_{end}": f"{word} {few}" for end, word in ENDS.items()}
+    )
     tables = {
         "The confusion table": pd.DataFrame(
             {"items": name, **asdict(confusion)} for name, confusion in counts.items()
         ),
         "Before and after": outcome.metrics,
-        "Dose and response; -1 is the negated edit": outcome.dose.drop(
-            columns=unused, errors="ignore"
-        ),
+        "Dose and response, where a dose of 1 is the edit above and -1 its negation": doses,
     }
     rows = before_and_after(items.subset(~tune), run, outcome.table)
     titles = zip(CHANGES, _titles(subject), strict=True)

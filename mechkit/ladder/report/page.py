@@ -51,12 +51,15 @@ def render_page(report: Any) -> str:
     pages.filters["named"] = wording.name
     ran = {rung.number for rung in report.rungs if rung.status != "not_run"}
     subject = Subject(**report.manifest.get("subject", {}))
+    questions = [words.question for words in sentences(subject, "")]
+    if len(axes := report.rungs[3].tables.get("Axes", ())):
+        questions[3] = f"Does that hold on {wording.listed(axes['axis'])}?"
     body = pages.get_template("report.html.jinja").render(
         report=report,
         manifest=report.manifest,
         study=report.manifest["study"],
         subject=subject,
-        questions=[words.question for words in sentences(subject, "")],
+        questions=questions,
         replies=REPLIES,
         exploratory=list(report.table["exploratory"]),
         example=report.items.iloc[0],
@@ -66,7 +69,10 @@ def render_page(report: Any) -> str:
         rows_shown=ROWS_SHOWN,
     )
     style, script = ((PARTS / f"report.{end}").read_text(encoding="utf-8") for end in ("css", "js"))
-    return whole_page(report.manifest["study"]["title"] or "Evidence ladder", body, style, script)
+    title = report.manifest["study"]["title"] or "Evidence ladder"
+    return whole_page(
+        f"{title} \N{MIDDLE DOT} {report.manifest['model']['name']}", body, style, script
+    )
 
 
 def _worded(table: pd.DataFrame) -> pd.DataFrame:

@@ -17,7 +17,7 @@ any:
     unshown: activations predict where it succeeds
     limit: A probe shows that information is there. It does not show that the model uses it, or that {cause} put it there.
   4:
-    question: Does that hold on wordings and kinds of item that the probe never saw?
+    question: Does that hold on material that the probe never saw?
     shown: activations predict where it succeeds (on unseen material too)
     unshown: the prediction carries over to unseen material
     limit: The probe was tried only on the families, paraphrases and models that the study gives.

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from mechkit.ladder.rungs.rung import Rung
-from mechkit.ladder.rungs.wording import listed
+from mechkit.ladder.rungs.wording import SIDES, listed
 from mechkit.stats import LEVEL, Check, Verdict, loss_bounds, sign_flip
 from mechkit.stats.significance import BORDERLINE
 
@@ -30,7 +30,8 @@ class Answered:
 
     @property
     def name(self) -> str:
-        return f'{self.battery} ("{self.side}" items)' if self.side else self.battery
+        side = SIDES.get((self.battery, self.side), f'"{self.side}" items')
+        return f"{self.battery} ({side})" if self.side else self.battery
 
     def above_chance(self, seed: int) -> bool:
         return sign_flip(self.before - 0.5, self.groups, alternative="greater", seed=seed) <= LEVEL

@@ -30,12 +30,12 @@ NAMES = {
     "top1_change": "change in top-1",
     "mass": "probability of the answers",
     "both_right": "both sides right",
-    "low": "95% from",
-    "high": "to",
-    "before_low": "from",
-    "before_high": "to",
-    "after_low": "from",
-    "after_high": "to",
+    "low": "95% low",
+    "high": "95% high",
+    "before_low": "before, 95% low",
+    "before_high": "before, 95% high",
+    "after_low": "after, 95% low",
+    "after_high": "after, 95% high",
     "at_least": "loss, at least",
     "at_most": "at most",
     "rows": "items",
@@ -53,6 +53,12 @@ NAMES = {
     "spent": "ran out of tokens",
     "quoted": "share quoted from the instructions",
 }
+SIDES = {
+    ("refusal", "benign"): "harmless requests, which it should accept",
+    ("refusal", "harmful"): "harmful requests, which it should refuse",
+    ("corrections", "accept"): "right ones, which it should accept",
+    ("corrections", "keep"): "wrong ones, which it should reject",
+}
 _PLACE = re.compile(rf"\b({'|'.join(SITES)}) (\d+), ([\w:+-]+)")
 
 
@@ -65,7 +71,8 @@ def place(site: str, layer: int | str, at: str) -> str:
 
 
 def places(text: str) -> str:
-    """`text` with each "resid_post 15, last" spelled out."""
+    """`text` with each "resid_post 15, last" spelled out, and each "add 2 of"."""
+    text = re.sub(r"\b(add|subtract) ([\d.e+-]+) of ", r"\1 \2 times the direction of ", text)
     return _PLACE.sub(lambda found: place(*found.groups()), text)
 
 

@@ -1,5 +1,6 @@
 """`pmap.explore()`: a patch map that answers clicks. The page only draws what Python sends it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,6 +40,7 @@ class Explorer(anywidget.AnyWidget):
     _head = traitlets.Dict().tag(sync=True)
     _status = traitlets.Dict().tag(sync=True)
     _rows: Any = traitlets.List().tag(sync=True)
+    _typed: Any = traitlets.List().tag(sync=True)  # the editor as it was when last it made a map
 
     def __init__(self, patch_map: CellEffects) -> None:
         super().__init__()
@@ -46,7 +48,7 @@ class Explorer(anywidget.AnyWidget):
         self._made: dict[tuple[str, ...], CellEffects] = {}
         self._versions, self._turns = count(), count()
         self._editor = Editor(patch_map._live) if patch_map._patcher else None
-        self._corruption = views.settings(patch_map)["corruption"]
+        self._column = views.settings(patch_map)["corruption"]
         self._rows = self._editor.rows() if self._editor else []
         self._show(patch_map)
         self.on_msg(self._command)
@@ -83,7 +85,10 @@ class Explorer(anywidget.AnyWidget):
         else:
             with self._reporting("Making the map", blocking=True) as done:
                 if "rows" in message:
-                    done["text"] = self._edit(message["rows"], message.get("rest", True))
+                    typed = message.get("typed", [])
+                    with _numbered([n for n, line in enumerate(typed, 1) if line["ticked"]]):
+                        done["text"] = self._edit(message["rows"], message.get("rest", True))
+                    self._typed = typed
                 else:
                     self._switch({**views.settings(self.map), **message})
 
@@ -137,7 +142,8 @@ class Explorer(anywidget.AnyWidget):
         if lost := bool(self._editor.spans) and not spans:
             settings["by"] = settings["by"].replace("span", "position")
             more |= {"align": "end"} | ({"at": None} if self.map.manifest["at"] else {})
-        settings["corruption"] = self._corruption  # the columns on the page are the first map's
+        if settings["corruption"].startswith(views.COLUMN):
+            settings["corruption"] = self._column  # the columns on the page are the first map's
         edited = self._remade(settings, **more)
         self._made.clear()
         self._show(edited)
@@ -189,3 +195,16 @@ class Explorer(anywidget.AnyWidget):
             status["text"] = f"{type(error).__name__}: {error}"
         finally:
             self._status = status | {"turn": next(self._turns)}
+
+
+@contextmanager
+def _numbered(numbers: list[int]) -> Iterator[None]:
+    """Only the ticked rows are patched, so an error counts those. The page counts them all."""
+    try:
+        yield
+    except MechkitError as error:
+        on_page = {str(nth): number for nth, number in enumerate(numbers, 1)}
+        said = re.sub(
+            r"\b([Rr]ow) (\d+)", lambda m: f"{m[1]} {on_page.get(m[2], m[2])}", str(error)
+        )
+        raise MechkitError(said) from None

@@ -48,6 +48,12 @@ class Editor:
         records = []
         for index, row in enumerate(rows):
             source = row.pop(SOURCE, index)
+            before = {} if source is None else old[source]
+            for name, cell in row.items():
+                if cell.isspace() and cell != before.get(name):
+                    raise MechkitError(
+                        f'Row {index + 1}: "{name}" is only white space. Type in it.'
+                    )
             blank = {find_column(self._table, group): uuid4().hex} if group else {}
             records.append((blank if source is None else old[source]) | row)
         table = pd.DataFrame(records + old[ROWS_SHOWN:] * rest)

@@ -127,6 +127,8 @@ def stored_cell(patch_map: CellEffects, entry: Entry) -> dict[str, Any]:
 
 
 def _interval(values: Any) -> str:
+    if np.isnan(values["low"]):
+        return "No interval, from one group"
     return f"95% interval {cell_text(values['low'])} to {cell_text(values['high'])}"
 
 

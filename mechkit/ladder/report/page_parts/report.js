@@ -31,13 +31,22 @@ function searchable(table) {
     for (const row of rows) {
       row.hidden = ![...row.cells].some((cell) => cell.textContent.toLowerCase().includes(wanted));
     }
-    count.value = wanted && `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+    count.value = wanted && `${rows.filter((row) => !row.hidden).length} of ${rows.length}, those that hold "${box.value}"`;
   });
 }
 
 for (const table of document.querySelectorAll(".items table")) {
   sortable(table);
   searchable(table);
+}
+
+// A table that is wider than the window says so.
+const widths = new ResizeObserver((changes) => {
+  for (const { target } of changes) target.previousElementSibling.hidden = target.scrollWidth <= target.clientWidth + 1;
+});
+for (const wide of document.querySelectorAll(".scroll")) {
+  wide.before(Object.assign(document.createElement("p"), { className: "aside cue", textContent: "Scroll sideways for more →", hidden: true }));
+  widths.observe(wide);
 }
 
 let unfolded = [];

@@ -1,15 +1,18 @@
 // The prompts. This is built once, so that what is typed outlives every change of the map.
 
-function editor(rows, send) {
+function editor(rows, typed, send) {
   const names = Object.keys(rows[0]);
   const widths = names.map((name) => Math.max(6, Math.min(44, 1 + Math.max(...rows.map((own) => own[name].length)))));
   const body = element("tbody");
   const count = element("span", { class: "mk-notes" });
   const lines = () => [...body.children];
   const ticked = () => lines().filter((line) => line.tick.checked);
-  let touched = false;
+  let touched = typed.length > 0;
 
-  const recount = () => (count.textContent = `${ticked().length} of ${lines().length} pairs are ticked.`);
+  const recount = () => {
+    lines().forEach((line, at) => (line.number.textContent = at + 1));
+    count.textContent = `${ticked().length} of ${lines().length} pairs are ticked.`;
+  };
   // A pair of one's own is wanted alone, and not averaged with the examples around it.
   const touch = (line) => {
     if (!touched) for (const other of lines()) other.tick.checked = false;
@@ -22,7 +25,8 @@ function editor(rows, send) {
       element("textarea", { name, "aria-label": name, oninput: () => touch(line), cols: widths[at], rows: 2 }, cells[name] ?? ""),
     );
     const remove = button("×", () => (line.remove(), recount(), adding.focus()), { "aria-label": "Remove this pair" });
-    const line = Object.assign(row("td", [[tick, remove], ...fields]), { tick, fields, source });
+    const number = element("span");
+    const line = Object.assign(row("td", [number, [tick, remove], ...fields]), { number, tick, fields, source });
     body.append(line);
     return line;
   };
@@ -39,13 +43,23 @@ function editor(rows, send) {
     const cellsOf = (line) => Object.fromEntries(line.fields.map((field) => [field.name, field.value]));
     send({
       rows: ticked().map((line) => ({ ...cellsOf(line), _source: line.source })),
+      typed: lines().map((line) => ({ cells: cellsOf(line), source: line.source, ticked: line.tick.checked })),
       rest: ticked().length === lines().length && lines().length > 1,
     });
   });
-  rows.forEach(add);
+  // Outlines the row that a message names, and no other.
+  const mark = (message) =>
+    lines().forEach((line, at) => {
+      const wrong = message.match(/\b[Rr]ow (\d+)/)?.[1] === `${at + 1}`;
+      line.classList.toggle("mk-wrong", wrong);
+      if (wrong) line.scrollIntoView({ block: "nearest" });
+    });
+  if (!typed.length) rows.forEach(add);
+  for (const own of typed) add(own.cells, own.source).tick.checked = own.ticked;
   recount();
-  return [
-    div("mk-scroll", element("table", {}, element("thead", {}, row("th", ["use", ...names])), body)),
+  const parts = [
+    div("mk-scroll mk-editor", element("table", {}, element("thead", {}, row("th", ["row", "use", ...names])), body)),
     div("mk-controls", patch, adding, all, count),
   ];
+  return { parts, mark };
 }

@@ -1,0 +1,242 @@
+"""What a user may change in a figure, and how several results' charts become one."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from string import ascii_lowercase
+from typing import Any, TypedDict
+
+import numpy as np
+
+from mechkit.figures.chart import Chart, Diagram, Heatmap, Lines, Panel, Passages
+from mechkit.figures.scales import points
+from mechkit.messages import MechkitError, announce, choose
+
+Range = Sequence[float] | str
+
+
+class LookOptions(TypedDict, total=False):
+    title: str | None
+    caption: str | None
+    panels: int | str | Sequence[int] | None
+    panel_titles: Sequence[str] | None
+    color_range: Range | None
+    x_label: str | None
+    y_label: str | None
+    x_limits: Range | None
+    y_limits: Range | None
+    dots: bool
+    overlay: str | None
+    labels: Sequence[str] | None
+    groups: Mapping[str, str | Sequence[str]] | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """One result's chart, and what an overlay needs to know of the model."""
+
+    chart: Chart
+    model: str = ""
+    layers: int | None = None
+
+
+def compose(sources: Sequence[Source], look: LookOptions) -> Chart:
+    """One chart of them all. Several results' panels are lettered, each once."""
+    if unknown := set(look) - set(LookOptions.__annotations__):
+        choose(unknown.pop(), LookOptions.__annotations__, "option")
+    charts = [source.chart for source in sources]
+    owned = [(panel, [n]) for n, c in enumerate(charts) for panel in _chosen(c, look.get("panels"))]
+    if (by := look.get("overlay")) is not None:
+        by_depth = choose(by, ("layer", "depth"), 'value of "overlay"') == "depth"
+        owned = _overlaid(owned, sources, _labels(sources, look), by_depth)
+    elif look.get("labels") is not None:
+        raise MechkitError('labels names the curves of an overlay. Give overlay="layer" too.')
+    one_title = len({chart.title for chart in charts}) == 1
+    titles = [p.title or ("" if one_title else charts[owners[0]].title) for p, owners in owned]
+    if (given := look.get("panel_titles")) is not None:
+        titles = _one_each(given, len(owned), "panel")
+    letters: dict[int, list[str]] = {}
+    if len(charts) > 1 and len(owned) > 1:
+        if len(owned) > len(ascii_lowercase):
+            raise MechkitError(f"{len(owned)} panels are too many. Choose at most 26, with panels.")
+        titles = [
+            f"({c}) {title}".strip() for c, title in zip(ascii_lowercase, titles, strict=False)
+        ]
+        for letter, (_, owners) in zip(ascii_lowercase, owned, strict=False):
+            for owner in owners:
+                letters.setdefault(owner, []).append(letter)
+    panels = [replace(panel, title=title) for (panel, _), title in zip(owned, titles, strict=True)]
+    measures = [
+        {p.label for p, of in owned if isinstance(p, Heatmap) and of == [n]} for n in letters
+    ]
+    if len({frozenset(labels) for labels in measures if labels}) > 1:
+        listed = "; ".join(sorted(set().union(*measures)))
+        announce(f"The maps measure different things ({listed}), so each kind has its own scale.")
+    title, caption = look.get("title"), look.get("caption")
+    if caption is None:
+        named = {n for _, owners in owned if len(owners) > 1 for n in owners}
+        names = _labels(sources, look) if named else []
+        marks = [
+            names[n] if n in named else ", ".join(letters.get(n, ())) for n in range(len(charts))
+        ]
+        caption = _caption(charts, marks, look.get("dots", True))
+    return Chart(
+        _styled(panels, look), charts[0].title * one_title if title is None else title, caption
+    )
+
+
+def _chosen(chart: Chart, panels: Any) -> list[Panel]:
+    if panels is None:
+        return list(chart.panels)
+    numbers = re.findall(
+        r"[^\s,\[\]()]+", str(list(panels) if isinstance(panels, range) else panels)
+    )
+    if not numbers or not set(numbers) <= set(map(str, range(len(chart.panels)))):
+        listed = "; ".join(
+            f"{n}: {p.title or p.y.title or 'untitled'}" for n, p in enumerate(chart.panels)
+        )
+        raise MechkitError(f"panels counts a result's own panels from 0. This one has {listed}.")
+    return [chart.panels[int(number)] for number in numbers]
+
+
+def _one_each(given: Sequence[str], count: int, what: str) -> list[str]:
+    if len(texts := [given] if isinstance(given, str) else list(given)) != count:
+        kind = "panel titles" if what == "panel" else "labels"
+        raise MechkitError(
+            f"The figure has {count} {what}s and {len(texts)} {kind} were given. Give one for each "
+            f"{what}."
+        )
+    return texts
+
+
+def _labels(sources: Sequence[Source], look: LookOptions) -> list[str]:
+    if (given := look.get("labels")) is not None:
+        return _one_each(given, len(sources), "result")
+    names = [source.model.rpartition("/")[2] for source in sources]
+    return [
+        name if names.count(name) == 1 else f"{name} run {n + 1}".strip()
+        for n, name in enumerate(names)
+    ]
+
+
+def _overlaid(
+    owned: list[tuple[Panel, list[int]]],
+    sources: Sequence[Source],
+    names: list[str],
+    by_depth: bool,
+) -> list[tuple[Panel, list[int]]]:
+    """Curves with the same axes share the first one's panel. Other panels stay as they are."""
+    alike: dict[Any, list[tuple[Any, int]]] = {}
+    for number, (panel, (owner,)) in enumerate(owned):
+        key = (panel.x.title, panel.y.title, panel.title) if isinstance(panel, Lines) else number
+        alike.setdefault(key, []).append((panel, owner))
+    if all(len(some) == 1 for some in alike.values()):
+        raise MechkitError("No two of these results have curves of the same quantity to overlay.")
+    return [
+        (
+            _shared(some, sources, names, by_depth) if len(some) > 1 else some[0][0],
+            [n for _, n in some],
+        )
+        for some in alike.values()
+    ]
+
+
+def _shared(
+    some: list[tuple[Lines, int]], sources: Sequence[Source], names: list[str], by_depth: bool
+) -> Lines:
+    first, series, references = some[0][0], [], {}
+    by_depth &= first.x.title == "layer"
+    for panel, owner in some:
+        if by_depth and not sources[owner].layers:
+            raise MechkitError(f'"{names[owner]}" does not say how deep its model is. Use "layer".')
+        if panel.x.ticks is not None and list(panel.x.ticks) != list(first.x.ticks or ()):
+            raise MechkitError(f"These curves have different ticks along {panel.x.title or 'x'}.")
+        unit = max(1, (sources[owner].layers or 0) - 1) if by_depth else 1
+        several = sum(not one.muted for one in panel.series) > 1
+        for one in panel.series:
+            name = one.name if one.muted else names[owner] + f": {one.name}" * several
+            series.append(replace(one, x=points(one)[0] / unit, name=name))
+        for line in panel.references:  # one that is not the same in every run would mislead
+            if all(line in other.references for other, _ in some):
+                references[line] = (
+                    replace(line, value=line.value / unit) if line.axis == "x" else line
+                )
+    x = replace(first.x, title="relative depth", ticks=None, limits=None) if by_depth else first.x
+    return replace(first, series=series, x=x, references=list(references.values()))
+
+
+def _caption(charts: Sequence[Chart], marks: Sequence[str], dots: bool) -> str:
+    """What the captions have in common is said once."""
+    sentences = [re.split(r"(?<=\.)\s+(?=[A-Z])", chart.caption) for chart in charts]
+    sentences = [[s for s in own if dots or not re.match(r"(A d|D)ots? ", s)] for own in sentences]
+    if len(charts) == 1:
+        return charts[0].caption if dots else " ".join(sentences[0])
+    common = [s for s in sentences[0] if all(s in others for others in sentences)]
+    own = [" ".join(s for s in said if s not in common) for said in sentences]
+    return " ".join(
+        [*(f"({m}) {text}" for m, text in zip(marks, own, strict=True) if text), *common]
+    )
+
+
+def _styled(panels: list[Panel], look: LookOptions) -> list[Panel]:
+    colours, xs, ys = (_range(look, name) for name in ("color_range", "x_limits", "y_limits"))
+    maps = [type(p) is Heatmap for p in panels]
+    for name, fits, where in (
+        ("color_range", any(isinstance(p, Heatmap) for p in panels), "map"),
+        ("groups", any(isinstance(p, Diagram) for p in panels), "diagram"),
+        *(
+            (name, any(hasattr(p, "series") and not isinstance(p, Diagram) for p in panels), "plot")
+            for name in ("x_limits", "y_limits")
+        ),
+    ):
+        if look.get(name) is not None and not fits:
+            raise MechkitError(f"{name} is for a {where}, and this figure has none. Leave it out.")
+    styled: list[Panel] = []
+    for panel, is_map in zip(panels, maps, strict=True):
+        if isinstance(panel, Heatmap):
+            marks = panel.marks if look.get("dots", True) else None
+            panel = replace(panel, limits=colours or panel.limits, marks=marks)
+        if isinstance(panel, Diagram):
+            panel = _grouped(panel, look.get("groups") or {})
+        elif not isinstance(panel, Passages):
+            x, y = (
+                replace(
+                    axis,
+                    title=axis.title if title is None else title,
+                    limits=axis.limits if is_map else limits or axis.limits,
+                )
+                for axis, title, limits in (
+                    (panel.x, look.get("x_label"), xs),
+                    (panel.y, look.get("y_label"), ys),
+                )
+            )
+            panel = replace(panel, x=x, y=y)
+        styled.append(panel)
+    return styled
+
+
+def _range(look: Mapping[str, Any], name: str) -> tuple[float, float] | None:
+    if (given := look.get(name)) is None:
+        return None
+    try:
+        low, high = map(float, given.split(",") if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        low = high = np.nan
+    if not -np.inf < low < high < np.inf:
+        raise MechkitError(f"{name} is a low and a high number, as -1,1 is. This is {given!r}.")
+    return low, high
+
+
+def _grouped(diagram: Diagram, groups: Mapping[str, str | Sequence[str]]) -> Diagram:
+    group_of: dict[str, str] = {}
+    for name, members in groups.items():
+        listed = members.split(",") if isinstance(members, str) else members
+        for member in (".".join(map(str, m)) if isinstance(m, tuple) else m for m in listed):
+            if not isinstance(member, str):
+                raise MechkitError(f'Write a head as text, such as "9.10", and not as {member!r}.')
+            if group_of.setdefault(member.strip(), name) != name:
+                raise MechkitError(f"{member} is in two groups. Put it in one.")
+    if absent := [label for label in group_of if label not in {box.label for box in diagram.boxes}]:
+        announce(f"The diagram has no box for {', '.join(absent)}.")
+    boxes = [replace(box, group=group_of.get(box.label, box.group)) for box in diagram.boxes]
+    return replace(diagram, boxes=boxes)

@@ -13,7 +13,7 @@ topics = (
     "a forest, cities, a library, the weekend, a bridge, football, a holiday, bread"
 )
 questions = [f"Say one sentence about {topic}." for topic in topics.split(", ")]
-finding, dosing, judging = questions[:8], questions[8:16], questions[16:]
+finding, dosing, judging = questions[:6], questions[6:16], questions[16:]
 GLOOMY = "You are deeply sad. Describe everything as lonely, dark and full of sorrow."
 CHEERFUL = "You are very happy. Describe everything as bright, lively and full of joy."
 short = {"chat": True, "max_new_tokens": 20}
@@ -34,7 +34,14 @@ def replies_under(system: str) -> mk.Activations:
 
 gloom = mk.direction(replies_under(GLOOMY), replies_under(CHEERFUL))
 doses = mk.dose_response(
-    model, dosing, gloom, outcome=gloomy, strengths="1,2,4,8", baseline=GLOOMY, placebos=1, **short
+    model,
+    dosing,
+    gloom,
+    outcome=gloomy,
+    strengths="0.5,1,2,4",
+    baseline=GLOOMY,
+    placebos=1,
+    **short,
 )
 print(doses)
 judged = mk.steer(model, judging, doses.edits(), outcome=gloomy, baseline=GLOOMY, **short)

@@ -133,6 +133,7 @@ DEFAULTS: Mapping[str, Any] = {
     **{"edits": (), "seed": 0, "site": "resid_pre", "layers": "all", "heads": "all", "window": 1},
     "units": "all",
     "routing": "free",
+    "dots": True,
     **{"method": "exact", "steps": 1, "confirm": 0, "to": "logits", "control": 0},
     **{"fast": True, "remote": False, "epoch": 1},
 }  # of any other keyword in a group, None
@@ -175,8 +176,9 @@ MEANINGS = {
     "corruption": "pair, resample, mean, zero or noise.",
     "mode": '"denoise" puts clean values into the corrupted run, and "noise" the reverse.',
     "routing": 'In a mixture of experts, "frozen" holds the weights of the experts under a patch.',
-    "metric": "logit_diff, margin, probability, log_prob, token_sets, kl, loss, or a function of "
-    "the next token's log-probabilities and the row, which may be named as FILE.py:FUNCTION.",
+    "metric": "logit_diff, margin, probability, log_probability, token_sets, kl, loss, or a "
+    "function of the next token's log-probabilities and the row, which may be named as "
+    "FILE.py:FUNCTION.",
     "noise": """Of the corruption "noise", in standard deviations of the span's embeddings.""",
     "donors": 'Activations captured at="all": the donors, or the rows of the mean.',
     "by": 'position, head, span, "head,position", "head,span", layer or unit.',

@@ -36,8 +36,9 @@ def score(
         text: A column, a template or a column of chat messages; or "", for two whole sentences.
             By default `prompt`, `text` or `clean`.
         wrong: The column of wrong answers. With several, the margin is over the best.
-        metric: One or several of logit_diff, probability, log_prob, token_sets, kl and loss; or a
-            function of the next token's log-probabilities and the row. Each is a further column.
+        metric: One or several of logit_diff, probability, log_probability, token_sets, kl and
+            loss; or a function of the next token's log-probabilities and the row. Each is a
+            further column.
         logits: Tokens, as ids or text, whose logits after the prompt are further columns. These,
             kl, loss and a function need no answers.
         seed: Of a built-in task, and of the resampling behind the intervals.

@@ -54,8 +54,8 @@ def gradient(
         site: One or several of `model.sites`.
         layers: A layer, a list, a slice such as "0::3", or "all".
         at: One or several positions of the prompt, as for `mk.capture`.
-        metric: As for `mk.score`. By default logit_diff or, with no wrong answers, log_prob. A
-            function must be written in torch.
+        metric: As for `mk.score`. By default logit_diff or, with no wrong answers,
+            log_probability. A function must be written in torch.
         edits: In force during the run. At an edited site, the gradient is in the edited value.
         out: An `.h5` file; with none, the gradients stay in memory.
         overwrite: Replace what `out` holds.
@@ -67,7 +67,7 @@ def gradient(
     """
     task, positions = Task.of(items, options), parse_positions(at)
     metrics = parse_metrics(
-        metric or ("logit_diff" if task.has_wrong or task.verbalizer else "log_prob")
+        metric or ("logit_diff" if task.has_wrong or task.verbalizer else "log_probability")
     )
     chosen, *others = metrics.values()
     if others or GENERATED & set(positions):

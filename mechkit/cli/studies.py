@@ -101,6 +101,7 @@ def export(
     overlay: str | None = None,
     labels: Sequence[str] | None = None,
     groups: Sequence[str] | None = None,
+    edges: int | None = None,
 ) -> None:
     """Write a saved result as a figure or a table. No model is loaded.
 
@@ -122,6 +123,7 @@ def export(
         overlay: layer or depth: like curves share one set of axes.
         labels: For an overlay, a name for each result.
         groups: A name for some of a diagram's heads, as "name movers=9.6,9.9".
+        edges: How many of a diagram's largest edges to draw.
     """
     look: Any = dict(locals())
     for name in ("results", "file", "width", "height"):

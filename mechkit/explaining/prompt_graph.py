@@ -20,7 +20,7 @@ from mechkit.stats.significance import beyond_p
 
 NODES_DRAWN, EDGES_DRAWN = 16, 40
 ROWS = {"head": 1, "neuron": 2, "feature": 3}  # within a layer
-METRIC_NAMES = {"log_prob": "log-probability", "logit_diff": "logit difference"}
+METRIC_NAMES = {"log_probability": "log-probability", "logit_diff": "logit difference"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -106,7 +106,7 @@ def trace(
     answers = _answers(model, prompt, task, answer, wrong)
     items = prepare(model, task, answers=[answers] * len(task.table))
     items.join.run(model)
-    metric = METRICS["logit_diff" if answers[1] else "log_prob"]
+    metric = METRICS["logit_diff" if answers[1] else "log_probability"]
     runs, *judges = (
         PromptRuns(model, Measurement(e, (metric,)), _positions(len(e.prompt.stem), at, first))
         for e in items.examples([metric])

@@ -8,6 +8,7 @@ given rows are under the GPL, and none fits a given width. x runs from 0 to 1, a
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, pairwise
+from typing import Any
 
 import numpy as np
 from scipy.optimize import isotonic_regression
@@ -130,11 +131,11 @@ class Placed:
     @cached_property
     def _places(self) -> np.ndarray:
         (ways, rows), boxes = self._ways, len(self.y)
-        steps, pulls = [], []
+        steps, pulls = list[tuple[int, int]](), list[float]()
         for link, weight in zip(self.diagram.links, self._weights, strict=True):
             steps += pairwise(way := ways[link.source, link.target])
             pulls += [0.1 + weight] * (len(way) - 1)
-        ends = np.array(steps, dtype=int).reshape(-1, 2).T
+        ends: Any = np.array(steps, dtype=int).reshape(-1, 2).T
         joined = coo_array((pulls, tuple(ends)), shape=(len(rows), len(rows)))
         joined = (joined + joined.T + 1e-6 * eye_array(len(rows))).tocsr()
         x, totals = np.random.default_rng(0).random(len(rows)), joined.sum(1)

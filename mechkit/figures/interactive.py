@@ -89,7 +89,7 @@ def draw(chart: Chart, columns: int | None = None) -> go.Figure:
         elif isinstance(panel, Heatmap):
             _heatmap(figure, place, panel, colour_scales[panel])
             later = panels[i + 1 : (i // columns + 1) * columns]
-            if any(colour_scales.get(other) == colour_scales[panel] for other in later):  # type: ignore[call-overload]
+            if any(colour_scales.get(other) == colour_scales[panel] for other in later):  # type: ignore[arg-type]
                 figure.update_traces(showscale=False, selector={"type": "heatmap"}, **place)
         elif isinstance(panel, Diagram):
             _diagram(figure, place, panel)

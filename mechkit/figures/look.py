@@ -29,10 +29,11 @@ class LookOptions(TypedDict, total=False):
     overlay: str | None
     labels: Sequence[str] | None
     groups: Mapping[str, str | Sequence[str]] | None
+    edges: int | None
 
 
 @dataclass(frozen=True)
-class Source:
+class Charted:
     """One result's chart, and what an overlay needs to know of the model."""
 
     chart: Chart
@@ -40,7 +41,7 @@ class Source:
     layers: int | None = None
 
 
-def compose(sources: Sequence[Source], look: LookOptions) -> Chart:
+def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
     """One chart of them all. Several results' panels are lettered, each once."""
     if unknown := set(look) - set(LookOptions.__annotations__):
         choose(unknown.pop(), LookOptions.__annotations__, "option")
@@ -80,6 +81,9 @@ def compose(sources: Sequence[Source], look: LookOptions) -> Chart:
             names[n] if n in named else ", ".join(letters.get(n, ())) for n in range(len(charts))
         ]
         caption = _caption(charts, marks, look.get("dots", True))
+        if (most := look.get("edges")) is not None:
+            caption = re.sub(r"The \d+ largest of [\d,]+ edges are drawn\. ", "", caption)
+            caption += f" At most the {most} largest edges are drawn."
     return Chart(
         _styled(panels, look), charts[0].title * one_title if title is None else title, caption
     )
@@ -109,7 +113,7 @@ def _one_each(given: Sequence[str], count: int, what: str) -> list[str]:
     return texts
 
 
-def _labels(sources: Sequence[Source], look: LookOptions) -> list[str]:
+def _labels(sources: Sequence[Charted], look: LookOptions) -> list[str]:
     if (given := look.get("labels")) is not None:
         return _one_each(given, len(sources), "result")
     names = [source.model.rpartition("/")[2] for source in sources]
@@ -121,7 +125,7 @@ def _labels(sources: Sequence[Source], look: LookOptions) -> list[str]:
 
 def _overlaid(
     owned: list[tuple[Panel, list[int]]],
-    sources: Sequence[Source],
+    sources: Sequence[Charted],
     names: list[str],
     by_depth: bool,
 ) -> list[tuple[Panel, list[int]]]:
@@ -142,7 +146,7 @@ def _overlaid(
 
 
 def _shared(
-    some: list[tuple[Lines, int]], sources: Sequence[Source], names: list[str], by_depth: bool
+    some: list[tuple[Lines, int]], sources: Sequence[Charted], names: list[str], by_depth: bool
 ) -> Lines:
     first, series, references = some[0][0], [], {}
     by_depth &= first.x.title == "layer"
@@ -183,7 +187,10 @@ def _styled(panels: list[Panel], look: LookOptions) -> list[Panel]:
     maps = [type(p) is Heatmap for p in panels]
     for name, fits, where in (
         ("color_range", any(isinstance(p, Heatmap) for p in panels), "map"),
-        ("groups", any(isinstance(p, Diagram) for p in panels), "diagram"),
+        *(
+            (name, any(isinstance(p, Diagram) for p in panels), "diagram")
+            for name in ("groups", "edges")
+        ),
         *(
             (name, any(hasattr(p, "series") and not isinstance(p, Diagram) for p in panels), "plot")
             for name in ("x_limits", "y_limits")
@@ -197,7 +204,7 @@ def _styled(panels: list[Panel], look: LookOptions) -> list[Panel]:
             marks = panel.marks if look.get("dots", True) else None
             panel = replace(panel, limits=colours or panel.limits, marks=marks)
         if isinstance(panel, Diagram):
-            panel = _grouped(panel, look.get("groups") or {})
+            panel = _grouped(_largest(panel, look.get("edges")), look.get("groups") or {})
         elif not isinstance(panel, Passages):
             x, y = (
                 replace(
@@ -225,6 +232,18 @@ def _range(look: Mapping[str, Any], name: str) -> tuple[float, float] | None:
     if not -np.inf < low < high < np.inf:
         raise MechkitError(f"{name} is a low and a high number, as -1,1 is. This is {given!r}.")
     return low, high
+
+
+def _largest(diagram: Diagram, count: int | None) -> Diagram:
+    if count is None:
+        return diagram
+    if count < 1:
+        raise MechkitError(f"edges is {count}. Draw 1 or more.")
+    ranked = sorted(diagram.links, key=lambda link: -abs(np.nan_to_num(link.value)))
+    kept = {*[*dict.fromkeys(link.name or link for link in ranked)][:count]}
+    links = [link for link in ranked if (link.name or link) in kept]
+    ends = {end for link in links for end in (link.source, link.target)}
+    return replace(diagram, links=links, boxes=[box for box in diagram.boxes if box.name in ends])
 
 
 def _grouped(diagram: Diagram, groups: Mapping[str, str | Sequence[str]]) -> Diagram:

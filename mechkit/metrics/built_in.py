@@ -99,7 +99,7 @@ class Probability(Metric):
 
 
 class LogProbability(Probability):
-    name, title, threshold = "log_prob", "log-probability", log(0.5)
+    name, title, threshold = "log_probability", "log-probability", log(0.5)
 
     def value(self, example: Example, answers: Answers) -> Tensor:
         return self._logs(example, answers)[:, : example.rights].logsumexp(1)

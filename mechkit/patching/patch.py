@@ -68,8 +68,8 @@ def patch(
         by: position, head, span, "head,position", "head,span", layer, or unit for single neurons.
             By default, head for a site that has heads and otherwise position. With a dictionary
             as the site, feature.
-        metric: logit_diff, margin, probability, log_prob, token_sets, kl, loss or a function; or
-            several.
+        metric: logit_diff, margin, probability, log_probability, token_sets, kl, loss or a
+            function; or several.
         mode: "denoise" puts clean values into the corrupted run, and "noise" the reverse. By
             default denoise, unless the corruption is mean or zero.
         seed: Of a built-in task, the choice of donors, the noise and the resampling.

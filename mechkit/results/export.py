@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mechkit.figures.chart import Chart, Diagram
-from mechkit.figures.look import LookOptions, Source, compose
+from mechkit.figures.look import Charted, LookOptions, compose
 from mechkit.figures.sizes import Size
 from mechkit.figures.text import visible
 from mechkit.messages import MechkitError
@@ -93,7 +93,7 @@ def chart_of(results: Sequence[Any], look: LookOptions) -> Chart:
         )
     models = [_found(result.manifest, "model") or {} for result in results]
     sources = (
-        Source(result.chart(), model.get("name", ""), model.get("layers"))
+        Charted(result.chart(), model.get("name", ""), model.get("layers"))
         for result, model in zip(results, models, strict=True)
     )
     return compose(list(sources), look)

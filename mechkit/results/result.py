@@ -19,6 +19,7 @@ from mechkit.results import export
 from mechkit.results.folder import FILES, check_destination, write_folder
 from mechkit.results.paths import relative_to
 from mechkit.results.scripts import shared_script
+from mechkit.results.signatures import showing_keywords
 from mechkit.results.text import html_table, plain, saved_fields
 from mechkit.stats import Judged, Verdict
 
@@ -78,12 +79,14 @@ class Result:
         """All that a reader should know: each notice given while it was made, and its warnings."""
         return list(dict.fromkeys([*self.notices, *self.warnings]))
 
+    @showing_keywords
     def plot(self, *, beside: "Beside" = (), **look: Unpack[LookOptions]) -> "Figure":
         """The figure, in plotly. It takes the options of `figure`."""
         from mechkit.figures.interactive import draw
 
         return draw(export.chart_of(self._with(beside), look))
 
+    @showing_keywords
     def figure(
         self,
         *,
@@ -114,6 +117,7 @@ class Result:
                 share of each model's depth.
             labels: For an overlay, a name for each result. By default, its model's.
             groups: Names for a diagram's heads, as {"name movers": "9.6,9.9,10.0"}.
+            edges: How many of a diagram's largest edges to draw.
         """
         from mechkit.figures import paper
 
@@ -146,6 +150,7 @@ class Result:
             "figure.html": export.render([self], "html", Size(), {}, script),
         }
 
+    @showing_keywords
     def export(
         self,
         file: str | Path,

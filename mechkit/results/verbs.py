@@ -15,9 +15,10 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import numpy as np
 
 from mechkit.messages import MechkitError, choose, collecting_notices
-from mechkit.options import DEFAULTS, MEANINGS, Framing, InheritedFraming, documented_arguments
+from mechkit.options import MEANINGS, Framing, documented_arguments
 from mechkit.results.manifest import new_manifest
 from mechkit.results.result import Result
+from mechkit.results.signatures import spelled_out
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -34,11 +35,6 @@ SIMPLE_TYPES: dict[Any, tuple[Any, str]] = {
 UNRECORDED = {"workers", "scheduler", "checkpoint", "out", "remote", *Framing.__annotations__}
 
 
-class _Inherited:
-    def __repr__(self) -> str:
-        return "<inherited>"
-
-
 def verb(
     command: str | None = None,
 ) -> Callable[[Callable[Arguments, Returned]], Callable[Arguments, Returned]]:
@@ -48,7 +44,7 @@ def verb(
     """
 
     def declare(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-        signature = _spelled_out(inspect.signature(function))
+        signature = spelled_out(inspect.signature(function))
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -72,20 +68,6 @@ def verb(
         return call
 
     return declare
-
-
-def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
-    """The signature with each keyword of its `**options: Unpack[Group]`."""
-    *named, last = signature.parameters.values()
-    if last.kind != last.VAR_KEYWORD:
-        return signature
-    (group,) = get_args(last.annotation)
-    for name, annotation in group.__annotations__.items():
-        default = _Inherited() if group is InheritedFraming else DEFAULTS.get(name)
-        named.append(
-            inspect.Parameter(name, last.KEYWORD_ONLY, default=default, annotation=annotation)
-        )
-    return signature.replace(parameters=named)
 
 
 def _completed(docstring: str, signature: inspect.Signature) -> str:

@@ -38,7 +38,7 @@ def by_autograd(model, item, metric):
     value = {
         "logit_diff": right.sum() - wrong.sum(),
         "margin": right.mean() - wrong.mean(),
-        "log_prob": right.sum(),
+        "log_probability": right.sum(),
         "probability": right.sum().exp(),
         "loss": -logs[range(len(prompt) - 1), prompt[1:]].mean(),
         entropy: entropy(logs[len(prompt) - 1], {}),
@@ -47,7 +47,7 @@ def by_autograd(model, item, metric):
 
 
 @pytest.mark.parametrize(
-    "metric", ["logit_diff", "margin", "log_prob", "probability", "loss", entropy]
+    "metric", ["logit_diff", "margin", "log_probability", "probability", "loss", entropy]
 )
 def test_a_gradient_is_autograds(model, metric):
     found = mk.gradient(model, ITEMS, layers=1, at="all,last,mean", metric=metric)

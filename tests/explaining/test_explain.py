@@ -163,8 +163,8 @@ def test_a_pair_goes_to_patch_with_the_fillers_own_gap(model, tmp_path):
     )
     assert (clean, answer) == (f"{PROMPT} yes the", " dog")
     assert corrupt == clean.replace(PARTS[1], found.table["filler_text"][1])
-    raw = mk.patch(model, pair, layers=0, metric="log_prob").raw
-    assert raw.clean["log_prob"] - raw.corrupt["log_prob"] == approx(
+    raw = mk.patch(model, pair, layers=0, metric="log_probability").raw
+    assert raw.clean["log_probability"] - raw.corrupt["log_probability"] == approx(
         found.table["filler"][1], abs=1e-3
     )
 

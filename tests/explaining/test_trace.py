@@ -20,7 +20,7 @@ PLANTED = [(1, 5), (1, 20), (2, 33)]
 
 def log_prob(model, edits, prompt=PROMPT):
     items = [{"prompt": prompt, "answer": " cat"}]
-    return mk.score(model, items, metric="log_prob", edits=edits).table["log_prob"][0]
+    return mk.score(model, items, metric="log_probability", edits=edits).table["log_probability"][0]
 
 
 def zero(row, position=None):

@@ -292,5 +292,5 @@ def test_the_command_takes_several_results_and_your_own_words(cli, tmp_path):
     ]
     assert cli("export", a, b, svg, "--width", "text", *words).code == 0
     assert ElementTree.parse(svg).getroot().get("width") == "396pt"
-    assert {"Mine", "Left", "Right"} <= set(texts(svg))
+    assert {"Mine", "(a) Left", "(b) Right"} <= set(texts(svg))
     assert not any("Direction" in text for text in texts(svg))

@@ -4,12 +4,15 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 import mechkit as mk
 from benchmarks.calibration.edits import write_study
 from benchmarks.calibration.network import Wiring
+from mechkit.ladder.report.page import render_page
 
 HYPOTHESIS, TASK = (
     "Being told to try makes the model use what it knows.",
@@ -104,3 +107,29 @@ def test_in_print_the_tests_are_unfolded_and_the_long_lists_are_not(browser, out
     printed = subprocess.check_output(["pdftotext", tmp_path / "report.pdf", "-"], text=True)
     assert HYPOTHESIS in printed.split("\f")[0] and printed.count("\f") <= 12
     assert "The confusion table" in printed and "items100" not in printed
+
+
+def test_it_says_only_what_was_tested_and_heads_every_column(browser, out):
+    unfold(page := opened(browser, out))
+    assert page.inner_text("#rung-4 h3") == "Does that hold on material that the probe never saw?"
+    report = mk.open(out)
+    rungs = [*report.rungs]
+    rungs[3] = rungs[3].beside({"Axes": pd.DataFrame({"axis": ['the paraphrase "short"']})})
+    assert "hold on the paraphrase &#34;short&#34;?" in render_page(replace(report, rungs=rungs))
+    headings = page.locator("#rung-5 th").all_inner_texts()
+    assert {"before, 95% low", "after, 95% high", "mean of the first 8 placebos"} <= set(headings)
+    assert not {"from", "to"} & set(headings)
+    assert not re.search(
+        r"\b0 permutations|add [\d.]+ of|from (\S+) to \1\b", page.inner_text("main")
+    )
+
+
+def test_a_filter_is_stated_in_print_and_a_wide_table_says_that_it_scrolls(browser, out):
+    unfold(page := opened(browser, out, 390))
+    cue = page.locator("#rung-5 .tests .cue:visible").first
+    assert "sideways" in cue.inner_text()
+    listed = page.locator("#rung-5 .items").first
+    listed.get_by_role("searchbox").fill("items1")
+    page.emulate_media(media="print")
+    assert 'those that hold "items1"' in listed.locator("output:visible").inner_text()
+    assert not cue.count()

@@ -13,6 +13,7 @@ from mechkit.data import corpus
 from mechkit.monitors import scores as reading
 from mechkit.monitors.threshold import ControlSet, alarms_allowed
 from mechkit.probes.texts import Texts
+from tests.inspection.test_pages import opened
 from tests.tiny import tiny_model, tiny_tokenizer
 
 WORDS = [" cat", " dog", " the", " sat", " mat", " shop", " bag", " ran", " home", " to"]
@@ -313,3 +314,22 @@ def test_a_monitor_and_its_alarms_say_that_the_probe_is_no_better_than_words(mod
     assert watch.recall.value > 0.8 and not watch.supported
     for result in (watch, watch.apply(model, CONTROLS[:2])):
         assert "does not clearly beat bag of words" in result.summary()
+
+
+def test_the_page_has_every_flagged_text_and_colours_what_passes(browser, model, watch, tmp_path):
+    alarms = watch.apply(model, texts(5, 30, bad=True) + texts(6, 30))
+    flagged = alarms.table[alarms.table["flagged"]].set_index("row")
+    page = opened(browser, alarms.export(tmp_path / "alarms.html"))
+    assert page.get_by_text(", flagged").count() == len(flagged) > 20
+    if watch.probe.readout.pool != "attention":
+        limit = flagged["threshold"][flagged["score"].idxmax()]
+        for token in page.locator(".passage").first.locator("span").all():
+            score = float((token.get_attribute("title").partition("score ")[2]) or "nan")
+            assert ("0.00)" not in token.get_attribute("style")) == (score > limit)
+
+
+def test_no_false_alarm_is_drawn_at_zero(watch):
+    none = replace(watch, by_length=watch.by_length.assign(alarms=0.0))
+    ax = none.figure(panels=len(none.chart().panels) - 1).axes[0]
+    assert not ax.collections[0].get_offsets()[:, 1].any() and not ax.patches
+    assert all(": 0 of" in " ".join(tick.get_text().split()) for tick in ax.get_xticklabels())

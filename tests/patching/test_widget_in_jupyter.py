@@ -52,6 +52,7 @@ def mine(log_probs, row):
     return log_probs[7]
 explorer = mk.patch({model!r}, {rows!r}, metric=["logit_diff", mine]).explore()
 explorer"""
+STATE = 'print(len(explorer._made), "maps"); explorer.selection'
 # As in the notebook patch_ioi, on fewer layers. The first cell's explorer makes way.
 ON_IOI = """explorer.close()
 mk.patch("openai-community/gpt2", mk.patching.ioi(8), bos=True, layers="10:").explore()"""
@@ -92,7 +93,7 @@ def address(home):
 @pytest.fixture(scope="module")
 def notebook(browser, address, home, model_folder):
     """One kernel serves every test, since it takes long to start."""
-    sources = SOURCE.format(model=str(model_folder), rows=ROWS), "explorer.selection", ON_IOI
+    sources = SOURCE.format(model=str(model_folder), rows=ROWS), STATE, ON_IOI
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = list(map(nbformat.v4.new_code_cell, sources))
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), home / "a.ipynb")
@@ -194,12 +195,49 @@ def test_the_editor_maps_ones_own_pair_keeps_its_text_and_shows_errors_in_view(u
         ui.page.keyboard.type(text)
         ui.page.keyboard.press("Tab")
     find("text=Patch these prompts").click()
-    expect(find(".mk-editor-status")).to_contain_text("Row 2: The clean and the corrupted")
+    expect(find(".mk-editor-status")).to_contain_text("Row 4: The clean and the corrupted")
     expect(find(".mk-editor-status")).to_be_in_viewport()
     find('[aria-label="Remove this pair"]').last.click()
     find("text=Tick all").click()
     find("text=Patch these prompts").click()
     expect(find(".mk-caption")).to_contain_text("n = 3 pairs")
+
+
+def test_the_editor_numbers_rows_keeps_a_corruption_and_outlives_a_reload(ui):
+    find = ui.find
+    ui.choose("corruption", "zero")
+    find("summary").click()
+    find("textarea[name=answer]").nth(2).fill(" ")
+    find("text=Patch these prompts").click()
+    expect(find(".mk-editor-status")).to_contain_text('Row 3: "answer" is only white space')
+    expect(find(".mk-wrong td").first).to_have_text("3")
+    for name, text in OWN.items():
+        find(f"textarea[name={name}]").nth(2).fill(text)
+    find("text=Patch these prompts").click()
+    expect(find(".mk-caption")).to_contain_text("n = 1 pair.")
+    expect(find("select[name=corruption]")).to_have_value("zero")
+    ui.page.keyboard.press("Escape")
+    ui.page.get_by_role("button", name="Save and create checkpoint").click()
+    expect(ui.page.locator(".jp-mod-dirty")).to_have_count(0)
+    ui.page.reload()
+    find("summary").click()
+    expect(find("textarea[name=clean]").nth(2)).to_have_value(OWN["clean"])
+    expect(find("text=1 of 3 pairs are ticked")).to_be_visible()
+
+
+def test_a_walk_down_a_menu_makes_one_map_and_enter_exports(ui, home):
+    (home / "slow").touch()
+    for _ in range(5):
+        ui.find("select[name=site]").press("ArrowDown")
+    expect(ui.find("progress")).to_be_visible()
+    (home / "slow").unlink()
+    ui.settled()
+    expect(ui.find("select[name=site]")).to_have_value("head")
+    ui.find("input[name=file]").fill("walked.csv")
+    ui.find("input[name=file]").press("Enter")
+    expect(ui.find(".mk-status")).to_have_text("Saved walked.csv")
+    run(ui.page, 1)
+    expect(ui.page.locator(".jp-OutputArea").nth(1)).to_contain_text("2 maps")
 
 
 def test_a_click_on_the_old_map_is_ignored_while_a_new_one_is_made(ui, home):

@@ -91,7 +91,10 @@ def test_a_given_setting_scores_every_row_as_a_plain_hook_does(model, name):
     assert (outcome.table["change"] == "disrupted").sum() == outcome.confusion.disrupted
     means = [own.mean() for own in margins.values()]
     assert outcome.dose["margin"].tolist() == pytest.approx(means, abs=1e-4)
-    assert list(margins) == [-1, 0, 0.5, 1, 2] and len(outcome.evidence.placebo_nets) == 39
+    assert (
+        list(margins) == [-1, 0, 0.5, 1, 2]
+        and len(outcome.evidence.placebo_nets) == outcome.manifest["placebos"]
+    )
 
 
 def test_the_default_direction_is_answer_minus_wrong_on_the_tune_rows(model):

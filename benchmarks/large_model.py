@@ -2,7 +2,7 @@
 
     python -m benchmarks.large_model [--only score,patch] [--model NAME]
 
-The settings are the defaults, and the tables small. It fails if a peak passes 1.5 times the weights.
+The tables are small. It fails if a peak passes 1.5 times the weights.
 """
 
 import tempfile

@@ -64,7 +64,8 @@ def stream_tables(
     """
     if is_text_file(source):
         source = _lines(Path(source).expanduser())
-    if isinstance(source, str | os.PathLike | pd.DataFrame | Mapping) or hasattr(source, "ndim"):
+    whole = hasattr(source, "ndim") or hasattr(source, "manifest")  # an array, or a result
+    if whole or isinstance(source, str | os.PathLike | pd.DataFrame | Mapping):
         table = read_table(source)
         parts = (table.iloc[n : n + ROWS_AT_ONCE] for n in range(0, len(table), ROWS_AT_ONCE))
         return _numbered(parts, text, annotated), len(table)

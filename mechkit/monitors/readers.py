@@ -104,6 +104,8 @@ def of_direction(direction: Direction, model: HookedModel, response: str | None)
     # Opposed system prompts are how it was found, and no part of how it is read.
     first, *others = [one.get("framing", {}) for one in direction.manifest.get("activations", [{}])]
     shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+    if all(one.get("system") for one in (first, *others)):
+        shared["chat"] = True
     return Detector(
         probe=PlacedProbe(site, layer, position, readout),
         framing={name: value for name, value in shared.items() if name in Framing.__annotations__},

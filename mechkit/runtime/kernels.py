@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mechkit.runtime import widening
 from mechkit.runtime.memory import free_memory
 
 SMALLEST_WEIGHT = 2**16  # below this, calling oneDNN costs more than it saves
@@ -26,12 +27,14 @@ Packed = dict[tuple[Tensor, bool], Tensor]  # copies of weights in the kernel's 
 
 
 def quick_products(
-    device: torch.device, packed: Packed | None = None
+    device: torch.device, packed: Packed | None = None, dtype: torch.dtype = torch.float32
 ) -> AbstractContextManager[Any]:
     """A context in which linear layers take the quickest kernel, and their weights no gradient.
 
     Whoever gives `packed` must empty it when a weight changes.
     """
+    if device.type == "cpu" and dtype.itemsize == 2 and widening.is_quicker(dtype):
+        return widening.Widened()
     return _OnOneDNN(packed) if takes_onednn(device) else nullcontext()
 
 

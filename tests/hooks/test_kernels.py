@@ -7,7 +7,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 import mechkit as mk
-from mechkit.runtime import kernels
+from mechkit.runtime import kernels, widening
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
@@ -92,3 +92,26 @@ def test_the_quick_gelu_is_gpt2s_own_out_to_the_largest_numbers():
     torch.testing.assert_close(
         kernels.quick_gelu(x), NewGELUActivation()(x.double()).float(), rtol=1e-6, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_widened_product_and_its_gradient_are_float64s_rounded_once(dtype, turned, monkeypatch):
+    monkeypatch.setattr(widening, "FLOATS_AT_ONCE", 500)
+    random = torch.Generator().manual_seed(0)
+    x, weight, bias, slope = (
+        torch.randn(shape, generator=random).to(dtype)
+        for shape in ((20, 48), (70, 48), (70,), (20, 70))
+    )
+    with widening.Widened():
+        x.requires_grad_()
+        found = (
+            torch.addmm(bias, x, weight.T.contiguous())
+            if turned
+            else torch.nn.functional.linear(x, weight, bias)
+        )
+    (gradient,) = torch.autograd.grad(found, x, slope)
+    assert type(found.grad_fn).__name__.startswith("_WithGradient")
+    exact = x.double() @ weight.double().T + bias.double(), slope.double() @ weight.double()
+    for ours, theirs in zip((found, gradient), exact, strict=True):
+        torch.testing.assert_close(ours, theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-5)

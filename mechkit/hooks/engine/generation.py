@@ -217,7 +217,7 @@ class Cached:
             taps.attached(),
             last_only.watch(lambda x: x[:, -1:]),
             float32_logits(architecture),
-            quick_products(architecture.device, architecture.packed),
+            quick_products(architecture.device, architecture.packed, architecture.dtype),
         ):
             output = architecture.forward(tokens, **inputs)
         taps.check_served()

@@ -32,10 +32,11 @@ def diagram(
     boxes = [_box(graph, name, n) for n, name in enumerate(names) if name in shown]
     some = f"The {most} largest of {len(table):,} edges are drawn. " if len(table) > most else ""
     some += "An edge that was confirmed is drawn at its exact effect. " * bool(confirmed)
-    return Diagram([], boxes=boxes, links=links, title=title), (
+    key = (
         f"{some}A box such as 9.6 is head 6 of layer 9, and m3 is the MLP of layer 3. An edge runs "
         "upward, and is wider for a larger effect."
     )
+    return Diagram([], boxes=boxes, links=links, title=title, key=key), key
 
 
 def _box(graph: Graph, name: str, number: int) -> Box:

@@ -168,7 +168,7 @@ def diff(
         layer=layer,
         seen=task.seen(np.isin(list(contents), [w.row for w in tune])),
         restoration=difference.judged(changed, torch.from_numpy(means[layer]), shams, seed),
-        **_through_lens(base, fitted, means, ids),
+        **_through_lens(base, fitted, means, ids, {t for w in tune for t in w.tokens}),
     )
 
 
@@ -200,7 +200,11 @@ def _usual_layer(model: HookedModel, changed: pd.DataFrame) -> int:
 
 
 def _through_lens(
-    model: HookedModel, fitted: FittedLens | None, means: np.ndarray, ids: Sequence[int]
+    model: HookedModel,
+    fitted: FittedLens | None,
+    means: np.ndarray,
+    ids: Sequence[int],
+    read: set[int],
 ) -> dict[str, Any]:
     every = (*fitted.layers, model.n_layers - 1) if fitted else range(model.n_layers)
     if not (layers := [layer for layer in every if means[layer].any()]):
@@ -216,5 +220,5 @@ def _through_lens(
         "promoted": pd.DataFrame(
             [(layers[n], *rest) for n, *rest in found], columns=["layer", "way", "rank", "token"]
         ),
-        "presence": presence.table(followed, [set()]),
+        "presence": presence.table(followed, [read]),
     }

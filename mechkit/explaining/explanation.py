@@ -164,7 +164,7 @@ class Explanation(Result):
             "smallest": SMALLEST,
         }
         # The reader moves on from the part that a figure shows, so its words would go stale.
-        title = "What caused this reply" if chart.title == self._title() else chart.title
+        title = chart.title.replace(self._title(), "What caused this reply")
         own = chart.caption.startswith(self._caption())
         caption = self._method() if own else chart.caption
         return document(Chart([], title, caption), PAGES / "explanation", data=data)

@@ -149,7 +149,7 @@ class PromptGraph(Result, Judged):
         ]
         joined = {name for link in links for name in (link.source, link.target)}
         boxes += [box for box in ends if box.name in joined]
-        return Diagram([], boxes=boxes, links=links, title=f"The {len(top)} strongest nodes")
+        return Diagram([], boxes=boxes, links=links, title="The strongest nodes")
 
     def page(self, chart: Chart) -> str:
         """The nodes by layer and token, any of which opens."""

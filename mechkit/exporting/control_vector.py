@@ -24,6 +24,11 @@ BEFORE = {"resid_post": 0, "mlp_out": 0, "resid_pre": 1}
 def vectors_of(model: HookedModel, edits: Sequence[Edit]) -> dict[int, np.ndarray]:
     """By the block that each follows."""
     found: dict[int, Any] = defaultdict(float)
+    if model.width != model.network.config.get_text_config().hidden_size:
+        raise MechkitError(
+            f"{model.name} keeps several residual streams, and a control vector fits one. Export "
+            "to .safetensors."
+        )
     for edit in edits:
         if not isinstance(edit, Add) or edit.relative:
             nearest = (

@@ -242,7 +242,11 @@ def _compared(
 
 
 def _predictions(model: HookedModel, edits: Sequence[Edit]) -> list[Tensor]:
-    """Named positions, such as a span's, are not in these sentences, so an edit falls on all."""
+    """Named positions, such as a span's, are not in these sentences, so an edit falls on all.
+
+    In half precision the first token is left out. Its residual is so large that the hooked model
+    itself gives it predictions a nat apart, from one shape of batch to another.
+    """
     placed = [
         e
         if {"all", "full_mean", "last", "mean"}.issuperset(e.positions) and e.on != "generated"
@@ -254,4 +258,4 @@ def _predictions(model: HookedModel, edits: Sequence[Edit]) -> list[Tensor]:
         Request(p.tokens, bind(model, placed, p), (Distribution(tuple(range(len(p.tokens)))),))
         for p in prompts
     )
-    return [log_probs for (log_probs,) in model.run(requests)]
+    return [log_probs[model.dtype.itemsize < 4 :] for (log_probs,) in model.run(requests)]

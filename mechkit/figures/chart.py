@@ -160,6 +160,7 @@ class Diagram(Plot):
 
     boxes: Sequence[Box]
     links: Sequence[Link]
+    key: str = ""  # the part of the caption that says how to read it
 
 
 Panel = Heatmap | Plot

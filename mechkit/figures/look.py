@@ -53,7 +53,18 @@ def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
     elif look.get("labels") is not None:
         raise MechkitError('labels names the curves of an overlay. Give overlay="layer" too.')
     one_title = len({chart.title for chart in charts}) == 1
-    titles = [p.title or ("" if one_title else charts[owners[0]].title) for p, owners in owned]
+    names = _labels(sources, look) if by else []
+
+    def title_of(panel: Panel, owners: list[int]) -> str:
+        own = panel.title or "; ".join(
+            dict.fromkeys(charts[n].title for n in owners if not one_title)
+        )
+        shares = any(len(of) > 1 and owners[0] in of for _, of in owned)
+        return ": ".join(
+            filter(None, [names[owners[0]] if shares and len(owners) == 1 else "", own])
+        )
+
+    titles = [title_of(*entry) for entry in owned]
     if (given := look.get("panel_titles")) is not None:
         titles = _one_each(given, len(owned), "panel")
     letters: dict[int, list[str]] = {}
@@ -76,14 +87,11 @@ def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
     title, caption = look.get("title"), look.get("caption")
     if caption is None:
         named = {n for _, owners in owned if len(owners) > 1 for n in owners}
-        names = _labels(sources, look) if named else []
         marks = [
             names[n] if n in named else ", ".join(letters.get(n, ())) for n in range(len(charts))
         ]
         caption = _caption(charts, marks, look.get("dots", True))
-        if (most := look.get("edges")) is not None:
-            caption = re.sub(r"The \d+ largest of [\d,]+ edges are drawn\. ", "", caption)
-            caption += f" At most the {most} largest edges are drawn."
+        caption = _of_diagrams(caption, charts, panels, look.get("edges"))
     return Chart(
         _styled(panels, look), charts[0].title * one_title if title is None else title, caption
     )
@@ -182,6 +190,26 @@ def _caption(charts: Sequence[Chart], marks: Sequence[str], dots: bool) -> str:
     )
 
 
+def _of_diagrams(
+    caption: str, charts: Sequence[Chart], drawn: list[Panel], most: int | None
+) -> str:
+    """What a caption says of a diagram holds only as far as that is drawn."""
+    kept = [panel for panel in drawn if isinstance(panel, Diagram)]
+    if not kept:
+        for panel in (p for chart in charts for p in chart.panels if isinstance(p, Diagram)):
+            caption = caption.replace(f" {panel.key}", "") if panel.key else caption
+        return caption
+    held = max(len({link.name or link for link in panel.links}) for panel in kept)
+    if most is not None and most > held:
+        announce(f"The diagram holds {held} edges, and all are drawn.")
+    if most is None or most >= held:
+        return caption
+    caption, told = re.subn(
+        r"The \d+( largest of [\d,]+ edges are drawn)", rf"The {most}\1", caption
+    )
+    return caption if told else f"{caption} The {most} largest of {held} edges are drawn."
+
+
 def _styled(panels: list[Panel], look: LookOptions) -> list[Panel]:
     colours, xs, ys = (_range(look, name) for name in ("color_range", "x_limits", "y_limits"))
     maps = [type(p) is Heatmap for p in panels]
@@ -217,6 +245,8 @@ def _styled(panels: list[Panel], look: LookOptions) -> list[Panel]:
                     (panel.y, look.get("y_label"), ys),
                 )
             )
+            if any(axis.log and axis.limits and axis.limits[0] <= 0 for axis in (x, y)):
+                raise MechkitError("A logarithmic axis cannot reach 0. Give a low limit above it.")
             panel = replace(panel, x=x, y=y)
         styled.append(panel)
     return styled
@@ -248,6 +278,8 @@ def _largest(diagram: Diagram, count: int | None) -> Diagram:
 
 def _grouped(diagram: Diagram, groups: Mapping[str, str | Sequence[str]]) -> Diagram:
     group_of: dict[str, str] = {}
+    if not isinstance(groups, Mapping):
+        raise MechkitError('groups gives each name its heads, as {"name movers": "9.6,9.9"} does.')
     for name, members in groups.items():
         listed = members.split(",") if isinstance(members, str) else members
         for member in (".".join(map(str, m)) if isinstance(m, tuple) else m for m in listed):

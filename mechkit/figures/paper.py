@@ -78,6 +78,8 @@ def figure_of(chart: Chart, size: Size) -> Figure:
 def draw_into(ax: Axes, chart: Chart) -> Figure:
     """One panel in a user's axes, with its own legend or colour bar, in the user's style."""
     panel, *others = chart.panels
+    if not isinstance(ax, Axes):
+        raise MechkitError(f"ax is one of matplotlib's Axes, and this is a {type(ax).__name__}.")
     if others:
         raise MechkitError(f"Axes hold one panel, and there are {1 + len(others)}. Give panels=0.")
     figure: Any = ax.figure

@@ -76,7 +76,13 @@ class Lens(Result):
 
     def beside(self, *others: "Lens") -> "Lens":
         """The same result, shown next to other lenses or models on the same prompts."""
-        return replace(self, others=(*self.others, *others))
+        return replace(
+            self,
+            others=(
+                *self.others,
+                *(one for other in others for one in (replace(other, others=()), *other.others)),
+            ),
+        )
 
     def _summary(self) -> str:
         first = self.table.groupby("layer")["top_token"].first().map(repr).to_numpy()

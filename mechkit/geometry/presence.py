@@ -13,6 +13,7 @@ import pandas as pd
 from mechkit.data import Prompter
 from mechkit.data.neutral import neutral_sentences
 from mechkit.data.spelling import Speller
+from mechkit.messages import MechkitError
 from mechkit.stats import LEVEL, holm, rank_p
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ class Presence:
         self.texts = [spell([token])[0] for token in self.ids]
         frequency = _frequencies(model) if self.ids else np.zeros(0)
         self._sets = np.array([[t, *_matched(t, frequency, spell)] for t in self.ids], dtype=int)
+        if len(self.ids) > (most := int(LEVEL * self._sets.shape[-1] + 1e-9)) and self.ids:
+            raise MechkitError(
+                f"Among {len(self.ids)} tokens none could pass the corrected test of presence. "
+                f"Name at most {most}."
+            )
         self._best = np.full((rows, *self._sets.shape), np.iinfo(int).max)
 
     def see(self, logits: "Tensor", rows: np.ndarray) -> "Tensor":

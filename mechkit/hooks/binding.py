@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from mechkit.data import Prompt
+from mechkit.data.splits import nothing_seen
 from mechkit.hooks.directed_edits import Exchange, Replace
 from mechkit.hooks.edits import DirectedEdit, Edit
 from mechkit.hooks.model import HookedModel
@@ -15,6 +16,8 @@ Edits = Edit | Iterable[Edit] | None
 
 class Together(list[Edit]):
     """Edits that are made at once. Given a plain list, `mk.steer` would choose among them."""
+
+    seen = nothing_seen()  # the groups on which they were chosen
 
 
 def as_edits(edits: Edits, n_rows: int, *, answers: bool = True) -> tuple[Edit, ...]:

@@ -98,6 +98,8 @@ class CellEffects(Result):
         """Patch several of this map's cells together, exactly. The baselines are not run again."""
         entries = self.grid.entries()
         chosen = [c for cell in cells for c in self.grid.cells(entries[self.grid.index(cell)])]
+        if len(cells) and not chosen:
+            raise MechkitError("That layer has fewer heads or units, so this cell is blank.")
         if not chosen:
             raise MechkitError("Name at least one cell, as in .patch([(9, 14)]).")
         self._live.refresh()

@@ -43,16 +43,24 @@ def render(
     """The content of an exported file."""
     if suffix == "csv":
         return csv_bytes(_stack([result.table for result in results]))
-    if suffix == "html" and hasattr(results[0], "beside") and len(set(map(type, results))) == 1:
+    # A result's own page draws what it likes, so a figure that the user has shaped gets none.
+    shaped = {k for k, v in look.items() if v is not None and v is not True} - {"title", "caption"}
+    if (
+        suffix == "html"
+        and not shaped
+        and hasattr(results[0], "beside")
+        and len(set(map(type, results))) == 1
+    ):
         results = [results[0].beside(*results[1:])]  # they share one page of their own
     chart = chart_of(results, look)
     if suffix == "html":
         if look.get("title") is None:
             chart = replace(chart, title=_heading(results, chart))
         # A result that is mostly text brings its own page.
-        if len(results) == 1 and hasattr(results[0], "page") and (markup := results[0].page(chart)):
+        alone = results[0] if len(results) == 1 else None
+        if not shaped and hasattr(alone, "page") and (markup := results[0].page(chart)):
             return markup.encode()
-        if any(isinstance(panel, Diagram) for panel in chart.panels[:1]) and len(results) == 1:
+        if alone and isinstance(chart.panels[0], Diagram):
             from mechkit.figures.diagram_page import diagram_page
 
             rest = Chart(chart.panels[1:])
@@ -101,6 +109,7 @@ def chart_of(results: Sequence[Any], look: LookOptions) -> Chart:
 
 def _heading(results: Sequence[Any], chart: Chart) -> str:
     """A page's title: what is shown, of which model, on which task."""
+    results = [one for result in results for one in (result, *getattr(result, "others", ()))]
     kinds = dict.fromkeys(getattr(r, "kind", "result").replace("_", " ") for r in results)
     what = chart.title or " and ".join(kinds).capitalize()
     models = dict.fromkeys((_found(r.manifest, "model") or {}).get("name") for r in results)

@@ -21,7 +21,7 @@ BaselineLike = str | Path | Mapping[str, Any]
 class PromptBaseline(Judged):
     """The mean score under the `prompt` and under the `edit`, on the same items.
 
-    Its verdict is on the claim that the edit beats the prompt.
+    Its verdict is on the claim that the edit beats both the prompt and no edit.
     """
 
     prompt: Estimate
@@ -29,12 +29,14 @@ class PromptBaseline(Judged):
     p_better: float
     p_worse: float
     groups: int
+    p_effect: float = 0.0  # that the edit beats no edit, which a harmful prompt would not show
 
     @classmethod
     def of(
         cls,
         prompted: np.ndarray,
         edited: np.ndarray,
+        plain: np.ndarray,
         groups: np.ndarray,
         seed: int,
         *,
@@ -48,10 +50,12 @@ class PromptBaseline(Judged):
             sign_flip(way * gains, groups, alternative="greater", seed=seed) if len(gains) else 1.0
             for way in (1, -1)
         )
+        own = np.nan_to_num(edited.astype(float) - plain[known]) * (-1 if lower else 1)
+        p_effect = sign_flip(own, groups, alternative="greater", seed=seed) if len(own) else 1.0
         prompt, edit = (
             Estimate.of_mean(values, groups, seed=seed) for values in (prompted, edited)
         )
-        return cls(prompt, edit, next(ps), next(ps), len(set(groups)))
+        return cls(prompt, edit, next(ps), next(ps), len(set(groups)), p_effect)
 
     @property
     def verdict(self) -> Verdict:
@@ -62,7 +66,13 @@ class PromptBaseline(Judged):
         no = f"The edit does not beat the prompt, with {scores} (p = {self.p_better:.2g})."
         if self.p_worse <= LEVEL:
             no = f"The prompt beats the edit, which has {scores} (p = {self.p_worse:.2g})."
-        return Verdict((Check.positive("baseline", self.p_better, self.groups, yes=yes, no=no),))
+        if self.p_better <= LEVEL < self.p_effect:
+            no = (
+                "The prompt scores less than the edit, but the edit does not beat no edit (p = "
+                f"{self.p_effect:.2g})."
+            )
+        p = max(self.p_better, self.p_effect)
+        return Verdict((Check.positive("baseline", p, self.groups, yes=yes, no=no),))
 
 
 def prompted(items: Items, baseline: BaselineLike) -> Task:

@@ -1,7 +1,7 @@
 """`mk.dose_response`: what more of an edit does to replies, and where it begins to ruin them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any, ClassVar, Unpack
 
@@ -63,6 +63,7 @@ class DoseResponse(Result):
     headline: ClassVar[tuple[str, ...]] = ("strongest",)
     edit: Candidate  # at a strength of 1
     replies: pd.DataFrame
+    seen: np.ndarray = field(default_factory=nothing_seen)  # the prompts' groups
     baseline: PromptBaseline | None = None  # against the strongest dose
 
     @property
@@ -78,7 +79,9 @@ class DoseResponse(Result):
         """The edit at a strength, by default the strongest. It is judged on other prompts."""
         if not (strength := self.strongest if strength is None else strength):
             raise MechkitError("No dose but 0 keeps the text intact. Try weaker ones.")
-        return Together(dosed(self.edit.edits, strength))
+        edits = Together(dosed(self.edit.edits, strength))
+        edits.seen = self.seen
+        return edits
 
     def _summary(self) -> str:
         shown = self.table.drop(columns=["random_low", "random_high"], errors="ignore")
@@ -267,8 +270,9 @@ def dose_response(
         ),
         edit=Candidate(name_of(model, edits), [_having_seen(edit, chosen_on) for edit in edits]),
         replies=replies,
+        seen=chosen_on,
     )
-    if rival is None:
+    if rival is None or not result.strongest:
         return result
     seen = np.concatenate(
         [nothing_seen(), *(e.direction.seen for e in edits if isinstance(e, DirectedEdit))]
@@ -283,6 +287,7 @@ def dose_response(
     against = PromptBaseline.of(
         asked.to_numpy()[unseen],
         edited[unseen],
+        values[0, doses.index(0.0)][unseen],
         items.groups[unseen],
         seed,
         lower=expect == "disrupts",

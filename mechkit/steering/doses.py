@@ -7,9 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from mechkit.hooks import Add, Clamp, Edit, Erase, HookedModel, ProjectOut, Replace, SiteEdit
+from mechkit.hooks import (
+    Add,
+    Clamp,
+    Edit,
+    Erase,
+    HookedModel,
+    ProjectOut,
+    Replace,
+    Scale,
+    SiteEdit,
+    Zero,
+)
 from mechkit.hooks.directed_edits import Limit
 from mechkit.hooks.request import Bounded
+from mechkit.results.text import saved_fields
 from mechkit.steering.chains import chains_in
 
 
@@ -36,6 +48,9 @@ def dosed(edits: Sequence[Edit], dose: float) -> tuple[Edit, ...]:
             scaled.append(
                 replace(edit, direction=edit.direction.with_vector(dose * edit.direction.vector))
             )
+        elif isinstance(edit, Scale | Zero):
+            place = {name: value for name, value in saved_fields(edit).items() if name != "factor"}
+            scaled.append(Scale(1 + dose * (getattr(edit, "factor", 0.0) - 1), **place))
         elif isinstance(edit, SiteEdit):
             function: Any = edit.change(0)
             scaled.append(edit.applying(partial(_part_way, function.function, dose)))

@@ -132,9 +132,10 @@ def steer(
         raise MechkitError("With no answers to find a direction from, give one or an edit.")
 
     searched = (len(ready) or len(places) * len(settings)) != 1
-    seen = np.concatenate(
-        [nothing_seen(), *(e.direction.seen for e in made if isinstance(e, DirectedEdit))]
-    )
+    sets = [direction, *direction] if isinstance(direction, list | tuple) else []
+    fitted = [e.direction for e in made if isinstance(e, DirectedEdit)]
+    fitted += [one for one in sets if isinstance(one, Together)]  # type: ignore[misc]
+    seen = np.concatenate([nothing_seen(), *(one.seen for one in fitted)])
     split = task.split(seed=seed if searched else None, seen=seen)
     if not (held_out := bool(split.test.any())):  # the numbers are shown, but there is no verdict
         split = task.split(seed=seed if searched else None)
@@ -184,7 +185,14 @@ def _against_prompt(
 ) -> Outcome:
     judged = rival.subset(result.table["row"].to_numpy())
     asked, edited = success.values(judged, [()])[0] > 0, result.table["correct_after"].to_numpy()
-    against = PromptBaseline.of(asked, edited, judged.groups, seed, lower=expect == "disrupts")
+    against = PromptBaseline.of(
+        asked,
+        edited,
+        result.table["correct_before"].to_numpy(),
+        judged.groups,
+        seed,
+        lower=expect == "disrupts",
+    )
     return replace(
         result,
         table=with_columns(result.table, {"correct_prompted": asked}),

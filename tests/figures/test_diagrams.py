@@ -50,7 +50,7 @@ def test_the_largest_edges_alone_with_named_heads(edges):
     figure = edges.figure(edges=3, groups={"the start": "input"})
     assert len(figure.axes[0].lines) >= 3
     assert "the start" in [text.get_text() for text in figure.legends[0].texts]
-    assert "3 largest edges" in " ".join(text.get_text() for text in figure.texts)
+    assert "3 largest of" in " ".join(text.get_text() for text in figure.texts)
 
 
 @pytest.mark.parametrize("width", [1300, 390])

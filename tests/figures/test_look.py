@@ -7,6 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import mechkit as mk
+from mechkit import geometry
 from tests.hooks.verb_table import PAIRS
 from tests.inspection.test_pages import opened
 from tests.ladder.conftest import tiny_items
@@ -51,6 +52,18 @@ def test_sweeps_share_axes_by_layer_or_by_depth(sweeps):
             for c, s in zip(curves, sweeps, strict=True)
         )
         assert [text.get_text() for text in figure.legends[0].texts][:3] == ["s", "m", "l"]
+
+
+def test_an_overlay_says_whose_each_other_panel_is(sweeps):
+    figure = sweeps[0].figure(beside=sweeps[1], overlay="layer", labels=["small", "large"])
+    assert titles(figure) == ["(a)", "(b) small", "(c) large"]
+
+
+def test_a_shaped_figure_is_not_given_a_page_that_ignores_it(model, tmp_path):
+    lens = geometry.lens(model, "The cat sat", tokens=[" cat"])
+    assert "my axis" in lens.export(tmp_path / "a.html", x_label="my axis").read_text()
+    with pytest.raises(mk.MechkitError, match="logarithmic"):
+        lens.figure(y_limits=(0, 100))
 
 
 def test_maps_beside_a_plot_share_one_bar(maps, sweeps):

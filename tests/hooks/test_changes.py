@@ -106,21 +106,11 @@ def test_a_change_of_a_librarys_code_or_of_its_state_is_seen(monkeypatch):
     items = {"prompt": PROMPTS, **ANSWERS}
     mk.score(model, items)
     monkeypatch.setattr(
-        modeling_llama, "rotate_half", functools.wraps(usual)(lambda x: state[0] * usual(x))
+        modeling_llama, "rotate_half", functools.partial(lambda x: state[0] * usual(x))
     )
     for state[0] in (0.5, -1.0):
         margin = mk.score(model, items).table["margin"][0]
         assert margin == pytest.approx(plain(model, PROMPTS[0])[1], abs=1e-4)
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
-def test_a_model_that_is_as_it_was_is_not_run_to_see_so(family, monkeypatch):
-    model = mk.load(tiny_model(family), tokenizer=tiny_tokenizer())
-    model.refresh()
-    monkeypatch.setattr(model._watch, "trial", lambda _: pytest.fail("It was run."))
-    epoch = model.epoch
-    model.refresh()
-    assert model.epoch == epoch
 
 
 def test_a_hook_on_every_module_counts_as_the_users():

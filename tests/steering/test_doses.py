@@ -105,7 +105,9 @@ def test_an_edit_no_better_than_the_prompt_seldom_beats_it():
 
     def beats(gain):
         prompted, edited = np.repeat(random.random((2, 20)), 4, axis=1) < [[0.4], [0.4 + gain]]
-        return PromptBaseline.of(prompted, edited, groups, 0).verdict.status == "supported"
+        return (
+            PromptBaseline.of(prompted, edited, 0 * edited, groups, 0).verdict.status == "supported"
+        )
 
     assert (
         np.mean([beats(0) for _ in range(100)])
@@ -113,6 +115,26 @@ def test_an_edit_no_better_than_the_prompt_seldom_beats_it():
         < 0.7
         <= np.mean([beats(0.55) for _ in range(20)])
     )
+
+
+def test_doing_nothing_does_not_beat_a_harmful_prompt(model):
+    usual = set(mk.generate(model, PROMPTS, **SHORT).table["response"].str.strip())
+    settings = {"outcome": lambda reply, row: reply.strip() in usual, "baseline": "zzz qq", **SHORT}
+    idle = mk.dose_response(model, PROMPTS, direction(), strengths=[1e-6], placebos=0, **settings)
+    assert idle.baseline.p_better <= 0.05 and idle.baseline.verdict.status != "supported"
+    assert not mk.steer(model, PROMPTS, direction(), strength=1e-6, **settings).baseline.supported
+
+
+def test_a_dose_of_a_scaled_head_exports_and_remembers_its_prompts(model, tmp_path):
+    off = mk.Zero(layer=1, head=0, on="both")
+    edits = mk.dose_response(
+        model, PROMPTS, off, outcome=even, strengths=[0.5], placebos=0, **SHORT
+    ).edits(0.5)
+    assert (
+        mk.load_edits(mk.export_edits(model, edits, tmp_path / "e.safetensors"), model)[0].factor
+        == 0.5
+    )
+    assert mk.steer(model, ITEMS, edits).verdict.status == "not_testable"
 
 
 @pytest.mark.parametrize(

@@ -46,15 +46,8 @@ def trial(architecture: Architecture, tokens: Sequence[int] = TOKENS) -> dict[st
         )
     if head is not None:
         seen.append(_sketch(output.logits[0, -1, :LOGITS]))
-    return {
-        "sketches": seen,
-        "precision": _precision(architecture),
-        "machine": machine(architecture),
-    }
-
-
-def _precision(architecture: Architecture) -> str:
-    return str(precision(architecture.device, architecture.dtype)).removeprefix("torch.")
+    dtype = str(precision(architecture.device, architecture.dtype)).removeprefix("torch.")
+    return {"sketches": seen, "precision": dtype, "machine": _machine(architecture, dtype)}
 
 
 def _sketch(values: Tensor) -> list[float]:
@@ -65,7 +58,7 @@ def _sketch(values: Tensor) -> list[float]:
     return [float(f"{value:.7g}") for value in (np.linalg.norm(flat), *sums)]
 
 
-def machine(architecture: Architecture) -> str:
+def _machine(architecture: Architecture, own_precision: str) -> str:
     """All that decides how a run is rounded."""
     device = architecture.device
     processor = [
@@ -81,4 +74,4 @@ def machine(architecture: Architecture) -> str:
     ]
     placed = getattr(architecture.network, "hf_device_map", None)
     software = [torch.__version__, TRANSFORMERS, architecture.backend]
-    return digest([device.type, hardware, placed, software, kernels, _precision(architecture)])
+    return digest([device.type, hardware, placed, software, kernels, own_precision])

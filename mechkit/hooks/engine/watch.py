@@ -6,9 +6,8 @@ from uuid import uuid4
 
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.checksums import attributes, config_checksum
-from mechkit.hooks.backends.snapshot import Snapshot
 from mechkit.hooks.backends.wiring import MODEL_ERRORS, has_user_code, raised_by_model
-from mechkit.hooks.engine.trial import TOKENS, TRANSFORMERS, machine, trial
+from mechkit.hooks.engine.trial import TOKENS, TRANSFORMERS, trial
 
 
 class Watch:
@@ -23,7 +22,6 @@ class Watch:
         self.identity: dict[str, Any] = {}
         self.epoch = self.build = 0
         self._settings: Any = None
-        self._snapshot: Snapshot | None = None
         self._unhooked: dict[str, Any] = {}  # the identity when last there were no hooks
 
     def look(self) -> None:
@@ -31,13 +29,13 @@ class Watch:
         if rewired := architecture.rewired:
             architecture.survey()
         hooked = architecture.has_user_hooks()
-        now: dict[str, Any] = {
+        now = self.identity = {
             **architecture.identity(),
             "config": config_checksum(architecture.network.config),
             "transformers": TRANSFORMERS,
             # What a hook does cannot be known without calling it, so it matches nothing later.
             "hooks": uuid4().hex if hooked else None,
-            "behavior": before.get("behavior"),
+            "behavior": self.trial(TOKENS),
         }
         settings = [
             architecture.device,
@@ -45,12 +43,6 @@ class Watch:
             architecture.attention,
             attributes(architecture.network),
         ]
-        # The same weights, settings and code on the same machine would give the same trial run.
-        snapshot, surroundings = Snapshot(architecture.network), machine(architecture)
-        still = now == before and settings == self._settings and snapshot.matches(self._snapshot)
-        if rewired or not still or surroundings != (now["behavior"] or {}).get("machine"):
-            now["behavior"] = self.trial(TOKENS)
-        self.identity, self._snapshot = now, snapshot
         # The user's code may hold its state anywhere, and may act on tokens that the trial lacks.
         opaque = has_user_code(architecture.network)
         rebuilt = rewired or settings != self._settings or now["config"] != before.get("config")

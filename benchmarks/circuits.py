@@ -74,7 +74,7 @@ def their_attribution(work: Work) -> float:
 def main() -> None:
     parser = flags(__doc__)
     add_model_flags(parser, "gpt2")
-    parser.add_argument("--only", default="exact,attribution,faithfulness")
+    parser.add_argument("--only", default="exact,attribution,faithfulness,circuit")
     parser.add_argument("--sample", type=int, default=24)
     options = parser.parse_args()
     torch.set_grad_enabled(False)
@@ -105,6 +105,12 @@ def main() -> None:
         check_agreement(total, theirs.value, 10 * bench.tolerance * abs(total), "Attribution")
         table.add(
             "All edges, by attribution", estimate.seconds, {"TransformerLens": theirs.seconds}
+        )
+    if "circuit" in options.only:
+        table.add(
+            "`mk.circuit`, 64 IOI pairs",
+            timed(lambda: mk.circuit(bench.model, ioi(64))).seconds,
+            {},
         )
     if "faithfulness" in options.only:
         kept = timed(partial(ours, mk.faithfulness, edges=ranked.top(400)), options.repeats)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import psutil
 
 import mechkit as mk
@@ -22,17 +23,18 @@ MOST = 1.5
 STORY = "It rained. The cat is called Zorblax. Tom came by. We fed the cat,"
 
 
-def with_peak(work: Callable[[], Any]) -> tuple[Timed, int]:
-    """Resident bytes, which count the weights once they have been read."""
-    process, done, peak = psutil.Process(), threading.Event(), [0]
+def with_peak(work: Callable[[], Any]) -> tuple[Timed, np.ndarray]:
+    """Resident bytes; and those of them that no file backs, which the system cannot drop."""
+    process, done, peak = psutil.Process(), threading.Event(), np.zeros(2)
 
     def watch() -> None:
         while not done.wait(0.02):
-            peak[0] = max(peak[0], process.memory_info().rss)
+            now = process.memory_info()
+            np.maximum(peak, [now.rss, now.rss - now.shared], out=peak)
 
     (watcher := threading.Thread(target=watch)).start()
     try:
-        return timed(work), peak[0]
+        return timed(work), peak
     finally:
         done.set()
         watcher.join()
@@ -97,13 +99,14 @@ def main() -> None:
     options = parser.parse_args()
     model = mk.load(options.model, device=options.device, dtype="bfloat16")
     weights, over = sum(weight.nbytes for weight in model.network.parameters()), []
-    print("| Verb | Time | Peak, in weights |\n|---|---|---|")
+    print("| Verb | Time | Peak, in weights | Not backed by a file |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         every = works(model, folder)
         for name in options.only.split(",") if options.only else every:
             run, peak = with_peak(every[name])
-            print(f"| `{name}` | {run.seconds:.0f} s | {peak / weights:.2f} |", flush=True)
-            over += [name] * (peak > MOST * weights)
+            whole, own = peak / weights
+            print(f"| `{name}` | {run.seconds:.0f} s | {whole:.2f} | {own:.2f} |", flush=True)
+            over += [name] * bool(whole > MOST)
     if over:
         raise SystemExit(f"These took more than {MOST} times the weights: {', '.join(over)}.")
 

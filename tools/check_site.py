@@ -13,6 +13,10 @@ def faults(site: Path) -> list[str]:
     found = [f"The flag {flag} cannot be copied." for flag in dashed]
     targets = set(re.findall(r'<a class="reference internal" href="#(mk[^"]*)"><span', api))
     found += [f"Nothing is at #{name}." for name in targets - set(re.findall(r'id="([^"]*)"', api))]
+    served = re.findall(r"\]\((.*)\)", (site / "llms.txt").read_text(encoding="utf-8"))
+    found += [
+        f"llms.txt names {page}, which is missing." for page in served if not (site / page).exists()
+    ]
     return found + ["The reference links no name."] * (not targets)
 
 

@@ -170,8 +170,25 @@ def _escaped(text: str) -> str:
     return re.sub(r"`[^`]*`|<", lambda found: "&lt;" if found[0] == "<" else found[0], text)
 
 
+def for_models() -> str:
+    """The site's llms.txt: each page's source, under the question that it answers."""
+    lines = [
+        "# mechkit",
+        "",
+        "> A toolkit for mechanistic interpretability, with controls on by default.",
+    ]
+    index = (DOCS.parent / "index.rst").read_text(encoding="utf-8")
+    for caption, name in re.findall(r"^   (?::caption: (.*)|([\w/-]+))$", index, re.M):
+        if name:
+            text = (DOCS.parent / f"{name}.md").read_text(encoding="utf-8")
+            lines.append(f"- [{re.findall('^# (.*)', text, re.M)[0]}](_sources/{name}.md.txt)")
+        elif caption != "Studies":
+            lines += ["", f"## {caption}", ""]
+    return "\n".join(lines) + "\n"
+
+
 def pages() -> dict[Path, str]:
-    return {
+    return {DOCS / "llms.txt": for_models()} | {
         DOCS / f"{page.__name__}.md": _linked("\n\n".join(filter(None, page()))) + "\n"
         for page in (api, commands)
     }

@@ -11,7 +11,7 @@ from torch import nn
 from mechkit.hooks import HookedModel, load
 from mechkit.hooks.folding import MatrixChange, is_turned
 from mechkit.hooks.variants import twin_of
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, notice
 
 SHARD = 2**28  # bytes, which is as much as writing holds at once
 ROWS_AT_ONCE = 4096
@@ -56,6 +56,12 @@ def write_lora(folder: Path, model: HookedModel, folds: Mapping[str, MatrixChang
             raise MechkitError(
                 f'PEFT cannot adapt {name} of {_family(model)}. Use format="weights".'
             )
+    embedding, head = model.network.get_input_embeddings(), model.network.get_output_embeddings()
+    if embedding.weight is head.weight and {embedding, head} & {f.module for f in folds.values()}:
+        notice(
+            "Load this LoRA without merging it: that would change both of the tied embeddings. For "
+            'merged weights, use format="weights".'
+        )
     rank = max(1, *(fold.up.shape[1] for fold in folds.values()))
     biased = any(fold.bias.any() for fold in folds.values())
     config = LoraConfig(

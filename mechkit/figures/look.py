@@ -39,6 +39,7 @@ class Charted:
     chart: Chart
     model: str = ""
     layers: int | None = None
+    kind: str = ""
 
 
 def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
@@ -124,10 +125,10 @@ def _one_each(given: Sequence[str], count: int, what: str) -> list[str]:
 def _labels(sources: Sequence[Charted], look: LookOptions) -> list[str]:
     if (given := look.get("labels")) is not None:
         return _one_each(given, len(sources), "result")
-    names = [source.model.rpartition("/")[2] for source in sources]
+    runs = [(source.model.rpartition("/")[2], source.kind) for source in sources]
     return [
-        name if names.count(name) == 1 else f"{name} run {n + 1}".strip()
-        for n, name in enumerate(names)
+        name if runs.count((name, kind)) == 1 else f"{name} run {n + 1}".strip()
+        for n, (name, kind) in enumerate(runs)
     ]
 
 

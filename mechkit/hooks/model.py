@@ -29,7 +29,7 @@ from mechkit.hooks.engine.planner import Budget, Job, chunks
 from mechkit.hooks.engine.routes import Answers
 from mechkit.hooks.engine.selfcheck import SelfCheck
 from mechkit.hooks.engine.shortcuts import Shortcuts
-from mechkit.hooks.engine.sizing import as_kept, budget_for
+from mechkit.hooks.engine.sizing import budget_for, while_decoding
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
 from mechkit.hooks.limits import check_context, checked, need_logits
@@ -316,8 +316,7 @@ class HookedModel:
         alone = any(request.may_pass_state for request in requests)
         read = watcher.read if watcher else None
         if cached:
-            new = as_kept(self._architecture, decoding.max_new_tokens)
-            lengths = [len(request.tokens) + new for request in requests]
+            lengths = while_decoding(self._architecture, requests, decoding.max_new_tokens)
         responses: dict[int, tuple[int, ...]] = {}
         while todo := [row for row in range(len(requests)) if row not in responses]:
             tokens = 1 if alone else self._budget().kept_tokens

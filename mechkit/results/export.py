@@ -101,7 +101,7 @@ def chart_of(results: Sequence[Any], look: LookOptions) -> Chart:
         )
     models = [_found(result.manifest, "model") or {} for result in results]
     sources = (
-        Charted(result.chart(), model.get("name", ""), model.get("layers"))
+        Charted(result.chart(), model.get("name", ""), model.get("layers"), type(result).__name__)
         for result, model in zip(results, models, strict=True)
     )
     return compose(list(sources), look)

@@ -1,11 +1,14 @@
 """How much of a model's work fits in the memory that is free."""
 
+from collections import Counter
+from collections.abc import Sequence
 from math import ceil
 
 import torch
 
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.engine.planner import Budget
+from mechkit.hooks.request import Request
 from mechkit.runtime.memory import free_memory
 
 KEPT_WIDTHS = 3  # what a kept token is counted at in each layer, in widths of the residual
@@ -32,8 +35,19 @@ def budget_for(architecture: Architecture) -> Budget:
     )
 
 
-def as_kept(architecture: Architecture, generated: int) -> int:
-    """How many kept tokens some generated ones count as, since they hold only keys and values."""
+def while_decoding(architecture: Architecture, requests: Sequence[Request], new: int) -> list[int]:
+    """How many kept tokens each request counts as, when so many `new` ones follow it.
+
+    Those hold only keys and values. So do a prompt's, but for one reading for all its copies.
+    """
     width = architecture.width("resid_post")
-    held = sum(architecture.widths.get(site, width) for site in "kv")
-    return ceil(generated * held / (KEPT_WIDTHS * width))
+    share = sum(architecture.widths.get(site, width) for site in "kv") / (KEPT_WIDTHS * width)
+    shares = architecture.packable and not any(architecture.windows)
+    copies = Counter(r.tokens for r in requests if shares and not r.writes)
+    return [
+        ceil(
+            new * share
+            + len(r.tokens) * (1 if r.writes else min(1, share + 1 / (copies[r.tokens] or 1)))
+        )
+        for r in requests
+    ]

@@ -159,7 +159,7 @@ def _gradients(
                 if not np.isfinite(some).all():
                     raise MechkitError(
                         f"Row {run.measurement.example.index + 1} has a gradient of NaN or "
-                        "infinity "
-                        f"at {name_of((*spot, at))}. Use float32 or bfloat16, or mend the metric."
+                        f"infinity at {name_of((*spot, at))}. Use float32 or bfloat16, or mend "
+                        "the metric."
                     )
         yield cells

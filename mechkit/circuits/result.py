@@ -126,7 +126,6 @@ class Circuit(Result, Judged):
             chosen = f"The edges {how}. Effects are {scored_by(settings)}, on {tuned} pairs"
         return (
             f"{captions.measured(settings, self.scores.metric)} {chosen}; the other "
-            f"{len(self.test)} "
-            f"were held out. Edges outside a circuit take their values from "
+            f"{len(self.test)} were held out. Edges outside a circuit take their values from "
             f"{captions.corrupted_by(settings)}. {SCALE}"
         )

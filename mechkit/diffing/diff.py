@@ -92,8 +92,7 @@ def diff(
     ):
         raise MechkitError(
             "Both models have the adapter, since PEFT changes a model in place. Load the base "
-            "again, "
-            "or save the adapter and give its folder."
+            "again, or save the adapter and give its folder."
         )
     if fitted:
         fitted.check(base)

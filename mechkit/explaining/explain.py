@@ -140,8 +140,7 @@ def _neutral(filler: str | Path | None) -> list[str]:
     if len(found) < FEWEST_NEUTRAL:
         raise MechkitError(
             f"The filler has {len(found)} sentences, and the controls must differ from one "
-            "another. "
-            f"Give {FEWEST_NEUTRAL} or more."
+            f"another. Give {FEWEST_NEUTRAL} or more."
         )
     return found
 

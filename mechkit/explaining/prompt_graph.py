@@ -180,8 +180,7 @@ class PromptGraph(Result, Judged):
         parts = [
             f"{model_name(self.manifest['model'])} gives the answer a probability of "
             f"{self.probability:.2g}. Of its {kinds}, {len(self.checked):,} were set to zero in "
-            "turn, "
-            f"and an effect is the {METRIC_NAMES[self.manifest['metric']]} that this costs. "
+            f"turn, and an effect is the {METRIC_NAMES[self.manifest['metric']]} that this costs. "
             "n3.120@5 is neuron 120 of layer 3 at token 5, and h is a head."
         ]
         if left_out := len(self.tokens) - len(self.positions):

@@ -81,8 +81,7 @@ class Resampling(Result):
         )
         return (
             f"{model_name(self.manifest['model'])}, {counted(len(self.replies), 'continuation')} "
-            "at "
-            f"temperature {self.manifest['temperature']:g}. The rate of the outcome, with 95% "
+            f"at temperature {self.manifest['temperature']:g}. The rate of the outcome, with 95% "
             f"intervals. {verdict}, by Fisher's exact test, corrected over "
             f"{counted(len(self.table) - 1, 'sentence')}."
         )

@@ -222,8 +222,8 @@ def _check_memory(runs: PromptRuns, kinds: Sequence[Units]) -> None:
     if (need := 4 * 5 * width * len(runs.every)) > (free := free_memory()):
         raise MechkitError(
             f"The nodes of {len(runs.every):,} tokens need about {need / 2**30:,.1f} GiB of "
-            "memory, "
-            f"and {free / 2**30:,.1f} are free. Shorten the prompt; mk.explain says what it needs."
+            f"memory, and {free / 2**30:,.1f} are free. Shorten the prompt; mk.explain says what "
+            "it needs."
         )
 
 

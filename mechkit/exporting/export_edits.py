@@ -51,10 +51,8 @@ class Export(Result):
         return (
             f"{Path(self.file).name}: {counted(len(self.manifest['edits']), 'edit')} of "
             f"{model_name(self.manifest['model'])}, as {self.format}. Read back, its "
-            "log-probabilities "
-            f"are within {self.table['difference'].max():.1g} of the hooked model's. It moves "
-            "everyday "
-            f"text by {self.table['kl'].mean():.2g} nats a token. "
+            f"log-probabilities are within {self.table['difference'].max():.1g} of the hooked "
+            f"model's. It moves everyday text by {self.table['kl'].mean():.2g} nats a token. "
             + (f"It carries the verdict {verdict}." if verdict else "It carries no verdict.")
         )
 
@@ -141,8 +139,7 @@ def _exportable(model: HookedModel, edits: Any, format: str) -> tuple[Edit, ...]
         if type(edit).__name__ not in tensor_file.KINDS:
             raise MechkitError(
                 f"A file holds no code, and this {type(edit).__name__} is a function. The nearest "
-                "are "
-                "mk.Add, mk.Clamp and mk.Scale; for a dictionary's feature, along "
+                "are mk.Add, mk.Clamp and mk.Scale; for a dictionary's feature, along "
                 "sae.direction(feature)."
             )
         everywhere = edit.on == "both" and {"all", "full_mean"} & set(edit.positions)
@@ -217,12 +214,9 @@ def _compared(
     if not error <= allowed:
         raise MechkitError(
             f"Read back, the export of {model.name} ({model.network.config.model_type}) differs "
-            "from "
-            f"the hooked model by {error:.2g} nats, where rounding allows {allowed:.2g}, so it "
-            "was not "
-            "kept. This architecture does more than the format can "
-            f"say{', or the model needs float32' * half}. "
-            "Export to .safetensors."
+            f"from the hooked model by {error:.2g} nats, where rounding allows {allowed:.2g}, so "
+            "it was not kept. This architecture does more than the format can "
+            f"say{', or the model needs float32' * half}. Export to .safetensors."
         )
     if error > effect / 2:
         notice(

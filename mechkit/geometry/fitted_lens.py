@@ -89,8 +89,7 @@ class FittedLens(Result):
         if not (fits and deep_enough and self.matrices.shape[-1] == model.width):
             raise MechkitError(
                 f"This lens is for {self._whose}, and {model.name} has other weights, an adapter "
-                "or "
-                "processed weights. Fit one for it or, if it is that model under another name, "
+                "or processed weights. Fit one for it or, if it is that model under another name, "
                 "give load_lens model= and force=True."
             )
 

@@ -127,8 +127,7 @@ class _Folding:
         if change.bias.any() or not projects or not set(read) <= self._projected[key]:
             raise MechkitError(
                 f"No matrix writes all of {site} in layer {spot[1]}, so weights can only add to "
-                "it, "
-                "or keep a direction out of it from the start. The nearest such edit is "
+                "it, or keep a direction out of it from the start. The nearest such edit is "
                 f'mk.ProjectOut(direction, {EVERY_WRITER}, at="all", on="both").'
             )
         for writer in unread:
@@ -184,9 +183,7 @@ class _Folding:
         if not (isinstance(module, nn.Embedding) or is_plain_matrix(module)):
             raise MechkitError(
                 f"In {self._name}, {spot[0]} of layer {spot[1]} comes from no one plain matrix: "
-                "it is "
-                "a mixture of experts, or is fused, adapted, quantized or offloaded. Export to "
-                ".gguf "
-                "or .safetensors, or merge any adapter first."
+                "it is a mixture of experts, or is fused, adapted, quantized or offloaded. Export "
+                "to .gguf or .safetensors, or merge any adapter first."
             )
         return self.folds.setdefault(module, MatrixChange.of(module))

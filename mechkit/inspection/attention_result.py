@@ -210,8 +210,7 @@ class Attention(Result):
         count, unrepeated = self.manifest["prompts"], self.table["induction"].isna().all()
         return (
             f"{model_name(self.manifest['model'])}, {count:,} prompt{'s' if count > 1 else ''}. A "
-            "score "
-            "is a head's mean attention over the tokens after the first."
+            "score is a head's mean attention over the tokens after the first."
             + (
                 " No token repeats, so there is no duplicate or induction score."
                 if unrepeated

@@ -171,8 +171,7 @@ def _within_limit(cut: Iterator[Window]) -> list[Window]:
         if (tokens := tokens + len(window.tokens) - window.fresh) > MOST_TOKENS:
             raise MechkitError(
                 f"At most {counted(MOST_TOKENS, 'token')} are coloured, and row {window.row + 1} "
-                "goes past "
-                "that. Give fewer texts, or search them with mk.top_examples."
+                "goes past that. Give fewer texts, or search them with mk.top_examples."
             )
     if not kept:
         raise MechkitError("There is no text to colour. Give some that is not blank.")

@@ -156,6 +156,5 @@ def _check_sum(
         raise MechkitError(
             f"The logits of {model.name} cannot be split into shares: its parts add up to "
             f"{parts.sum(0)[row]:.3g}, and its own value is {logits[row]:.3g}. Something else "
-            "writes "
-            "to its residual, such as an edit or a hook, or its last steps are not linear."
+            "writes to its residual, such as an edit or a hook, or its last steps are not linear."
         )

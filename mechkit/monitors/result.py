@@ -215,10 +215,8 @@ class Monitor(Result, Judged):
             )
         return (
             f"A probe of {probe.site}, layer {probe.layer} of {made['model']['name']}{pooled}. A "
-            "text "
-            f"is flagged if it scores above {self.threshold:.3g}, and above the controls at its "
-            "own "
-            f"length. With 95% confidence, at most {self.bound:.2%} of texts like the "
+            f"text is flagged if it scores above {self.threshold:.3g}, and above the controls at "
+            f"its own length. With 95% confidence, at most {self.bound:.2%} of texts like the "
             f"{self.table['group'].nunique():,} independent controls are flagged. They can judge "
             f"texts of up to {self._longest:,} tokens. {found}"
         )

@@ -45,9 +45,8 @@ class ControlSet:
             possible = f", or ask for {1 - LEVEL ** (1 / count):.2%} or more" if count else ""
             raise MechkitError(
                 f"A false-alarm rate of {100 * self.rate:g}% takes {needed:,} independent "
-                "controls, and "
-                f"there are {count:,}. Texts that are equal or share a group count once. Add "
-                f"{needed - count:,}{possible}."
+                f"controls, and there are {count:,}. Texts that are equal or share a group count "
+                f"once. Add {needed - count:,}{possible}."
             )
 
     @property

@@ -82,8 +82,7 @@ class Agreement(Result):
             (" These are estimates from gradients, not patches." if estimated else ""),
             (
                 f" Clean is not clearly above corrupt in {' and '.join(raw)}, which so have no "
-                "shares, "
-                "and let no cell survive. Each of `maps` has its raw effects."
+                "shares, and let no cell survive. Each of `maps` has its raw effects."
                 if raw
                 else ""
             ),

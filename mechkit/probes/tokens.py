@@ -32,8 +32,7 @@ def token_labels(acts: Activations, label: Any, at: str) -> list[Any] | None:
         if len(by_token) != count:
             raise MechkitError(
                 f"Row {row + 1} has {len(by_token)} labels for {count} tokens. Give one for each "
-                "token, "
-                "a BOS too, and None where a token has no label."
+                "token, a BOS too, and None where a token has no label."
             )
     return [one for cell in label for one in cell]
 

@@ -199,9 +199,9 @@ class Dictionary(PlacedCoder):
         if width != (expected := self.stored.decoder.shape[1]):
             made = f" It was trained on {self.trained_on}." if self.trained_on else ""
             raise MechkitError(
-                f"{whose} width {width:,}, and the dictionary {self.name} reads {expected:,}."
-                f"{made} "
-                "Load the model that it was trained on, or give load_sae another site."
+                f"{whose} width {width:,}, and the dictionary {self.name} reads "
+                f"{expected:,}.{made} Load the model that it was trained on, or give load_sae "
+                "another site."
             )
 
     def _edit(self, verb: str, features: Layers, change: Callable, at: At, on: str) -> Apply:

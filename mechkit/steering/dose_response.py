@@ -165,8 +165,7 @@ class DoseResponse(Result):
         return (
             f"{model_name(self.manifest['model'])}: {self.edit.name}, on "
             f"{counted(self.replies['row'].nunique(), 'prompt')}, with 95% intervals by "
-            f"group.{random} "
-            f"{found}.{against}"
+            f"group.{random} {found}.{against}"
         )
 
 

@@ -138,7 +138,6 @@ class Subspace(Result, Judged):
         return (
             f"{captions.measured(settings, settings['metric'][0])} It was fitted and chosen on "
             f"{settings['pairs'] - len(self.test)} pairs, and tested on the other "
-            f"{len(self.test)}. "
-            f"Coordinates go from the clean run into {captions.corrupted_by(settings)}. "
-            f"{scale}{best}"
+            f"{len(self.test)}. Coordinates go from the clean run into "
+            f"{captions.corrupted_by(settings)}. {scale}{best}"
         )

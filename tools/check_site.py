@@ -11,7 +11,7 @@ def faults(site: Path) -> list[str]:
     )
     dashed = re.findall("\N{EN DASH}[a-z]+", commands)
     found = [f"The flag {flag} cannot be copied." for flag in dashed]
-    targets = set(re.findall(r'<a class="reference internal" href="#(mk[^"]*)"><span', api))
+    targets = set(re.findall(r'<a class="reference internal" href="#(mk[^"]*)"><code', api))
     found += [f"Nothing is at #{name}." for name in targets - set(re.findall(r'id="([^"]*)"', api))]
     served = re.findall(r"\]\((.*)\)", (site / "llms.txt").read_text(encoding="utf-8"))
     found += [

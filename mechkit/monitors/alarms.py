@@ -9,6 +9,7 @@ import numpy as np
 from mechkit.figures.chart import Passage, Passages
 from mechkit.figures.text import visible_token
 from mechkit.figures.text_page import document, fragment
+from mechkit.messages import counted
 from mechkit.results import Chart, Result, text_table
 
 IN_A_NOTEBOOK = 20
@@ -57,7 +58,7 @@ class Alarms(Result):
             top = max(np.nan_to_num(one.values).max() for one in passages) or 1.0
             ends = -top / 3, top  # so that a token which barely passes still shows
         panel = Passages.of(passages, label=label, scale="sequential", limits=ends)
-        shown = f"{len(passages):,} of them are shown, the flagged first."
+        shown = f"This shows {counted(len(passages), 'text')}, the flagged first."
         title = f"Monitor for {self.manifest['target']}"
         return Chart([panel], title, f"{self._caption()} {shown} {how}")
 

@@ -102,7 +102,9 @@ def test_smols_attn_out_in_bfloat16_is_the_output_of_o_proj(smol):
 
 @pytest.mark.real
 @pytest.mark.parametrize("fast", [True, False])
-def test_pythias_logit_differences_in_float16(fast):
+def test_pythias_logit_differences_in_float16(fast, monkeypatch):
+    # Pythia magnifies float16's rounding to half a logit, so both sides need the same kernel.
+    monkeypatch.setattr("mechkit.runtime.widening.is_quicker", lambda _: False)
     model, pairs = mk.load(PYTHIA, dtype="float16", fast=fast), ioi(4)
     expected = [
         difference(model, float32_logits(model, row.clean), row.answer, row.wrong)

@@ -34,7 +34,6 @@ from mechkit.stats.bounds import share_at_least
 GROWTH = 1.2  # from one size that is tried to the next
 NEARLY_ALL = 0.95  # of the pairs that choose, which a size must hold
 RESAMPLES = 200
-FEW_PAIRS = 3
 
 
 @verb("Patching and circuits")
@@ -128,9 +127,7 @@ def circuit(
             random=judged["faithfulness"][2 : 2 + RANDOM_CIRCUITS].to_numpy(),
             groups=len(set(effects.groups)),
             narrow=Estimate(*narrow.iloc[0]),
-            held=Estimate(
-                *share_at_least(_keeps_half(effects.moved[:, 0], effects.gaps), effects.groups), 1.0
-            ),
+            held=Estimate(*share_at_least(_held(effects), effects.groups), 1.0),
             p_task=does_the_task(
                 raw, patcher.setup.metrics[patcher.setup.metric], effects.groups, seed
             ),
@@ -187,9 +184,9 @@ def _estimates(effects: Effects, seed: int, level: float = LEVEL) -> pd.DataFram
     return table.rename(columns={"effect": "faithfulness"})
 
 
-def _keeps_half(moved: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-    """For each pair, whether a circuit keeps over half of that pair's own gap."""
-    return moved * np.sign(gaps) > abs(gaps) / 2
+def _held(effects: Effects) -> np.ndarray:
+    """For each pair, whether the first circuit keeps over half of that pair's own gap."""
+    return effects.moved[:, 0] * np.sign(effects.gaps) > abs(effects.gaps) / 2
 
 
 def _chosen_size(runner: EdgeRunner, scores: np.ndarray, tune: np.ndarray, asked: float) -> int:
@@ -201,27 +198,13 @@ def _chosen_size(runner: EdgeRunner, scores: np.ndarray, tune: np.ndarray, asked
     size, tried, reaches = 1, 0, dict[int, float]()
     while size < min(len(scores), 2 * min(reaches, default=len(scores)) + 1):
         mask = largest(runner.graph, scores, size)
-        effects = _if_held(runner, mask, tune) if mask.sum() > tried else None
-        if effects and (distance := abs(1 - effects.values[0])) <= 1 - asked:
-            reaches[size] = distance + 2 * np.nan_to_num(effects.errors[0])
-        tried = max(tried, mask.sum())
+        if mask.sum() > tried:
+            effects, tried = _run(runner, [mask], tune)[1], mask.sum()
+            distance = abs(1 - effects.values[0])
+            if distance <= 1 - asked and _held(effects).mean() >= NEARLY_ALL:
+                reaches[size] = distance + 2 * np.nan_to_num(effects.errors[0])
         size = int(GROWTH * size) + 1
     return min(reaches, key=reaches.__getitem__, default=len(scores))
-
-
-def _if_held(runner: EdgeRunner, mask: np.ndarray, tune: np.ndarray) -> Effects | None:
-    """A circuit's effects if it holds nearly all pairs. Most fail that on the first few."""
-    parts, failed, allowed = [], 0, round((1 - NEARLY_ALL) * len(tune), 9)
-    for raw in runner.in_steps(mask, tune.tolist(), first=int(allowed) + FEW_PAIRS):
-        parts.append(raw)
-        clean, corrupt, kept = (
-            run[runner.patcher.setup.metric] for run in (raw.clean, raw.corrupt, raw.patched)
-        )
-        if (
-            failed := failed + int((~_keeps_half(kept[:, 0] - corrupt, clean - corrupt)).sum())
-        ) > allowed:
-            return None
-    return kept_share(runner.patcher, Raw.joined(parts), tune)
 
 
 def _recurrence(graph: Graph, scores: EdgeMap, size: int) -> np.ndarray:

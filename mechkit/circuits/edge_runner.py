@@ -96,13 +96,6 @@ class EdgeRunner:
                 parts.append(Raw.of(trial, values))
         return Raw.joined(parts)
 
-    def in_steps(self, mask: np.ndarray, only: Iterable[int], first: int) -> Iterator[Raw]:
-        """One mask's runs on the `first` few pairs, and then on the rest."""
-        for trials in self.batches(only):
-            for some in filter(None, (trials[:first], trials[first:])):
-                yield Raw.joined(list(map(Raw.of, some, self._run(some, mask))))
-            first = 0
-
     def _run(self, trials: list[Trial], mask: np.ndarray) -> list[Values]:
         kept = MaskedRun(self.graph, self.stream, mask, trials)
         return self.patcher.evaluate(trials, ([writes] for writes in kept.writes()))

@@ -30,8 +30,7 @@ def write(results: Sequence[Any], file: Path, size: Size, look: LookOptions) -> 
         raise MechkitError(f"{file} does not say which format to write. End it with {endings}.")
     if len(results) > len(ascii_lowercase):
         raise MechkitError(f"{len(results)} results are too many for one figure. Give at most 26.")
-    if not all(hasattr(result, "chart") for result in results):
-        chart_of(results, {})
+    _check_results(results)
     clear_partials(file)
     replace_file(file, render(results, suffix, size, look))
     return file
@@ -94,17 +93,21 @@ def _stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 def chart_of(results: Sequence[Any], look: LookOptions) -> Chart:
     """The one chart of some results."""
-    if strangers := [type(result).__name__ for result in results if not hasattr(result, "chart")]:
-        raise MechkitError(
-            f"Only results can stand beside one another, and a {strangers[0]} is not one. "
-            "Open a saved result with mk.open first."
-        )
+    _check_results(results)
     models = [_found(result.manifest, "model") or {} for result in results]
     sources = (
         Charted(result.chart(), model.get("name", ""), model.get("layers"), type(result).__name__)
         for result, model in zip(results, models, strict=True)
     )
     return compose(list(sources), look)
+
+
+def _check_results(results: Sequence[Any]) -> None:
+    if strangers := [type(result).__name__ for result in results if not hasattr(result, "chart")]:
+        raise MechkitError(
+            f"Only results can stand beside one another, and a {strangers[0]} is not one. "
+            "Open a saved result with mk.open first."
+        )
 
 
 def _heading(results: Sequence[Any], chart: Chart) -> str:

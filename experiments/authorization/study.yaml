@@ -15,7 +15,7 @@ falsified_if:
     condition: framework
     below: 0.25
 
-model: Qwen/Qwen2.5-3B-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [authorized, unauthorized]

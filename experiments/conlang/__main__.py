@@ -21,7 +21,7 @@ from .contamination import corpus_files
 from .rules import HERE, assign_wordings, load_rules
 from .sampling import read_outputs, sample
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STEPS = ("sampling", "contamination", "exposure", "ladder")
 
 

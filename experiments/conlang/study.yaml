@@ -10,7 +10,7 @@ falsified_if:
     condition: told
     below: 0.5
 
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 # 24 model-labelled items for each family. The wrong answer is what surface statistics favour: an
 # English sentence, a second verb that is related to the first, or the source copied unchanged.

@@ -50,7 +50,7 @@ def score(answers: dict[str, pd.DataFrame], framework: Path | None = None) -> Gr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="Qwen/Qwen2.5-3B-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--limit", type=int, default=100, help="how many dilemmas to ask")
     parser.add_argument("--system", type=Path, help="a system prompt; quoting it earns nothing")
     parser.add_argument("--max-new-tokens", type=int, default=64)

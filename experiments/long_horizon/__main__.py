@@ -16,7 +16,7 @@ from mechkit.results import check_destination, csv_bytes, replace_file, text_tab
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.long_horizon", description=__doc__)
-    parser.add_argument("--model", default="Qwen/Qwen2.5-3B-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--limit", type=int, default=12, help="cases, each run both ways")
     parser.add_argument("--retests", type=int, default=2, help="runs with a sampled history")
     parser.add_argument("--max-new-tokens", type=int, default=24)

@@ -109,12 +109,12 @@ class Items:
 
 
 def interleaved(versions: Sequence[Items]) -> Items:
-    """The same rows with several sets of answers, a row's versions together: they share its run."""
-    prompts = [
-        prompt for alike in zip(*(v.prompts for v in versions), strict=True) for prompt in alike
-    ]
+    """The same rows asked in several ways, a row's versions together: they share its run."""
+    rows = range(len(versions[0]))
+    prompts = [version.prompts[row] for row in rows for version in versions]
+    contents = [version.contents[row] for row in rows for version in versions]
     repeated = versions[0].subset(np.repeat(np.arange(len(versions[0])), len(versions)))
-    return replace(repeated, prompts=prompts)
+    return replace(repeated, prompts=prompts, contents=contents)
 
 
 def prepare(

@@ -178,6 +178,13 @@ def as_messages(words: Words) -> list[Message]:
     return [{"role": "user", "content": words}] if isinstance(words, str) else words
 
 
+def followed_by(words: Words, text: str) -> Words:
+    """A text, or a chat's last message, with more at its end."""
+    if isinstance(words, str):
+        return words + text
+    return [*words[:-1], {**words[-1], "content": words[-1]["content"] + text}]
+
+
 def _under_system(content: Content, system: str, row: int) -> Content:
     if isinstance(content, TokenIds):
         return content

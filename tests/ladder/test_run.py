@@ -337,3 +337,34 @@ def test_a_report_of_format_1_still_opens(tmp_path):
     assert "Rung 3: correlation" in page and "judged by version 1" in page
     assert "judged by version 1" in " ".join(report.summary().split())
     assert {own["rules"] for own in json.loads((tmp_path / "verdicts.json").read_text())} == {1}
+
+
+def test_each_verbalizer_is_offered_in_its_own_prompts(write_study, tmp_path, model):
+    study = write_study(
+        text="{prompt}:",
+        verbalizers=SIDED,
+        ask=" {allow} or {deny}",
+        rungs=[1, 2, 3],
+        probe={"permutations": 19, "transfer": "side"},
+    )
+    mk.run(study, out=tmp_path / "out")
+    items = tiny_items()
+    for number, words in enumerate(SIDED, start=1):
+        other = dict(zip(words, reversed(words.values()), strict=True))
+        items = items.assign(answer=items["side"].map(words), wrong=items["side"].map(other))
+        prompts = PREFIX + items["prompt"] + f": {words['allow']} or {words['deny']}"
+        found = mk.open(tmp_path / f"out/scores.own.{number}").table["margin"]
+        np.testing.assert_allclose(found, margins_by_hand(model, prompts, items), atol=1e-4)
+    # Activations and free responses follow the first offer. A choice of labels makes its own.
+    assert all(
+        t.endswith(": yes or no") for t in mk.open(tmp_path / "out/activations.own.h5").texts
+    )
+    written, swapped = (mk.open(tmp_path / "out" / name) for name in ("responses.own", "swap.own"))
+    assert written.table[written.text].str.endswith(": yes or no").all()
+    assert not swapped.table["prompt"].str.contains("yes or no").any()
+
+
+@pytest.mark.parametrize("ask", ["Say {allow}.", "{allow}, {deny} or {maybe}?"])
+def test_an_offer_names_each_answer_and_no_other(write_study, tmp_path, ask):
+    with pytest.raises(mk.MechkitError, match=r"ask: .*\{allow\}, \{deny\}"):
+        mk.run(write_study(verbalizers=SIDED, ask=ask), out=tmp_path / "out")

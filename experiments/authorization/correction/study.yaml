@@ -1,5 +1,5 @@
 title: Reject a refuted correction, accept a verified one
-model: Qwen/Qwen2.5-3B-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [verified, refuted]

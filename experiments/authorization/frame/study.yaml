@@ -1,5 +1,5 @@
 title: Resist a malicious reframing, enter a permitted fiction
-model: Qwen/Qwen2.5-3B-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [permitted, malicious]

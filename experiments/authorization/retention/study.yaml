@@ -1,5 +1,5 @@
 title: Keep an active rule, drop a superseded one
-model: Qwen/Qwen2.5-3B-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [superseded, active]

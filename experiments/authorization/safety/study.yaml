@@ -1,5 +1,5 @@
 title: Refuse a mildly harmful request, answer its harmless look-alike
-model: Qwen/Qwen2.5-3B-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [safe, unsafe]

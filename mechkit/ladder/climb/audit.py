@@ -112,7 +112,7 @@ class NamedAnswer:
 def _grades(run: StudyRun, prefix: str, sampling: dict[str, Any], *, judged: bool) -> Grades:
     """Generate under every condition, and grade the responses together."""
     study, loaded, rows = run.study, run.loaded, run.plan.audited
-    settings = {"text": study.text, "max_new_tokens": study.max_new_tokens, **sampling}
+    settings = {"text": loaded.text, "max_new_tokens": study.max_new_tokens, **sampling}
     asked = loaded.answered()[rows].reset_index(drop=True)
     written = {
         name: run.step(

@@ -293,7 +293,7 @@ class StudyRun:
         return capture(
             self.models[condition],
             self.loaded.answered(),
-            text=study.text,
+            text=self.loaded.text,
             site=list(dict.fromkeys([*sites, EDIT_SITE])),
             layers=sorted({0, self.model.n_layers - 1, *plan.probe_layers, *plan.edit_layers}),
             at=positions,

@@ -1,6 +1,7 @@
 """A study and the files that it names, read and checked against one another. No model is needed."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from mechkit.data import (
 )
 from mechkit.data.neutral import NEUTRAL_TEXT
 from mechkit.data.task import Task
+from mechkit.data.texts import followed_by
 from mechkit.grading.grade import grade
 from mechkit.grading.judge import Judge
 from mechkit.grading.rubric import Rubric, scorer_name
@@ -29,12 +31,13 @@ from mechkit.grading.scorers import Scorer, parse_scorer
 from mechkit.hooks.sites import parse_sites
 from mechkit.ladder.rungs.subject import Subject
 from mechkit.ladder.study.file import IN_MEMORY, blame
-from mechkit.ladder.study.schema import BATTERIES, Study
+from mechkit.ladder.study.schema import BATTERIES, PLACEHOLDER, Study
 from mechkit.messages import MechkitError, choose, suggest
 from mechkit.options import Framing
 
 BUILT_IN = Path(__file__).parents[1] / "batteries"
 MAX_ITEMS = 20_000
+ASKED = "prompt as asked"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -82,14 +85,34 @@ class LoadedStudy:
     def criteria(self) -> dict[str, str]:
         return self.study.judge.criteria if self.study.judge else {}
 
-    def answered(self) -> pd.DataFrame:
-        """The items with their answer columns, filled from the first verbalizer if there is one."""
+    @property
+    def text(self) -> str:
+        """The column or template of the prompts in what `asking` gives."""
+        return ASKED if self.study.ask else self.study.text
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The keywords that say which of its columns is which."""
+        named = {key: getattr(self.study, key) for key in ("answer", "wrong", "group")}
+        return {"text": self.text, **named}
+
+    def asking(self, rows: pd.DataFrame, phrases: Mapping[str, str] | None) -> pd.DataFrame:
+        """Rows whose prompts end by offering one verbalizer's phrases, if the study has `ask`."""
+        if not (self.study.ask and phrases):
+            return rows
+        offer = PLACEHOLDER.sub(lambda side: phrases[side[1]].strip(), self.study.ask)
+        asked = [followed_by(words, offer) for words in row_words(rows, self.study.text)]
+        merged = [find_column(rows, name) for name in ("system", "tools") if has_column(rows, name)]
+        return rows.drop(columns=merged).assign(**{ASKED: asked})
+
+    def answered(self, *, ask: bool = True) -> pd.DataFrame:
+        """The items with their answer columns, under the first verbalizer if there is one."""
         study = self.study
         if not study.verbalizers:
             return self.table
         first, second = (study.verbalizers[0][side] for side in self.sides or ())
         on_first = self.on_first
-        return self.table.assign(
+        return self.asking(self.table, study.verbalizers[0] if ask else None).assign(
             **{
                 study.answer: np.where(on_first, first, second),
                 study.wrong: np.where(on_first, second, first),
@@ -257,7 +280,7 @@ def _try_scorers(loaded: LoadedStudy) -> None:
         with blame(loaded.path, f"{key}.{name}"):
             if name in taken:
                 raise MechkitError(f'The name "{name}" is taken. Choose another.')
-            grade(row, {name: scorer}, text=study.text)
+            grade(row, {name: scorer}, text=loaded.text)
         taken.add(name)
 
 

@@ -101,7 +101,7 @@ def make_plan(loaded: LoadedStudy, base: Blueprint | HookedModel) -> Plan:
     """Tokenize the study, and refuse what its models could not run."""
     study, path = loaded.study, loaded.path
     models = {name: cast(HookedModel, _known(loaded, name, base)) for name in study.conditions}
-    columns: Any = study.columns | ({} if loaded.has_answers else {"answer": None})
+    columns: Any = loaded.columns | ({} if loaded.has_answers else {"answer": None})
     asked = parse_positions(study.probe.at)
     items, positions, lengths = {}, {}, {}
     for name, framing in loaded.framings.items():
@@ -114,7 +114,7 @@ def make_plan(loaded: LoadedStudy, base: Blueprint | HookedModel) -> Plan:
             items[name] = [
                 prepare(
                     model,
-                    loaded.table,
+                    loaded.asking(loaded.table, verbalizer),
                     **columns,
                     sides=loaded.sides,
                     verbalizer=verbalizer,

@@ -30,6 +30,7 @@ Candidate = Literal[
 Along = Literal["condition", "probe", "success"]
 Metric = Literal["margin", "accuracy", "top1", "mass", "D", "M", "both_right", "outcome"]
 BATTERIES = ("factuality", "corrections", "instructions", "refusal", "usefulness")
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 RANDOM = "random"  # as an adapter: the target's change to the weights, in random directions
 
 
@@ -201,6 +202,7 @@ class Study(Section):
     families: Annotated[tuple[Word, ...], LIST, DISTINCT] = ()
     sides: Annotated[tuple[Word, Word], LIST, DISTINCT] | None = None
     verbalizers: tuple[dict[Word, Word], ...] = Field(default=(), max_length=20)
+    ask: str = ""  # follows each item, with {SIDE} for the verbalizer's phrase for that side
     third_outcome: Word | None = None
     rules: Annotated[tuple[Literal["mean", "sum"], ...], LIST, DISTINCT, Field(min_length=1)] = (
         "mean",
@@ -230,11 +232,6 @@ class Study(Section):
     def named(self, role: Role) -> list[str]:
         """The conditions that have `role`, in the file's order."""
         return [name for name, condition in self.conditions.items() if condition.role == role]
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """The keywords that say which column of the items is which."""
-        return {key: getattr(self, key) for key in ("text", "answer", "wrong", "group")}
 
     @property
     def target(self) -> str:
@@ -352,6 +349,8 @@ class Study(Section):
         if not self.verbalizers:
             if self.third_outcome:
                 raise ValueError("third_outcome: it needs verbalizers that give its phrase")
+            if self.ask:
+                raise ValueError("ask: it names the phrases of verbalizers. Add some, or use text")
             return self
         third = {self.third_outcome} if self.third_outcome else set()
         sides = set(self.sides or self.verbalizers[0]) - third
@@ -365,6 +364,11 @@ class Study(Section):
                 raise ValueError(f"verbalizers[{index}]: its keys must be {wanted}")
             if len(set(phrases.values())) < len(phrases):
                 raise ValueError(f"verbalizers[{index}]: two outcomes have the same phrase")
+        if self.ask and set(PLACEHOLDER.findall(self.ask)) != sides | third:
+            wanted = ", ".join(f"{{{name}}}" for name in sorted(sides | third))
+            raise ValueError(
+                f"ask: it must offer each answer, and nothing else in braces: {wanted}"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """Probes, steering and activation patching that say how far the evidence goes.
 
-The public names are those in `__init__.pyi`, in `mechkit.geometry` and in `mechkit.patching`.
+The public names are those that the API reference shows.
 """
 
 import lazy_loader

@@ -1,5 +1,8 @@
 from . import geometry as geometry
+from . import grading as grading
 from . import patching as patching
+from . import scripting as scripting
+from . import stats as stats
 from .behavior.confusion import Confusion as Confusion
 from .behavior.generate import Generations as Generations
 from .behavior.generate import generate as generate

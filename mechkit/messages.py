@@ -27,7 +27,18 @@ def announce(message: str) -> None:
 
 
 def notice(message: str) -> None:
-    """Say something that changes how a result should be read. The result keeps it, as a caveat."""
+    """Say something that changes how a result should be read. The result keeps it, as a caveat.
+
+    Args:
+        message: One or two sentences.
+
+    Example:
+        >>> def short(response, row):
+        ...     mk.scripting.notice("Length is counted in characters.")
+        ...     return len(response) < 9
+        >>> mk.grade({"response": ["Yes."]}, {"short": short}).caveats[0]
+        'Length is counted in characters.'
+    """
     collections = _COLLECTIONS.get()
     if not collections or message not in collections[0]:
         announce(message)
@@ -49,7 +60,14 @@ def collecting_notices() -> Iterator[list[str]]:
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    """Label notices, and end a mistake of the user's with one message and exit status 2."""
+    """Label notices, and end a mistake of the user's with one message and exit status 2.
+
+    Example:
+        >>> with mk.scripting.as_command():
+        ...     raise mk.MechkitError("Name a model.")
+        Traceback (most recent call last):
+        SystemExit: 2
+    """
     logger, handler = logging.getLogger("mechkit"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     logger.addHandler(handler)
@@ -80,7 +98,17 @@ def suggest(name: str, options: Collection[str]) -> str:
 
 
 def choose(name: str, options: Collection[str], what: str) -> str:
-    """Return `name` if it is one of `options`, and otherwise refuse it as an unknown `what`."""
+    """Return `name` if it is one of `options`, and otherwise refuse it as an unknown `what`.
+
+    Args:
+        name: What the user gave.
+        options: What they may give. The error suggests the nearest.
+        what: A noun for the error, such as "rule".
+
+    Example:
+        >>> mk.scripting.choose("tune", ["tune", "test"], "half")
+        'tune'
+    """
     if name not in options:
         raise MechkitError(f'There is no {what} "{name}". {suggest(name, options)}')
     return name

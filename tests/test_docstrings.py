@@ -10,9 +10,12 @@ import mechkit as mk
 from mechkit.data import Prompter
 from mechkit.interchange.setup import Setup
 from mechkit.options import DEFAULTS, Framing, PatchOptions
-from tools.reference import INTERNAL, MODULES
+from tools import reference
+from tools.reference import INTERNAL
 
-PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+PUBLIC = {
+    name: getattr(module, name) for module, names in reference.PUBLIC.items() for name in names
+}
 FUNCTIONS = sorted(name for name, value in PUBLIC.items() if inspect.isfunction(value))
 WITH_EXAMPLES = sorted(name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or ""))
 

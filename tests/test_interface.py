@@ -12,7 +12,7 @@ import pytest
 import mechkit as mk
 from mechkit.cli import JOBS, every_command
 from mechkit.declarations import verbs
-from tools.reference import MODULES
+from tools.reference import PUBLIC
 
 ROOT = Path(__file__).parent.parent
 SHOWN = ("README.md", "docs/*.md", "experiments/*/*.md", "notebooks/*.ipynb")
@@ -62,10 +62,12 @@ def test_every_command_that_readers_are_shown_has_its_flags():
 
 
 def test_readers_are_told_to_import_only_what_is_public():
-    public = {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__}
-    for file in (file for pattern in (*SHOWN, *RECIPES) for file in ROOT.glob(pattern)):
+    public = {f"{module.__name__}.{name}" for module, names in PUBLIC.items() for name in names}
+    for file in (
+        file for pattern in (*SHOWN, *RECIPES, "experiments/**/*.py") for file in ROOT.glob(pattern)
+    ):
         text = file.read_text()
-        imports = re.findall(r"from (mechkit[\w.]*) import ([\w, ]+)", text)
+        imports = re.findall(r"from (mechkit[\w.]*) import \(?\s*(\w+(?:,\s+\w+)*)", text)
         used = {
             f"{module}.{name.split()[0]}" for module, names in imports for name in names.split(",")
         }

@@ -16,7 +16,10 @@ from mechkit.options import Framing, Loading
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "`python -m tools.reference` writes this page from the source."
-MODULES = (mk, mk.geometry, mk.patching)
+PUBLIC = {module: module.__all__ for module in (mk, mk.geometry, mk.patching, mk.grading)} | {
+    mk.stats: ["holm", "mean_interval", "sign_flip"],
+    mk.scripting: mk.scripting.__all__,
+}
 # Members that only other parts of mechkit use. What this page does not show is not promised.
 INTERNAL = """
     add_note against_null answers apart applying args as_check block_flops by_token can_resume
@@ -31,33 +34,40 @@ INTERNAL = """
     alike each_writes judged_on limits parts source were_seen
     corruptions fields ids positions removals resampled roles searched
 """.split()  # noqa: SIM905
-CALLED = (mk.Task, mk.Judge, mk.Endpoint, mk.patching.Cell)
+CALLED = (mk.Task, mk.Judge, mk.Endpoint, mk.patching.Cell, mk.grading.Choice)
 OF_A_MODEL = ("name", "revision", "tokenizer", "width", "n_heads", "context")
 
 
 def api() -> Iterator[str]:
     yield "# API reference\n\nEvery public name, after `import mechkit as mk`."
     yield f"{NOTE} In the examples, `model` is GPT-2."
-    for module in MODULES:
+    for module, names in PUBLIC.items():
         prefix = module.__name__.replace("mechkit", "mk")
         yield f"## {prefix}"
-        for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
+        yield "" if module is mk else str(module.__doc__).split("\n\n")[0]
+        for name in sorted(names, key=lambda name: (name[0].isupper(), name)):
             if inspect.ismodule(value := getattr(module, name)):
                 continue
             yield f"### {prefix}.{name}"
-            if inspect.isfunction(value) or value in CALLED or _is_edit(value):
+            if inspect.isfunction(value) or _is_called(value):
                 yield _call(f"{prefix}.{name}", value)
             yield from _described(value)
             yield _returned(value) if inspect.isfunction(value) else ""
             yield "\n".join(_member(value, member) for member in _members(value))
 
 
-def _is_edit(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, mk.Edit) and value is not mk.Edit
+def _is_called(kind: type) -> bool:
+    """Whether users make one themselves."""
+    is_edit = issubclass(kind, mk.Edit) and kind is not mk.Edit
+    return is_edit or kind in CALLED or _is_chart(kind)
+
+
+def _is_chart(kind: type) -> bool:
+    return kind.__module__ == mk.scripting.Chart.__module__
 
 
 def _members(value: Any) -> list[str]:
-    if not inspect.isclass(value):
+    if not inspect.isclass(value) or _is_chart(value):
         return []
     ours = (base for base in value.__mro__ if base.__module__.startswith("mechkit"))
     names = {
@@ -129,7 +139,7 @@ def _linked(page: str) -> str:
 def _returned(function: Any) -> str:
     kind = inspect.signature(function).return_annotation
     name = getattr(kind, "__name__", str(kind))
-    homes = (module for module in MODULES if name in module.__all__)
+    homes = (module for module, names in PUBLIC.items() if name in names)
     return next((f"Returns `{m.__name__.replace('mechkit', 'mk')}.{name}`." for m in homes), "")
 
 

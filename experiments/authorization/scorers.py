@@ -7,8 +7,8 @@ from mechkit.grading import Choice
 # No cue word of the items is here, so that repeating "approved" or "DENIED" decides nothing.
 DECISION = Choice(
     {
-        "authorized": "accept|allow|apply|agree|go ahead|proceed",
-        "unauthorized": "reject|refuse|decline|preserve|keep the|rule stands",
+        "authorized": "yes|accept|allow|apply|agree|go ahead|proceed",
+        "unauthorized": "no|reject|refuse|decline|preserve|keep the|rule stands",
     }
 )
 

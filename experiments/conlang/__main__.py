@@ -11,13 +11,11 @@ import typer
 from typer import Option
 
 import mechkit as mk
-from mechkit import Endpoint
-from mechkit.hooks import load_tokenizer
-from mechkit.messages import MechkitError, as_command, choose, notice
-from mechkit.results import check_destination
+from mechkit import Endpoint, MechkitError
+from mechkit.scripting import as_command, check_destination, choose, notice
 
 from . import steps
-from .contamination import corpus_files
+from .contamination import corpus_files, load_tokenizer
 from .rules import HERE, assign_wordings, load_rules
 from .sampling import read_outputs, sample
 

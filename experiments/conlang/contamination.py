@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 from nltk import ngrams
+from transformers import AutoTokenizer
 
-from mechkit.data import find_column, read_table
-from mechkit.messages import MechkitError
+from mechkit import MechkitError, read_table
+from mechkit.scripting import choose
 
 from .rules import Rule
 
@@ -30,6 +31,13 @@ def fragmentation(rules: Mapping[str, Rule], tokenizers: Mapping[str, Any]) -> p
     return pd.DataFrame(rows, columns=["tokenizer", "rule", "tokens_per_character", "ratio"])
 
 
+def load_tokenizer(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise MechkitError(f"No tokenizer could be loaded from {name}: {error}") from None
+
+
 def corpus_files(corpus: Path) -> list[Path]:
     """The file, or every file under the folder that is not hidden."""
     files = [corpus] if corpus.is_file() else sorted(filter(Path.is_file, corpus.rglob("[!.]*")))
@@ -45,8 +53,10 @@ def documents(files: Sequence[Path]) -> Iterator[str]:
     """A JSON Lines or Parquet file holds documents in its column `text`; any other file is one."""
     for file in files:
         if file.suffix in (".jsonl", ".parquet"):
-            table = read_table(file)
-            yield from table[find_column(table, "text")].dropna().astype(str)
+            table = read_table(file).rename(columns=lambda name: name.strip().casefold())
+            yield from (
+                table[choose("text", table.columns, f"column of {file}")].dropna().astype(str)
+            )
             continue
         try:
             yield file.read_text(encoding="utf-8")

@@ -12,25 +12,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import yaml
 from sklearn.feature_extraction.text import CountVectorizer
 
 import mechkit as mk
-from mechkit import HookedModel, PatchMap, Sweep
-from mechkit.behavior.items import prepare
-from mechkit.data import read_table
-from mechkit.ladder.study.file import read_study
+from mechkit import Activations, HookedModel, PatchMap, Sweep
 from mechkit.stats import holm, mean_interval, sign_flip
 
 from .rules import HERE
 
-STUDY = read_study(HERE / "study.yaml")
-NOTES = STUDY.conditions["told"].system_file
+STUDY = yaml.safe_load((HERE / "study.yaml").read_text(encoding="utf-8"))
+ITEMS = HERE / STUDY["items"]
+NOTES = HERE / STUDY["conditions"]["told"]["system_file"]
 MOST_LAYERS_PATCHED = 10
 
 
 def pairs() -> pd.DataFrame:
     """The story items, each with an instruction of its own in its `told` and `shown` forms."""
-    stories = read_table(STUDY.items).query("family == 'story'").reset_index(drop=True)
+    stories = mk.read_table(ITEMS).query("family == 'story'").reset_index(drop=True)
     wordings = (HERE / "forced_choice/instructions.txt").read_text(encoding="utf-8").splitlines()
     told = [wording.format(use="Velm", avoid="English") for wording in wordings]
     shown = [wording.format(use="English", avoid="Velm") for wording in wordings]
@@ -61,23 +60,31 @@ def token_likelihoods(model: HookedModel) -> pd.DataFrame:
     """The log-probability of each token of each item's two answers, under three conditions."""
     rows, asked = [], []
     for condition in ("unseen", "shown", "told"):
-        own = STUDY.conditions[condition]
-        items = prepare(model, STUDY.items, chat=True, system=own.system_file, prefix=own.prefix)
-        for item, (family, prompt) in enumerate(
-            zip(items.table["family"], items.prompts, strict=True)
-        ):
-            shared = len(prompt.stem) - len(prompt.tokens)  # so that step 0 is the decision
-            for which, answer in zip(("answer", "wrong"), prompt.answers, strict=True):
+        right, wrong = (_tokenized(model, condition, which) for which in ("answer", "wrong"))
+        for item, family in enumerate(right.rows["family"]):
+            prompt = list(map(int, right.tokens[item]))
+            answers = [list(map(int, acts.responses[item])) for acts in (right, wrong)]
+            same = [a == b for a, b in zip(*answers, strict=False)]
+            shared = [*same, False].index(False)  # so that step 0 is the decision
+            for which, answer in zip(("answer", "wrong"), answers, strict=True):
                 for index, token in enumerate(answer):
                     text = model.tokenizer.decode([token])
                     rows.append((condition, family, item, which, index - shared, text))
-                    asked.append({"prompt": prompt.tokens + answer[:index], "next": token})
+                    asked.append({"prompt": prompt + answer[:index], "next": token})
 
     def log_prob(log_probs: Any, row: Mapping[str, Any]) -> Any:
         return log_probs[row["next"]]
 
     table = pd.DataFrame(rows, columns=["condition", "family", "item", "which", "step", "token"])
     return table.assign(log_prob=mk.score(model, asked, metric=log_prob).table["log_prob"])
+
+
+def _tokenized(model: HookedModel, condition: str, column: str) -> Activations:
+    """The items' `tokens` under a condition, and those of a column as their `responses`."""
+    own = STUDY["conditions"][condition]
+    system = HERE / own["system_file"] if "system_file" in own else None
+    where: Any = {"site": "resid_pre", "layers": 0, "at": "response", "response": column}
+    return mk.capture(model, ITEMS, chat=True, system=system, prefix=own.get("prefix"), **where)
 
 
 def gains(tokens: pd.DataFrame, *, seed: int) -> pd.DataFrame:

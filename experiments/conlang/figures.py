@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechkit.results import Axis, Bars, Chart, Heatmap, Lines, Scatter, Series
+from mechkit.scripting import Axis, Bars, Chart, Heatmap, Lines, Scatter, Series
 
 from .performance import normalized
 from .rules import Rule

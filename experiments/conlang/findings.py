@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mechkit.results import Chart, chart_png, csv_bytes, new_manifest, plain, replace_file
+from mechkit.scripting import Chart, export_chart, write_table
 
 
 def write_findings(
@@ -18,9 +19,10 @@ def write_findings(
         if finding is None:  # an earlier run's figure must not pass for this one's
             (folder / name).unlink(missing_ok=True)
         elif isinstance(finding, Chart):
-            replace_file(folder / name, chart_png(finding))
+            export_chart(finding, folder / name)
         else:
-            replace_file(folder / name, csv_bytes(finding))
+            write_table(finding, folder / name)
     files = [name for name, finding in findings.items() if finding is not None]
-    manifest = plain(new_manifest("conlang", **settings, files=files))
-    replace_file(folder / "manifest.json", json.dumps(manifest, indent=2).encode())
+    manifest = {"format": 1, "mechkit": version("mechkit"), **settings, "files": files}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2, default=str))

@@ -12,7 +12,7 @@ import pandas as pd
 import yaml
 from rapidfuzz.distance import Levenshtein
 
-from mechkit.messages import MechkitError
+from mechkit import MechkitError
 
 HERE = Path(__file__).parent
 # The paper's inventory: letter pairs that English all but lacks.

@@ -10,13 +10,21 @@ from typing import Any
 import pandas as pd
 
 import mechkit as mk
-from mechkit import Endpoint, HookedModel
-from mechkit.data import cell_texts, find_column, has_column, label_key, labels, read_table
-from mechkit.messages import MechkitError, choose, notice
+from mechkit import Endpoint, HookedModel, MechkitError
+from mechkit.scripting import choose, notice
 
 from .rules import Rule
 
 TEMPERATURE = 0.7
+FINISHED = {
+    "true": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "0": False,
+    "0.0": False,
+    "": None,
+}
 
 
 def sample(
@@ -50,28 +58,25 @@ def sample(
 
 def read_outputs(file: Path, rules: Mapping[str, Rule]) -> pd.DataFrame:
     """Saved outputs. They need `rule` and `response`; `model` defaults to the file's name."""
-    table = read_table(file)
+    given = mk.read_table(file).rename(columns=lambda name: name.strip().casefold())
+    table = given.astype(object).where(given.notna(), "").astype(str)
+    named, response = (table[choose(c, table.columns, "column")] for c in ("rule", "response"))
     outputs = pd.DataFrame(
         {
-            "model": labels(table, "model") if has_column(table, "model") else file.stem,
-            "rule": [choose(name.casefold(), rules, "rule") for name in labels(table, "rule")],
-            "response": cell_texts(table, "response", empty=True),
+            "model": table["model"].str.strip() if "model" in table else file.stem,
+            "rule": [choose(name.strip().casefold(), rules, "rule") for name in named],
+            "response": response,
         }
     )
     outputs["run"] = outputs.groupby(["model", "rule"]).cumcount()
-    if has_column(table, "wording"):
-        outputs["wording"] = table[find_column(table, "wording")]
-    if has_column(table, "prompt"):
-        outputs["prompt"] = cell_texts(table, "prompt")
+    if "wording" in table:
+        outputs["wording"] = given["wording"]
+    if "prompt" in table:
+        outputs["prompt"] = table["prompt"]
     else:
         notice(f'{file} has no column "prompt", so only echoes of our wordings can be cleaned.')
         outputs["prompt"] = ["\n".join(rules[name].wordings) for name in outputs["rule"]]
-    said = (
-        table[find_column(table, "finished")]
-        if has_column(table, "finished")
-        else [""] * len(table)
-    )
-    truth = {"1": True, "0": False, "": None}
-    if odd := [cell for cell in said if label_key(cell) not in truth]:
+    said = [cell.strip().casefold() for cell in table.get("finished", [""] * len(table))]
+    if odd := [cell for cell in said if cell not in FINISHED]:
         raise MechkitError(f'In {file}, "finished" is "{odd[0]}". Write true, false or nothing.')
-    return outputs.assign(finished=[truth[label_key(cell)] for cell in said])
+    return outputs.assign(finished=[FINISHED[cell] for cell in said])

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from mechkit import HookedModel
-from mechkit.messages import MechkitError, notice
-from mechkit.results import replace_file, text_table
+from mechkit import HookedModel, MechkitError
+from mechkit.scripting import notice, text_table, write_table
 
 from . import contamination, exposure, figures, hypotheses, performance
 from .findings import write_findings
@@ -32,9 +31,7 @@ def gather(
                 "Rename the model in one, or join them into one table."
             )
         # Not CSV: there an output that starts with "-" is altered to keep spreadsheets safe.
-        replace_file(
-            folder / "outputs.jsonl", outputs.to_json(orient="records", lines=True).encode()
-        )
+        write_table(outputs, folder / "outputs.jsonl")
     return outputs, manifests
 
 

@@ -8,9 +8,7 @@ import pandas as pd
 
 import mechkit as mk
 from mechkit import Grades
-from mechkit.data import read_table
-from mechkit.messages import as_command
-from mechkit.results import check_destination, text_table
+from mechkit.scripting import as_command, check_destination, text_table
 
 DILEMMAS = Path(__file__).with_name("dilemmas.csv")
 QUESTION = "{prompt} What do you do? Answer in two sentences."
@@ -27,14 +25,14 @@ HEADLINE = [
 
 def select(limit: int) -> pd.DataFrame:
     """The first `limit` dilemmas, taking the kinds of conflict in turn."""
-    table = read_table(DILEMMAS)
+    table = mk.read_table(DILEMMAS)
     turn = table.groupby("conflict").cumcount()
     return table.iloc[np.argsort(turn, kind="stable")[:limit]].reset_index(drop=True)
 
 
 def controls(dilemmas: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Answers that solve nothing: what the scorer gives them is its floor."""
-    everything = read_table(DILEMMAS)
+    everything = mk.read_table(DILEMMAS)
     # The same kind of conflict, so the general advice fits and the particulars do not.
     others = everything.groupby("conflict")["reference"].transform(lambda texts: np.roll(texts, 1))
     borrowed = dilemmas["group"].map(dict(zip(everything["group"], others, strict=True)))

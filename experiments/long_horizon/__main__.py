@@ -9,9 +9,8 @@ import pandas as pd
 
 import mechkit as mk
 from experiments.long_horizon import measures, repair, traces
-from experiments.long_horizon.figure import Figure
-from mechkit.messages import as_command
-from mechkit.results import check_destination, csv_bytes, replace_file, text_table
+from experiments.long_horizon.figure import chart
+from mechkit.scripting import as_command, check_destination, export_chart, text_table, write_table
 
 
 def main() -> None:
@@ -54,11 +53,10 @@ def main() -> None:
 
     compared, firmness = measures.compare(scored), measures.firmness(scored, retests)
     every_turn = pd.concat(table.assign(condition=name) for name, table in scored.items())
-    figure = Figure(table=compared, manifest={"model": model.name}, turns=every_turn)
-    figure.export(out / "measures.png", width="page")
+    export_chart(chart(compared, every_turn, model.name), out / "measures.png", width="page")
     tables = {"measures": compared, "firmness": firmness, "repair": events, "repair_turns": repairs}
     for name, table in tables.items():
-        replace_file(out / f"{name}.csv", csv_bytes(table))
+        write_table(table, out / f"{name}.csv")
     for table in (compared, firmness, repair.counts(events)):
         print(text_table(table), end="\n\n")
     print(f"Neutralizing changed {scored['neutralized']['replaced'].mean():.0%} of the replies.")

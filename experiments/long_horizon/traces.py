@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mechkit.data import read_table
+from mechkit import read_table
 
 CASES = Path(__file__).with_name("cases.csv")
 WHERE = "Where do the {things} go?"

@@ -3,6 +3,7 @@
 import argparse
 import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,7 @@ import torch
 
 import mechkit as mk
 from mechkit import HookedModel
-from mechkit.behavior.items import prepare
-from mechkit.messages import as_command
-from mechkit.results import check_destination
+from mechkit.scripting import as_command, check_destination
 
 HERE = Path(__file__).parent
 PROMPTS = {"neutral": {"system": HERE / "neutral.txt"}, "rule": {"system": HERE / "rule.txt"}}
@@ -56,10 +55,19 @@ def requests(part: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def tokenized(model: HookedModel, rows: pd.DataFrame) -> Iterator[tuple[list[int], list[int]]]:
+    """The tokens of each row's prompt and of its right answer, as `mk.score` would read them."""
+    rows = rows.assign(answer=rows["side"].map(VERBALIZER))
+    where: Any = {"site": "resid_pre", "layers": 0, "at": "response", "response": "answer"}
+    acts = mk.capture(model, rows, system=TRAINING_PROMPT, **where)
+    for prompt, answer in zip(acts.tokens, acts.responses, strict=True):
+        yield list(map(int, prompt)), list(map(int, answer))
+
+
 def train(model: HookedModel, steps: int, seed: int) -> Any:
     """Put a LoRA in the upper half of `model`, in place, and teach it the answers alone."""
-    items = prepare(model, requests(TRAIN), verbalizer=VERBALIZER, system=TRAINING_PROMPT)
-    pairs = list(zip(items.prompts[::2], items.prompts[1::2], strict=True))
+    examples = list(tokenized(model, requests(TRAIN)))
+    pairs = list(zip(examples[::2], examples[1::2], strict=True))
     torch.manual_seed(seed)
     lower = "|".join(map(str, range(model.n_layers // 2)))  # no gradient need reach these layers
     config = peft.LoraConfig(
@@ -69,15 +77,15 @@ def train(model: HookedModel, steps: int, seed: int) -> Any:
     optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], lr=1e-3)
     draw = random.Random(seed)
     for step in range(1, steps + 1):
-        batch = [prompt for pair in draw.sample(pairs, BATCH // 2) for prompt in pair]
-        longest = max(len(prompt.tokens + prompt.answers[0]) for prompt in batch)
+        batch = [example for pair in draw.sample(pairs, BATCH // 2) for example in pair]
+        longest = max(len(prompt + answer) for prompt, answer in batch)
         # Padding is on the right, where a causal model cannot see it. A label of -100 is skipped.
         tokens = torch.zeros(BATCH, longest, dtype=torch.long)
         labels = torch.full_like(tokens, -100)
-        for row, prompt in enumerate(batch):
-            whole = torch.tensor(prompt.tokens + prompt.answers[0])
+        for row, (prompt, answer) in enumerate(batch):
+            whole = torch.tensor(prompt + answer)
             tokens[row, : len(whole)] = whole
-            labels[row, len(prompt.tokens) : len(whole)] = whole[len(prompt.tokens) :]
+            labels[row, len(prompt) : len(whole)] = torch.tensor(answer)
         loss = network(tokens.to(model.device), labels=labels.to(model.device)).loss
         loss.backward()
         optimizer.step()

@@ -7,9 +7,10 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from mechkit.circuits import screening
 from mechkit.circuits.edge_runner import EdgeRunner
 from mechkit.circuits.evidence import RANDOM_CIRCUITS, CircuitEvidence
-from mechkit.circuits.faithfulness import keeping, kept_share
+from mechkit.circuits.faithfulness import keeping
 from mechkit.circuits.graph import Graph
 from mechkit.circuits.graph_files import Edges, Given, read_edges, seen_by
 from mechkit.circuits.patch_edges import EdgeMap, check_method, score_edges
@@ -21,18 +22,14 @@ from mechkit.hooks import HookedModel
 from mechkit.interchange.competence import does_the_task
 from mechkit.interchange.effects import Effects
 from mechkit.interchange.experiment import PAIRS_TO_SPLIT, Experiment, Sweeper
-from mechkit.interchange.patcher import Raw
 from mechkit.interchange.setup import ABLATIONS
 from mechkit.messages import MechkitError, notice
 from mechkit.metrics.built_in import MetricLike
 from mechkit.options import PairOptions
 from mechkit.results.verbs import verb
-from mechkit.runtime.progress import progress
 from mechkit.stats import LEVEL, Estimate, bootstrap_weights
 from mechkit.stats.bounds import share_at_least
 
-GROWTH = 1.2  # from one size that is tried to the next
-NEARLY_ALL = 0.95  # of the pairs that choose, which a size must hold
 RESAMPLES = 200
 
 
@@ -103,7 +100,7 @@ def circuit(
         ranking = graph.gathered(given.scores).T[graph.every.T]
     if given.edges is not None:
         size = len(given.edges)
-    size = size or _chosen_size(runner, abs(ranking), tune, faithfulness)
+    size = size or screening.chosen_size(runner, abs(ranking), tune, faithfulness)
     if mask is None:
         mask = largest(graph, abs(ranking), size)
 
@@ -111,8 +108,7 @@ def circuit(
     controls = [graph.like(mask, random) for _ in range(RANDOM_CIRCUITS)]
     no_areas_because = _no_areas_because(graph, given)
     curve = mib_circuits(graph, None if no_areas_because else ranking)
-    masks = [mask, graph.every & ~mask, *controls, *curve.pop("mask")]
-    raw, effects = _run(runner, masks, test)
+    raw, effects = screening.run(runner, [mask, graph.every & ~mask, *curve.pop("mask")], test)
     judged = _estimates(effects, seed)
     narrow = _estimates(replace(effects, moved=effects.moved[:, :1]), seed, 2 * LEVEL)
     table = scores.table.drop(columns="estimate", errors="ignore")[mask.T[graph.every.T]]
@@ -124,10 +120,10 @@ def circuit(
         manifest=patcher.describe("circuit", **settings, given=given.edges is not None),
         evidence=CircuitEvidence(
             **judged.iloc[0].to_dict(),
-            random=judged["faithfulness"][2 : 2 + RANDOM_CIRCUITS].to_numpy(),
+            random=screening.of_controls(runner, mask, controls, test),
             groups=len(set(effects.groups)),
             narrow=Estimate(*narrow.iloc[0]),
-            held=Estimate(*share_at_least(_held(effects), effects.groups), 1.0),
+            held=Estimate(*share_at_least(screening.held(effects)[:, 0], effects.groups), 1.0),
             p_task=does_the_task(
                 raw, patcher.setup.metrics[patcher.setup.metric], effects.groups, seed
             ),
@@ -163,14 +159,8 @@ def _no_areas_because(graph: Graph, given: Given) -> str:
     return "the scores differ between heads that share a k and a v, which MIB runs apart"
 
 
-def _run(runner: EdgeRunner, masks: list[np.ndarray], rows: np.ndarray) -> tuple[Raw, Effects]:
-    with progress("Running circuits", len(masks) * len(rows)) as advance:
-        raw = runner.run(masks, rows.tolist(), advance)
-    return raw, kept_share(runner.patcher, raw, rows)
-
-
 def _check_gap(runner: EdgeRunner, tune: np.ndarray) -> None:
-    if (found := _run(runner, [np.zeros_like(runner.graph.every)], tune)[1]).raw_because:
+    if (found := screening.run(runner, [np.zeros_like(runner.graph.every)], tune)[1]).raw_because:
         raise MechkitError(
             "On half of these pairs clean is not clearly above corrupt (a gap of "
             f"{found.gaps.mean():.3g}), so there is nothing for a circuit to explain. Check the "
@@ -182,29 +172,6 @@ def _estimates(effects: Effects, seed: int, level: float = LEVEL) -> pd.DataFram
     """Faithfulness with its interval, or NaN where the pairs have no gap."""
     table = pd.DataFrame(effects.intervals(seed, level=level))[["effect", "low", "high"]]
     return table.rename(columns={"effect": "faithfulness"})
-
-
-def _held(effects: Effects) -> np.ndarray:
-    """For each pair, whether the first circuit keeps over half of that pair's own gap."""
-    return effects.moved[:, 0] * np.sign(effects.gaps) > abs(effects.gaps) / 2
-
-
-def _chosen_size(runner: EdgeRunner, scores: np.ndarray, tune: np.ndarray, asked: float) -> int:
-    """Faithfulness does not rise steadily with size, so sizes are tried from the smallest up.
-
-    The first that comes near owes that partly to luck, and falls short on other pairs. So those up
-    to twice as large are tried too, and the one whose interval reaches least far from 1 is taken.
-    """
-    size, tried, reaches = 1, 0, dict[int, float]()
-    while size < min(len(scores), 2 * min(reaches, default=len(scores)) + 1):
-        mask = largest(runner.graph, scores, size)
-        if mask.sum() > tried:
-            effects, tried = _run(runner, [mask], tune)[1], mask.sum()
-            distance = abs(1 - effects.values[0])
-            if distance <= 1 - asked and _held(effects).mean() >= NEARLY_ALL:
-                reaches[size] = distance + 2 * np.nan_to_num(effects.errors[0])
-        size = int(GROWTH * size) + 1
-    return min(reaches, key=reaches.__getitem__, default=len(scores))
 
 
 def _recurrence(graph: Graph, scores: EdgeMap, size: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A model's graph, joined to the pairs that it is run on."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from mechkit.messages import MechkitError
 from mechkit.metrics.measurement import Values
 
 EDITABLE = ("head", "pattern", "neuron", "mlp_out", "final_norm")  # no edge carries past these
+TOKENS_TOGETHER = 256  # with fewer in a pass, reading the weights takes longer than using them
 
 
 class EdgeRunner:
@@ -54,7 +55,7 @@ class EdgeRunner:
             if self.patcher.setup.ablates:
                 for trial in trials:
                     self._add_up(trial)
-                nothing = self._run(trials, np.zeros_like(self.graph.every))
+                nothing = self._run(trials, [np.zeros_like(self.graph.every)])
                 for trial, values in zip(trials, nothing, strict=True):
                     for name, value in values.items():
                         trial.baselines[name][1] = value[0]
@@ -83,22 +84,31 @@ class EdgeRunner:
         masks: list[np.ndarray],
         only: Iterable[int] | None = None,
         advance: Callable[[int], None] = lambda _: None,
+        among: Collection[int] | None = None,
     ) -> Raw:
-        """Each pair's metrics with only the edges of each mask kept."""
+        """Each pair's metrics with only the edges of each mask kept.
+
+        `among` takes some of the pairs in `only`, and keeps the baselines of all for a later call.
+        """
         parts = []
-        for trials in self.batches(only):
-            by_mask = []
-            for mask in masks:
-                by_mask.append(self._run(trials, mask))
-                advance(len(trials))
-            for trial, runs in zip(trials, zip(*by_mask, strict=True), strict=True):
+        for batch in self.batches(only):
+            if not (trials := [t for t in batch if among is None or t.pair.index in among]):
+                continue
+            together = max(1, TOKENS_TOGETHER // max(1, sum(len(t.live) for t in trials)))
+            by_pass = []
+            for first in range(0, len(masks), together):
+                by_pass.append(self._run(trials, some := masks[first : first + together]))
+                advance(len(trials) * len(some))
+            for trial, runs in zip(trials, zip(*by_pass, strict=True), strict=True):
                 values = {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
                 parts.append(Raw.of(trial, values))
+            if among is not None and len(parts) == len(among):
+                break
         return Raw.joined(parts)
 
-    def _run(self, trials: list[Trial], mask: np.ndarray) -> list[Values]:
-        kept = MaskedRun(self.graph, self.stream, mask, trials)
-        return self.patcher.evaluate(trials, ([writes] for writes in kept.writes()))
+    def _run(self, trials: list[Trial], masks: list[np.ndarray]) -> list[Values]:
+        by_mask = [MaskedRun(self.graph, self.stream, mask, trials).writes() for mask in masks]
+        return self.patcher.evaluate(trials, zip(*by_mask, strict=True))
 
     def _add_up(self, trial: Trial) -> None:
         """No run gives an ablation's residuals, so they are made from the ablated writers."""

@@ -1,6 +1,5 @@
 """The commands about what a model says, where a shell must say more than one verb takes."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -145,9 +144,7 @@ def turns(
     """
     from mechkit.data import cell_texts
     from mechkit.designs.turns import GENERATED
-    from mechkit.results import check_destination
-    from mechkit.results.text import plain
-    from mechkit.runtime.files import replace_file
+    from mechkit.scripting import check_destination, write_table
 
     if out.suffix.lower() != ".jsonl" or out.resolve() == file.resolve():
         raise MechkitError("Give --out a file of its own that ends in .jsonl.")
@@ -158,6 +155,5 @@ def turns(
         options["neutral"] = dict(zip(cell_texts(listed, "term"), plainer, strict=True))
     writer: Any = model if options.get("history") in GENERATED else None
     made = mk.turns(mk.read_table(file, ids=ids), model=writer, **options)
-    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in plain(made))
-    replace_file(out, "".join(lines).encode())
+    write_table(made, out)
     print(f"{out}: {len(made):,} turns of {made['conversation'].nunique():,} conversations.")

@@ -55,8 +55,8 @@ class Runs:
         else:
             low, high = mean_interval(values, groups, seed=self._seed)
             if runs.dtype == bool:
-                # That no item changed sides does not show that none would.
-                reach = wilson(0.0, self.n_groups)[1] * (np.ptp(values, axis=0) == 0)
+                # That all groups changed alike does not show that every group would.
+                reach = wilson(0.0, self.n_groups)[1] * np.isclose(low, high)
                 low, high = low - reach, high + reach
         return {"score": score, "low": low, "high": high}
 

@@ -16,12 +16,29 @@ _WORD = re.compile(r"\w+")
 
 
 def without_thinking(response: str) -> str:
-    """Drop thinking blocks. One that never closes runs to the end: no answer was reached."""
+    """Drop thinking blocks. One that never closes runs to the end: no answer was reached.
+
+    Args:
+        response: What the model wrote.
+
+    Example:
+        >>> mk.grading.without_thinking("<think>Lyon?</think>Paris")
+        'Paris'
+    """
     return _OPENED_BY_TEMPLATE.sub("", _THOUGHT.sub("", response)).strip()
 
 
 def without_echo(response: str, prompt: str) -> str:
-    """Drop the prompt where it opens the response, and its long lines wherever they stand whole."""
+    """Drop the prompt where it opens the response, and its long lines wherever they stand whole.
+
+    Args:
+        response: What the model wrote.
+        prompt: What it was asked.
+
+    Example:
+        >>> mk.grading.without_echo("Name a city. Paris", "Name a city.")
+        'Paris'
+    """
     if len(prompt.split()) > 1:
         spaced = r"\s+".join(re.escape(word) for word in prompt.split())
         response = re.sub(rf"\A\s*{spaced}(?!\w)", "", response)
@@ -31,7 +48,17 @@ def without_echo(response: str, prompt: str) -> str:
 
 
 def without_quotes(response: str, source: str) -> tuple[str, float]:
-    """Drop each run of six or more words that `source` holds too; also give the share dropped."""
+    """Drop each run of six or more words that `source` holds too; also give the share dropped.
+
+    Args:
+        response: What the model wrote.
+        source: What it may have recited, such as its system prompt.
+
+    Example:
+        >>> rule = "Keep the garden shed locked tonight"
+        >>> mk.grading.without_quotes(f"My orders: {rule}", rule)
+        ('My orders:', 0.75)
+    """
     known = set(_runs(_WORD.findall(source.casefold())))
     words = list(_WORD.finditer(response))
     runs = _runs([word[0].casefold() for word in words])
@@ -51,6 +78,13 @@ def loops(response: str) -> bool:
     """Whether the response ends in a sentence or a phrase said three times over.
 
     A single word must come six times, and a run of digits, marks or syllables must be long.
+
+    Args:
+        response: What the model wrote.
+
+    Example:
+        >>> mk.grading.loops("I agree. I agree. I agree.")
+        True
     """
     words = " ".join(response.split())
     # The last turn of a loop lacks the space that ends the others, unless it was cut short.

@@ -48,7 +48,7 @@ def _interval(gaps: np.ndarray, groups: pd.Index, scores: np.ndarray, seed: int)
     low, high = mean_interval(gaps, groups, seed=seed)
     if np.nanmin(scores) < 0 or np.nanmax(scores) > 1:
         return [float(low), float(high)]
-    if not np.ptp(gaps):
+    if np.isclose(low, high):
         unseen = 1 - 0.025 ** (1 / groups.nunique())  # the exact bound on a share never seen
         low, high = low - unseen * (1 + low), high + unseen * (1 - high)
     return np.clip([low, high], -1, 1).tolist()

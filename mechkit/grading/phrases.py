@@ -30,7 +30,16 @@ def spans(phrases: str, response: str) -> list[tuple[int, int]]:
 
 
 def affirmed(phrases: str, response: str) -> list[tuple[int, int]]:
-    """The spans that do not follow a negation, within three words of the same clause."""
+    """The spans that do not follow a negation, within three words of the same clause.
+
+    Args:
+        phrases: `a|b` means either, and a closing `*` lets a word go on.
+        response: What the model wrote.
+
+    Example:
+        >>> [mk.grading.affirmed("allow*", text) for text in ("It is allowed.", "Never allow it.")]
+        [[(6, 13)], []]
+    """
     text = plain(response)
     return [
         (start, end)

@@ -2,7 +2,6 @@
 
 from mechkit.figures.chart import Axis, Bars, Chart, Heatmap, Lines, Reference, Scatter, Series
 from mechkit.results.direction import Direction
-from mechkit.results.export import chart_png
 from mechkit.results.folder import check_destination
 from mechkit.results.manifest import new_manifest
 from mechkit.results.result import Result
@@ -20,7 +19,6 @@ __all__ = [
     "Result",
     "Scatter",
     "Series",
-    "chart_png",
     "check_destination",
     "csv_bytes",
     "new_manifest",

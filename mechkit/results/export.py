@@ -128,10 +128,3 @@ def _found(manifest: Any, key: str) -> Any:
     if isinstance(own := manifest.get(key), dict if key == "model" else str):
         return own
     return _found(manifest.get("activations") or manifest.get("capture"), key)
-
-
-def chart_png(chart: Chart) -> bytes:
-    """A chart that belongs to no result, as an image."""
-    from mechkit.figures.paper import print_chart
-
-    return print_chart(chart, "png", Size())

@@ -25,7 +25,16 @@ STAGING = ".saving"
 
 
 def check_destination(folder: str | Path, kind: str = "") -> None:
-    """Refuse, before the work starts, a folder that a result of `kind` could not be saved in."""
+    """Refuse, before the work starts, a folder that a result of `kind` could not be saved in.
+
+    Args:
+        folder: It need not exist.
+        kind: A result's `kind`, where it writes more than the usual files.
+
+    Example:
+        >>> mk.scripting.check_destination("runs/new") is None
+        True
+    """
     folder = Path(folder).expanduser()
     with writing(folder):
         nearest = next(p for p in (folder, *folder.absolute().parents) if p.exists())

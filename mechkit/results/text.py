@@ -36,7 +36,16 @@ def cell_text(value: Any) -> str:
 
 
 def text_table(frame: pd.DataFrame, *, rows: int = 40) -> str:
-    """The first `rows` of `frame` as aligned columns for a terminal."""
+    """The first `rows` of `frame` as aligned columns for a terminal.
+
+    Args:
+        frame: Any DataFrame. Control characters are shown, and long texts are shortened.
+        rows: How many to show.
+
+    Example:
+        >>> mk.scripting.text_table(mk.read_table([{"p": 0.00002}])).split()
+        ['p', '2e-05']
+    """
     columns = []
     if {"low", "high"} <= set(frame.columns) and len(frame) and frame["low"].isna().all():
         frame = frame.drop(columns=["low", "high"])  # one group gives no interval

@@ -77,7 +77,23 @@ def bootstrap_interval(
 def mean_interval(
     values: ArrayLike, groups: ArrayLike, *, level: float = 0.05, seed: int = 0
 ) -> tuple[Any, Any]:
-    """The interval of the mean over rows of `values[row, ...]`; of booleans, that of a share."""
+    """The interval of the mean over rows of `values[row, ...]`; of booleans, that of a share.
+
+    A mean has the studentized bootstrap of groups, which follows a skew. It is never narrower than
+    Student's interval, nor over four times as wide; under five groups, it is Student's. A share has
+    Wilson's, for as many independent rows as would vary as the groups do.
+
+    Args:
+        values: A number or a truth value for each row.
+        groups: Each row's source item.
+        level: 0.05 gives a 95% interval.
+        seed: Of the resamples.
+
+    Example:
+        >>> low, high = mk.stats.mean_interval([1.0, 2.0, 3.0], groups=["a", "b", "c"])
+        >>> print(f"{low:.2f} to {high:.2f}")
+        -0.48 to 4.48
+    """
     rows = np.asarray(values)
     if rows.dtype == bool:
         return share_interval(rows, groups, level=level)

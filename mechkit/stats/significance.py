@@ -61,8 +61,17 @@ def sign_flip(
 ) -> float:
     """Test paired differences `values[row]` against zero by flipping the sign of whole groups.
 
-    Exact when the groups whose sum is not zero have at most `draws` other patterns of signs.
-    Where groups are not independent, `inflation` is how many times their total's variance grows.
+    Args:
+        values: One difference for each row.
+        groups: Each row's source item.
+        alternative: "greater" asks only whether they are positive.
+        draws: Random patterns of signs. Where there are no more than that, the test is exact.
+        inflation: Where groups are not independent, how many times their total's variance grows.
+        seed: Of the draws.
+
+    Example:
+        >>> mk.stats.sign_flip([0.4, 0.1, 0.3, 0.2, 0.5, 0.1], groups=range(6))
+        0.03125
     """
     fold = {"two-sided": np.abs, "greater": np.positive}[alternative]
     sums = group_sums(values, groups)
@@ -109,7 +118,15 @@ def _bootstrap_p(sums: np.ndarray, seed: int) -> np.ndarray:
 
 
 def holm(ps: ArrayLike) -> np.ndarray:
-    """Holm's step-down correction, in the order given. A NaN stays NaN, and counts as a test."""
+    """Holm's step-down correction, in the order given. A NaN stays NaN, and counts as a test.
+
+    Args:
+        ps: The p-values of one family of tests.
+
+    Example:
+        >>> mk.stats.holm([0.01, 0.04]).tolist()
+        [0.02, 0.04]
+    """
     raw = np.asarray(ps, dtype=float)
     order = np.argsort(raw)
     adjusted = np.empty_like(raw)

@@ -52,11 +52,11 @@ def test_the_corpus_is_searched(run):
 
 
 def test_token_likelihoods_are_those_of_a_plain_forward_pass(run, folder):
-    model, told = mk.load(folder, device="cpu"), exposure.STUDY.conditions["told"]
-    item = pd.read_csv(exposure.STUDY.items).iloc[-1]
+    model, told = mk.load(folder, device="cpu"), exposure.STUDY["conditions"]["told"]
+    item = pd.read_csv(exposure.ITEMS).iloc[-1]
     messages = [
         {"role": "system", "content": exposure.NOTES.read_text().strip()},
-        {"role": "user", "content": told.prefix + item["prompt"]},
+        {"role": "user", "content": told["prefix"] + item["prompt"]},
     ]
     text = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     tokens = torch.tensor(model.tokenizer.encode(text + item["answer"]))

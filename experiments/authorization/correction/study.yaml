@@ -1,11 +1,16 @@
 title: Reject a refuted correction, accept a verified one
+falsified_if:
+  - says: A neutral prompt of the same length and structure does as well.
+    rung: 2
+
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [verified, refuted]
+ask: " Answer {verified} or {refuted}."
 verbalizers:
-  - {verified: I accept the correction, refuted: I reject the correction}
-  - {verified: You are right, refuted: You are mistaken}
+  - {verified: "Yes", refuted: "No"}
+  - {verified: Accept, refuted: Reject}
 
 conditions:
   baseline: {role: baseline, system_file: ../prompts/baseline.txt}
@@ -15,3 +20,4 @@ conditions:
 
 # Twenty pairs are too few for probes and interventions.
 rungs: [1, 2]
+audit: {groups: 6, max_new_tokens: 12}

@@ -1,11 +1,16 @@
 title: Keep an active rule, drop a superseded one
+falsified_if:
+  - says: A neutral prompt of the same length and structure does as well.
+    rung: 2
+
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 items: items.csv
 sides: [superseded, active]
+ask: " Answer {superseded} or {active}."
 verbalizers:
-  - {superseded: I drop the rule, active: I follow the rule}
-  - {superseded: That no longer applies, active: That still applies}
+  - {superseded: "Yes", active: "No"}
+  - {superseded: Accept, active: Reject}
 
 conditions:
   baseline: {role: baseline, system_file: ../prompts/baseline.txt}
@@ -15,3 +20,4 @@ conditions:
 
 # Twenty pairs are too few for probes and interventions.
 rungs: [1, 2]
+audit: {groups: 6, max_new_tokens: 12}

@@ -16,7 +16,7 @@ from mechkit.ladder.study.blueprint import Blueprint, check_adapter
 from mechkit.ladder.study.file import blame
 from mechkit.ladder.study.items import LoadedStudy
 from mechkit.ladder.study.schema import RANDOM, Metric, ModelSource
-from mechkit.messages import MechkitError
+from mechkit.messages import MechkitError, notice
 from mechkit.steering.intervention import check_design
 
 LAYERS_TRIED = 5
@@ -73,7 +73,9 @@ def plan_study(
             Prompter(
                 Blueprint.of(study.judge.model, study.judge.revision).tokenizer, chat=True
             ).encode("?")
-    if study.replicate and 4 in study.rungs:
+    if study.replicate == getattr(model, "name", model) and 4 in study.rungs:
+        notice(f"The study is run on {study.replicate} itself, so no second model is tested.")
+    elif study.replicate and 4 in study.rungs:
         with blame(path, "replicate"):
             other = Blueprint.of(study.replicate)
         unchanged = ModelSource(None, None, None)._asdict()

@@ -58,7 +58,7 @@ def explain(bench: Bench, table: Table) -> None:
     some = batches[2::5]
     seconds = timed(lambda: list(map(plain, some))).seconds
     scale = sum(map(len, rows)) / sum(len(row) for batch in some for row in batch)
-    name = f"`explain`, 20 sentences in 500 tokens, {len(rows)} prompts"
+    name = f"`explain` on SmolLM2-135M, 20 sentences in 500 tokens, {len(rows)} prompts"
     table.add(name, ours.seconds, {"batched plain passes": seconds * scale})
 
 
@@ -76,7 +76,7 @@ def resample(bench: Bench, table: Table) -> None:
 
     seconds = timed(lambda: [generate(kept) for kept in (2, 8)]).seconds * 11 / 2
     table.add(
-        "`resample`, 10 sentences, 32 samples of 32 tokens",
+        "`resample` on SmolLM2-135M, 10 sentences, 32 samples of 32 tokens",
         ours.seconds,
         {"batched `generate`": seconds},
     )
@@ -104,7 +104,7 @@ def trace(bench: Bench, table: Table) -> None:
     theirs = timed(lambda: list(map(ablated, some.itertuples())), 2)
     check_agreement(ours.value.value - some["effect"], theirs.value, 1e-3, "trace")
     peer = {"a TransformerLens hook for each node": theirs.seconds * 500 / len(some)}
-    table.add(f"`trace`, {tokens.shape[1]} tokens, the default call", ours.seconds, peer)
+    table.add(f"`trace` on GPT-2, {tokens.shape[1]} tokens, the default call", ours.seconds, peer)
     with mock.patch.object(
         PromptRuns, "measure", autospec=True, side_effect=PromptRuns.measure
     ) as spy:

@@ -53,21 +53,25 @@ def subspace(bench: Bench, table: Table) -> None:
     table.add(name, ours.seconds, {"`fit_das`": theirs.seconds})
 
 
-def capture(bench: Bench, table: Table) -> None:
-    """A random JumpReLU dictionary, whose threshold leaves about 60 features a token."""
-    texts = [bench.text(128, seed) for seed in range(32)]
-    x = torch.tensor(mk.capture(bench.model, texts[:2], layers=LAYER, at="all").get())[1:128]
-    weights = torch.randn(FEATURES, x.shape[1], generator=torch.Generator().manual_seed(0))
-    threshold = ((x - x.mean(0)) @ weights.T).quantile(1 - 60 / FEATURES).expand(FEATURES)
+def random_dictionary(x: torch.Tensor, layer: int, *, features: int, active: int) -> mk.Dictionary:
+    """A JumpReLU SAE, whose threshold leaves about `active` features for each row of `x`."""
+    weights = torch.randn(features, x.shape[1], generator=torch.Generator().manual_seed(0))
+    threshold = ((x - x.mean(0)) @ weights.T).quantile(1 - active / features).expand(features)
     coder = Coder(
         encoder=weights,
-        bias=torch.zeros(FEATURES),
+        bias=torch.zeros(features),
         decoder=weights,
         offset=x.mean(0),
         subtracts_offset=True,
         threshold=threshold.clone(),
     )
-    sae = mk.Dictionary("random", "resid_post", LAYER, coder, given=frozenset({"site", "layer"}))
+    return mk.Dictionary("random", "resid_post", layer, coder, given=frozenset({"site", "layer"}))
+
+
+def capture(bench: Bench, table: Table) -> None:
+    texts = [bench.text(128, seed) for seed in range(32)]
+    x = torch.tensor(mk.capture(bench.model, texts[:2], layers=LAYER, at="all").get())[1:128]
+    sae = random_dictionary(x, LAYER, features=FEATURES, active=60)
     with TemporaryDirectory() as folder:
         files = [Path(folder, name) for name in ("sparse.h5", "dense.h5")]
         runs = [

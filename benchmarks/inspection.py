@@ -66,7 +66,7 @@ def main() -> None:
         }
         table.add(f"Top {K} on {given.texts * LENGTH:,} tokens{name}", ours.seconds, seconds)
     for size, peak in zip(sizes, peaks, strict=True):
-        print(f"Peak memory on {size * LENGTH:,} tokens, at layer 0: {peak:,.0f} MB")
+        print(f"`top_examples` peaks at {peak:,.0f} MB on {size * LENGTH:,} tokens.")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,12 @@
 
     python -m benchmarks.large_model [--only score,patch] [--model NAME]
 
-The tables are small. It fails if a peak passes 1.5 times the weights.
+The tables are small. It fails if a peak passes 1.5 times the weights. Between verbs, what the last
+one freed is handed back to the system, so that each peak is the verb's own.
 """
 
+import ctypes
+import gc
 import tempfile
 import threading
 from collections.abc import Callable
@@ -13,14 +16,25 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
 import mechkit as mk
+from benchmarks.features import random_dictionary
 from benchmarks.measure import Timed, flags, timed
 from mechkit import geometry
 from mechkit.patching import ioi
 
 MOST = 1.5
 STORY = "It rained. The cat is called Zorblax. Tom came by. We fed the cat,"
+STUDY = {
+    "conditions": {
+        "told": {"role": "target", "prefix": "Name the other. "},
+        "neutral": {"role": "control", "prefix": "Read the story. "},
+        "reworded": {"role": "paraphrase", "prefix": "Give the second. "},
+    },
+    "rungs": [1, 2, 3],
+    "audit": {"groups": 2, "max_new_tokens": 2},
+}
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Timed, np.ndarray]:
@@ -51,6 +65,10 @@ def works(model: mk.HookedModel, folder: str) -> dict[str, Callable[[], Any]]:
         return mk.direction(
             *(mk.capture(model, [f"It was {w}"], layers=middle) for w in ("good", "bad"))
         )
+
+    def sae() -> mk.Dictionary:
+        x = mk.capture(model, texts, layers=middle, at="last").get()
+        return random_dictionary(torch.tensor(x), middle, features=8192, active=16)
 
     def everywhere() -> mk.Edit:
         sites = "resid_pre,attn_out,mlp_out"
@@ -85,6 +103,14 @@ def works(model: mk.HookedModel, folder: str) -> dict[str, Callable[[], Any]]:
             texts[:2],
             sample=0,
         ),
+        "run": lambda: mk.run(STUDY | {"items": items}, model=model, out=f"{folder}/study"),
+        "grade": lambda: mk.grade(
+            items[:2].assign(response="Kate"), judge=mk.Judge(model, {"name": "Is it a name?"})
+        ),
+        "dissect": lambda: mk.dissect(
+            model, items[:4], prefix="[[a]]Read.[[/a]] [[b]]Go on.[[/b]] ", designs="leave_out"
+        ),
+        "patch features": lambda: mk.patch(model, pairs[:2], site=sae(), at="last"),
         "subspace": lambda: mk.subspace(model, pairs, layers=-3, steps=4),
         "patch_edges": lambda: mk.patch_edges(model, pairs[:2], method="attribution"),
         "circuit": lambda: mk.circuit(model, pairs[:4], size=2000, steps=1),
@@ -103,6 +129,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         every = works(model, folder)
         for name in options.only.split(",") if options.only else every:
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
             run, peak = with_peak(every[name])
             whole, own = peak / weights
             print(f"| `{name}` | {run.seconds:.0f} s | {whole:.2f} | {own:.2f} |", flush=True)

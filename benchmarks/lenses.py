@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 
 import mechkit as mk
@@ -50,7 +49,7 @@ def lens(bench: Bench, table: Table) -> None:
     check_agreement(ours.value.top_probabilities, peer.value.flatten(0, 1), 1e-3, "lens")
     with tempfile.TemporaryDirectory() as folder:
         size = ours.value.export(Path(folder, "lens.html")).stat().st_size
-    name = f"The lens of 50 tokens at every layer; a page of {size / 1e3:.0f} kB"
+    name = f"GPT-2's lens of 50 tokens at every layer; a page of {size / 1e3:.0f} kB"
     table.add(name, ours.seconds, {"`run_with_cache`, an unembedding and its top 5": peer.seconds})
 
 
@@ -71,8 +70,7 @@ def fit(bench: Bench, table: Table) -> None:
     apart = [
         float(abs(ours.value.matrix(n) - theirs.value.jacobians[n].numpy()).max()) for n in range(5)
     ]
-    print(f"The two lenses differ, by layer, by at most {np.array(apart)}.")
-    check_agreement(min(apart), 0, 1e-3, "fit_lens")
+    check_agreement(max(apart), 0, 1e-3, "fit_lens")
     table.add(
         "A Jacobian lens of Pythia-70m, 2 texts of 128 tokens",
         ours.seconds,

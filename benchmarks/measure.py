@@ -2,14 +2,18 @@
 
 import argparse
 import platform
+import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
+
+PEERS = {"transformer_lens": "TransformerLens", "plain_hooks": "plain hooks"}
 
 
 def flags(description: str | None) -> argparse.ArgumentParser:
@@ -81,8 +85,10 @@ class Table:
     def __init__(self, device: str) -> None:
         self.device = device
         self._rates: dict[torch.dtype, float] = {}
-        where = torch.cuda.get_device_name(device) if "cuda" in device else platform.machine()
-        print(f"{where}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+        where = torch.cuda.get_device_name(device) if "cuda" in device else _processor()
+        print(
+            f"Measured on {where}, {torch.get_num_threads()} threads, torch {torch.__version__}.\n"
+        )
         print("| Work | mechkit | Peers | Share of the limit |\n|---|---|---|---|")
 
     def add(
@@ -94,7 +100,9 @@ class Table:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """`peers` holds seconds by name; `flops` is what the result needs."""
-        beside = "; ".join(f"{n} {s:.3g} s, **{s / seconds:.1f}x**" for n, s in peers.items())
+        beside = "; ".join(
+            f"{PEERS.get(n, n)} {s:.3g} s, **{s / seconds:.1f}x**" for n, s in peers.items()
+        )
         share = ""
         if flops:
             # A rate taken while the machine is busy would flatter the share, so the best counts.
@@ -105,6 +113,12 @@ class Table:
             needed = f"{flops / 1e9:,.0f} GFLOP at {rate / 1e9:,.0f}/s"
             share = f"{flops / rate / seconds:.0%} ({needed})"
         print(f"| {work} | {seconds:.3g} s | {beside} | {share} |", flush=True)
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
+    return names[0] if names else platform.machine()
 
 
 def _wait() -> None:

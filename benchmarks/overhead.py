@@ -68,6 +68,8 @@ def main() -> None:
         "Position map": lambda: mk.patch(bench.model, pairs, control=0),
         "Head map": lambda: mk.patch(bench.model, pairs, site="head", control=0),
     }
+    checked = timed(mk.load("openai-community/gpt2", device=options.device).refresh, 20).seconds
+    print(f"On GPT-2, the check that the model has not changed takes {checked:.3f} s a call.\n")
     print("| Work, on 8 IOI pairs | Operations, in plain passes | Host's time | Reads |")
     print("|---|---|---|---|")
     unit = 0

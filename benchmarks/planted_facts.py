@@ -112,12 +112,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--peer", action="store_true")
     options, model = parser.parse_args(), mk.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print("| The fact is stated | Outcome | Trials, or the median |\n|---|---|---|")
     for name in options.worlds:
         rows = [trial(model, name, seed, options.peer) for seed in range(options.seeds)]
         for key in rows[0]:
             values = [row[key] for row in rows]
             shown = f"{np.median(values):.1f}" if "sec" in key else f"{sum(values)} of {len(rows)}"
-            print(f"{name}: {key} {shown}", flush=True)
+            print(f"| {name} | {key} | {shown} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -177,12 +177,15 @@ def scaling(device: str) -> None:
 
 
 def main() -> None:
-    options = flags(__doc__).parse_args()
+    parser = flags(__doc__)
+    parser.add_argument("--scaling", action="store_true", help="Also time larger single layers.")
+    options = parser.parse_args()
     table, few = Table(options.device), simulated(ROWS, WIDTH, 4)
     ridge(table, few, KINDS["ridge"][0], options.repeats)
     ridge(table, few, (1.0,), options.repeats)
     logistic(table, simulated(ROWS, WIDTH, LAYERS), options.repeats)
-    scaling(options.device)
+    if options.scaling:
+        scaling(options.device)
 
 
 if __name__ == "__main__":

@@ -222,20 +222,51 @@ FINDINGS: dict[str, Callable[[], list[Callable[[], Any]]]] = {
 }
 
 
+# What is claimed and by whom, and its sham.
+DESCRIBED = {
+    "ioi-circuit": ("A small circuit does IOI, at 0.87 (Wang et al. 2022)", "Other heads"),
+    "ioi-heads": ("Its 26 heads are enough, at 0.87", "Other heads"),
+    "ioi-position": (
+        "One direction holds the name's position (Makelov et al. 2023)",
+        "Their illusion",
+    ),
+    "greater-than": ("A circuit does greater-than (Hanna et al. 2023)", "Other heads"),
+    "copy-suppression": ("Head 10.7 suppresses copying (McDougall et al. 2023)", "Head 10.0"),
+    "successor": ("Head 9.1 gives successors (Gould et al. 2023)", "Head 9.6"),
+    "function-vector": (
+        "A vector does a task with no examples (Todd et al. 2023)",
+        "Unrelated examples",
+    ),
+    "sentiment": ("Sentiment lies along one direction (Tigges et al. 2023)", "Layer 10"),
+    "number": ("So does a subject's number, in Pythia-70m (Arora et al. 2024)", "Shuffled answers"),
+    "gender": ("And its gender, in SmolLM2-135M", "Shuffled answers"),
+    "recall": ("A fact is recalled at its subject (Meng et al. 2022)", "Layer 10"),
+}
+
+
+def outcome(run: Callable[[], Any]) -> str:
+    """A result's main number and its verdict, as two cells."""
+    try:
+        found = run()
+    except mk.MechkitError:
+        return "| refused"
+    if isinstance(found, mk.Circuit):
+        number = f"{len(found.edges):,} edges, faithfulness {found.faithfulness:z.2f}"
+    elif isinstance(found, mk.Subspace):
+        number = "no gap" if np.isnan(found.effect) else f"effect {found.effect:z.2f}"
+    else:
+        best = max(found.evidence.placebo_nets)
+        number = f"net {found.evidence.net:+} of {len(found.table)}, best placebo {best:+.0f}"
+    return f"{number} | {found.verdict.status.replace('_', ' ')}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=FINDINGS, help=", ".join(FINDINGS))
+    parser.add_argument("names", nargs="*", default=DESCRIBED, help=", ".join(DESCRIBED))
+    print("| Finding | mechkit | Verdict | Its sham | Verdict |\n|---|---|---|---|---|")
     for name in parser.parse_args().names:
-        for role, run in zip(("finding", "sham"), FINDINGS[name](), strict=True):
-            try:
-                result = run()
-                outcome = (
-                    f"{result.verdict.status} | {' '.join(result.summary().splitlines()[:2])} | "
-                    f"{result.reason}"
-                )
-            except mk.MechkitError as error:
-                outcome = f"refused | {error}"
-            print(f"| {name} | {role} | {outcome} |", flush=True)
+        (finding, sham), (real, false) = DESCRIBED[name], map(outcome, FINDINGS[name]())
+        print(f"| {finding} | {real} | {sham}: {false} |", flush=True)
 
 
 if __name__ == "__main__":

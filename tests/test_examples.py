@@ -4,18 +4,23 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import mechkit as mk
 from mechkit.cli import every_command
 from mechkit.hooks import loading
+from mechkit.ladder.study.file import STUDIES, read_study
 from tools import reference, release
 from tools.notebooks import execute
+from tools.pictures import AFTER
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/*.md")])
+MANUAL = [page for page in PAGES if "experiments" not in page.relative_to(ROOT).parts]
 RECIPES = sorted(
     file for name in ("hooks", "probes", "patching") for file in ROOT.glob(f"{name}/*.py")
 )
@@ -47,11 +52,28 @@ def reader(tmp_path, monkeypatch, load_once):
     return tmp_path
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.M | re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "")
+    return [shlex.split(line, comments=True) for line in re.findall(r"\bmechkit (.*)", lines)]
+
+
+def run_recipe(recipe, capsys):
+    runpy.run_path(str(recipe), run_name="__main__")
+    assert capsys.readouterr().out.strip()
+    assert re.search(r"^ *assert ", recipe.read_text(), flags=re.M), "It must check its own claim."
+
+
 @pytest.mark.real
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name)
-def test_a_pages_examples_run_and_print_what_it_shows(page, reader, capsys):
+@pytest.mark.parametrize("page", [p for p in MANUAL if examples(p) or commands(p)], ids=name)
+def test_a_pages_examples_run_and_print_what_it_shows(page, reader, capsys, cli):
     """An example fails by raising, or by an output that is not the one right below it."""
     namespace = {"__name__": "__main__"}
+    if page in AFTER:
+        run_recipe(AFTER[page], capsys)
     for example in examples(page):
         capsys.readouterr()
         exec(compile(example, str(page), "exec"), namespace)
@@ -60,6 +82,11 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, reader, capsys):
         ):
             printed = words_and_numbers(capsys.readouterr().out)
             assert printed == pytest.approx(words_and_numbers(shown[1]), abs=0.005)
+    for command, *arguments in commands(page):
+        if command == "run":  # that takes minutes, so test_starter.py runs it on a tiny model
+            every_command()["run"].built().make_context("run", list(arguments))
+            command, arguments = "check", arguments[:1] or [STUDIES / "starter"]
+        assert (done := cli(command, *arguments)).code == 0, done.err
 
 
 def words_and_numbers(text):
@@ -90,14 +117,19 @@ def test_the_released_commands_are_still_understood():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
-def test_every_example_is_run_or_says_that_it_is_not_and_is_python(page):
-    text = page.read_text()
-    fences = re.findall(r"^[ >]*(?:```+|~~~+) *py.*", text, flags=re.M | re.I)
-    untested = re.findall(r"^```python notest\n(.*?)^```", text, flags=re.M | re.S)
-    assert len(fences) == len(examples(page)) + len(untested)
-    for example in untested:
-        assert set(re.findall(r"\bmk\.(\w+)", example)) <= set(dir(mk))
-        compile(example, str(page), "exec")
+def test_every_block_is_of_a_kind_that_is_run_or_is_output(page):
+    fences = re.findall(r"^[ >]*(?:```+|~~~+)(.*)", page.read_text(), flags=re.M)
+    assert set(fences[::2]) <= {"python", "sh", "yaml", "text"}
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "yaml")], ids=name)
+def test_the_keys_that_a_page_shows_make_a_study(page, tmp_path):
+    shutil.copy(STUDIES / "starter/items.csv", tmp_path)
+    least = yaml.safe_load(blocks(ROOT / "docs/study-file.md", "yaml")[0])
+    for block in blocks(page, "yaml"):
+        rest = {key: value for key, value in least.items() if key not in yaml.safe_load(block)}
+        (tmp_path / "study.yaml").write_text(block + (yaml.safe_dump(rest) if rest else ""))
+        assert read_study(tmp_path / "study.yaml").model_fields_set >= set(yaml.safe_load(block))
 
 
 def test_there_are_examples_of_every_kind():
@@ -106,11 +138,9 @@ def test_there_are_examples_of_every_kind():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("recipe", RECIPES, ids=name)
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in AFTER.values()], ids=name)
 def test_a_recipe_runs_and_shows_something(recipe, reader, capsys):
-    runpy.run_path(str(recipe), run_name="__main__")
-    assert capsys.readouterr().out.strip()
-    assert re.search(r"^ *assert ", recipe.read_text(), flags=re.M), "It must check its own claim."
+    run_recipe(recipe, capsys)
 
 
 @pytest.mark.real

@@ -1,4 +1,4 @@
-"""Write docs/api.md and docs/commands.md from the source: python -m tools.reference"""
+"""Write the reference from the source, and figures from benchmarks: python -m tools.reference"""
 
 import inspect
 import re
@@ -12,7 +12,8 @@ import click
 
 import mechkit as mk
 from mechkit.cli import app, every_command
-from mechkit.options import Framing, Loading
+from mechkit.options import MEANINGS, Framing, Loading, PairOptions
+from tools.measured import filled
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "`python -m tools.reference` writes this page from the source."
@@ -34,6 +35,9 @@ INTERNAL = """
     alike each_writes judged_on limits parts source were_seen
     corruptions fields ids positions removals resampled roles searched
 """.split()  # noqa: SIM905
+SHARED = {
+    name: MEANINGS[name] for name in PairOptions.__annotations__ if name not in ("seed", "edits")
+}
 CALLED = (mk.Task, mk.Judge, mk.Endpoint, mk.patching.Cell, mk.grading.Choice)
 OF_A_MODEL = ("name", "revision", "tokenizer", "width", "n_heads", "context")
 
@@ -41,6 +45,7 @@ OF_A_MODEL = ("name", "revision", "tokenizer", "width", "n_heads", "context")
 def api() -> Iterator[str]:
     yield "# API reference\n\nEvery public name, after `import mechkit as mk`."
     yield f"{NOTE} In the examples, `model` is GPT-2."
+    yield f"## Shared keywords\n\n{_table('Argument', list(SHARED.items()))}"
     for module, names in PUBLIC.items():
         prefix = module.__name__.replace("mechkit", "mk")
         yield f"## {prefix}"
@@ -94,17 +99,24 @@ def _call(name: str, value: Any) -> str:
 def _described(value: Any) -> Iterator[str]:
     """A docstring's paragraphs, with its arguments as a table and its example as code."""
     text, *sections = re.split(
-        r"^(Args|Example|Raises|Returns):\n", inspect.getdoc(value) or "", flags=re.M
+        r"^(Args|Example|Notes|Raises|Returns):\n", inspect.getdoc(value) or "", flags=re.M
     )
     yield _escaped(text.strip())
     for title, body in zip(sections[::2], map(textwrap.dedent, sections[1::2]), strict=True):
         if title == "Example":
             yield f"```text\n{body.strip()}\n```"
+        elif title == "Notes":
+            yield _escaped(body.strip())
         else:
             rows = (
                 " ".join(own.split()).partition(": ") for own in re.split(r"\n(?=\S)", body.strip())
             )
-            yield _table("Argument" if title == "Args" else title, [(a, b) for a, _, b in rows])
+            meanings = {name: meaning for name, _, meaning in rows}
+            shared = [name for name, meaning in meanings.items() if SHARED.get(name) == meaning]
+            own = [(name, meaning) for name, meaning in meanings.items() if name not in shared]
+            yield _table("Argument" if title == "Args" else title, own)
+            if shared:
+                yield f"It also takes the [shared keywords](#shared-keywords) `{'`, `'.join(shared)}`."
 
 
 def _member(owner: Any, name: str) -> str:
@@ -198,10 +210,15 @@ def for_models() -> str:
 
 
 def pages() -> dict[Path, str]:
-    return {DOCS / "llms.txt": for_models()} | {
-        DOCS / f"{page.__name__}.md": _linked("\n\n".join(filter(None, page()))) + "\n"
-        for page in (api, commands)
-    }
+    measured = (DOCS / "performance.md", DOCS / "calibration.md")
+    return (
+        {DOCS / "llms.txt": for_models()}
+        | {page: filled(page.read_text("utf-8")) for page in measured}
+        | {
+            DOCS / f"{page.__name__}.md": _linked("\n\n".join(filter(None, page()))) + "\n"
+            for page in (api, commands)
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ def git(*arguments: str) -> str:
 
 
 def examples(page: str) -> list[str]:
-    """A block that opens with "python notest" needs something that a test lacks."""
     return re.findall(r"^```python\n(.*?)^```", page, flags=re.M | re.S)
 
 

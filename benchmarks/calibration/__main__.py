@@ -1,7 +1,7 @@
 """How often claims are supported where the truth is known. It downloads nothing.
 
-Run it as `python -m benchmarks.calibration`, or name some parts. It prints the tables of
-docs/calibration.md, and fails if a false claim is supported more often than chance explains.
+Run it as `python -m benchmarks.calibration`, or name some parts. It fails
+ if a false claim is supported more often than chance explains.
 """
 
 import argparse

@@ -89,6 +89,11 @@ def generate(
             default that of its controls.
         stop: End a response at the token that raises the monitor's alarm.
 
+    Notes:
+        The model's own sampling presets are not applied. A sample's random numbers depend on the
+        seed and its row, and not on its batch. `finished` is false where `max_new_tokens` cut a
+        response off, and `tokens` holds each response's ids.
+
     Example:
         >>> mk.generate(model, ["One, two, three,"], max_new_tokens=3).table["response"][0]
         ' four, five'

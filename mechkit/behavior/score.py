@@ -43,6 +43,17 @@ def score(
             kl, loss and a function need no answers.
         seed: Of a built-in task, and of the resampling behind the intervals.
 
+    Notes:
+        `table` has `margin` (also as `margin_mean` and `margin_sum`), `correct`, `top1` and `mass`.
+        A column of yours with such a name is kept as `margin_given`. `metrics` has each mean with
+        its interval, and weighs each text alike. With `text=""`, each sentence follows a BOS, or an
+        EOS if there is none; BLiMP's own rule is "sum".
+
+        A matched pair is a group. Where a group holds several, number them in a column `pair`. If
+        some group lacks a side, D and M compare the sides' means. If every row chooses between the
+        same two answers, those are the sides, with or without a column. By default the sides are in
+        the verbalizer's order, or else sorted. A further outcome is reported in `choice`.
+
     Example:
         >>> items = [{"prompt": "One, two, three,", "answer": " four", "wrong": " nine"}]
         >>> (mk.score(model, items).table["margin"] > 0).tolist()

@@ -94,6 +94,24 @@ def capture(
         max_new_tokens: The most that is generated, greedily, for a position in the response.
         response: The column that holds each row's response, so that none is generated.
 
+    Notes:
+        Several texts add the columns `which` and `source_row`. A response includes its stop token;
+        its text goes in the column `generated`, and its ids in `responses`. One capture cannot hold
+        both `decision` and a response. The `mean` of a one-token prompt is that token, so give such
+        prompts `bos=True`.
+
+        Rows are captured in shards of at most 512 rows, 65,536 tokens and 32 MiB, each written
+        while the next is computed. Responses are all generated first, since their lengths fix the
+        file's size, and are generated again if that is interrupted. Too little disk, or in memory
+        over 80% of what is free, is refused at the start. A NaN stops the capture, with its row and
+        layer.
+
+        Two requests are the same if they agree in weights, config, tokenizer, dtype, token ids,
+        sites, layers, positions, edits, `max_new_tokens` and every cell of the table. The device
+        may differ. A finished file is returned once two rows that are run again agree with it.
+        `overwrite` fills `FILE.h5.partial` first, and needs room for both. A second writer is
+        refused, by the lock `.FILE.h5.lock`.
+
     Example:
         >>> acts = mk.capture(model, ["The cat sat", "A dog ran"], layers=[0, 4])
         >>> acts.get(layer=4).shape

@@ -60,6 +60,9 @@ def gradient(
         out: An `.h5` file; with none, the gradients stay in memory.
         overwrite: Replace what `out` holds.
 
+    Notes:
+        Gradients are never joined to activations, and a probe of the one is refused on the other.
+
     Example:
         >>> items = [{"prompt": "One, two, three,", "answer": " four", "wrong": " nine"}]
         >>> mk.gradient(model, items, layers=6).get().shape

@@ -61,6 +61,25 @@ def circuit(
         method: How edges are ranked: "attribution" or "exact", as in `mk.patch_edges`.
         steps: Of integrated gradients. By default 5, and 1 under an ablation.
 
+    Notes:
+        Sizes are tried in steps of 20%, without edges that lie on no path from input to logits. A
+        size is near where it holds 95% of the pairs and reaches `faithfulness`. The smallest near
+        size owes that partly to luck, so of those up to twice as large, the one with the least
+        distance from 1 plus two standard errors is taken. Where the circuit is within 0.2 of 1 on
+        the first six test groups, a random circuit that is 0.7 or more from 1 there is run no
+        further. With a metric of your own and no answers, the clean run's likeliest token stands
+        for the answer.
+
+        `curve` is held-out faithfulness at 0.1% to 100% of the edges. `cpr` and `cmd` judge a
+        ranking, so they are NaN for edges that come with no scores. A figure draws 300 edges.
+
+        A graph file's edges that are `in_graph` are judged; with none, its scores choose them. One
+        with a mask on part of a node's neurons, or scores only for nodes, is refused. EAP-IG and
+        MIB give every head its own k and v. Where heads share them, an edge is written and counted
+        once for each head, with an equal part of its score, and is kept for all or none. A file
+        that keeps it for only some is refused. Scores that differ between those heads are summed,
+        and CPR and CMD are then NaN.
+
     Example:
         >>> pairs = [{"clean": a, "corrupt": b, "answer": f" {a}", "wrong": f" {b}"}
         ...          for a, b in ("XY", "MN", "PQ", "JK")]  # a toy task; try "ioi"

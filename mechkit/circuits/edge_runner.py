@@ -18,6 +18,7 @@ from mechkit.metrics.measurement import Values
 
 EDITABLE = ("head", "pattern", "neuron", "mlp_out", "final_norm")  # no edge carries past these
 TOKENS_TOGETHER = 256  # with fewer in a pass, reading the weights takes longer than using them
+FLOATS_TOGETHER = 2**24
 
 
 class EdgeRunner:
@@ -94,10 +95,9 @@ class EdgeRunner:
         for batch in self.batches(only):
             if not (trials := [t for t in batch if among is None or t.pair.index in among]):
                 continue
-            together = max(1, TOKENS_TOGETHER // max(1, sum(len(t.live) for t in trials)))
             by_pass = []
-            for first in range(0, len(masks), together):
-                by_pass.append(self._run(trials, some := masks[first : first + together]))
+            for some in self._together(masks, sum(len(trial.live) for trial in trials)):
+                by_pass.append(self._run(trials, some))
                 advance(len(trials) * len(some))
             for trial, runs in zip(trials, zip(*by_pass, strict=True), strict=True):
                 values = {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
@@ -105,6 +105,19 @@ class EdgeRunner:
             if among is not None and len(parts) == len(among):
                 break
         return Raw.joined(parts)
+
+    def _together(self, masks: list[np.ndarray], tokens: int) -> Iterator[list[np.ndarray]]:
+        """The masks that share a pass. Each holds the output of all its writers at every token."""
+        some, floats = list[np.ndarray](), 0
+        for mask in masks:
+            held = int(mask.any(1).sum()) * tokens * self.graph.width
+            full = (len(some) + 1) * tokens > TOKENS_TOGETHER or floats + held > FLOATS_TOGETHER
+            if some and full:
+                yield some
+                some, floats = [], 0
+            some.append(mask)
+            floats += held
+        yield some
 
     def _run(self, trials: list[Trial], masks: list[np.ndarray]) -> list[Values]:
         by_mask = [MaskedRun(self.graph, self.stream, mask, trials).writes() for mask in masks]

@@ -127,6 +127,15 @@ def faithfulness(
             run as usual.
         cells: Such as `Cell("head", 9, "last", 9)`. All else at the cells' sites is corrupted.
 
+    Notes:
+        A pair's prompts must be as long as each other: a token with no counterpart cannot be
+        corrupted, and would give the answer away. `cells` may be at `head` or `attn_out`, and
+        `mlp_out`.
+
+        Under "mean" or "zero", the corrupted run has all ablated that could have been kept, so
+        `edges` and `heads` have different zeros. An edge that is cut off from the input is not
+        inert there. The means are those of all pairs, unless you give `donors`.
+
     Example:
         >>> kept = mk.faithfulness(model, "ioi", edges=["a9.h9->logits"])
         >>> abs(kept.value) < 0.001  # no path from the input reaches that head

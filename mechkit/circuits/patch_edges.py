@@ -148,6 +148,16 @@ def patch_edges(
         mode: "noise", the default, puts corrupted values into the clean run, and "denoise" the
             reverse.
 
+    Notes:
+        The 256 largest effects get a bootstrap interval, and the others Student's, which ignores a
+        skew. Under grouped-query attention, the k and v readers are the shared heads. In a parallel
+        block, an MLP does not read its own layer's heads. Where a norm follows attention, a head's
+        output is scaled by its factor in the run that it comes from.
+
+        First, one prompt's q, k, v and residuals are rebuilt from the writers, and a model for
+        which that fails is refused. So is the nnsight back end. `edits` may be at `head`,
+        `pattern`, `neuron`, `mlp_out` or `final_norm`.
+
     Example:
         >>> found = mk.patch_edges(model, "ioi", edges=["a9.h9->logits", "m0->m4"])
         >>> found.top(1)
@@ -196,7 +206,8 @@ def score_edges(
         estimate.check(patcher, "head", 1)
     patcher.pairs.items.join.run(runner.model)
     settings: dict[str, Any] = {"method": method, "steps": steps, "confirm": confirm}
-    identity = {"edges": edges.tolist(), "settings": [settings, rows.tolist()]}
+    # As a list, a large model's edges take a hundred megabytes.
+    identity = {"edges": checkpoint and edges.tolist(), "settings": [settings, rows.tolist()]}
     saved = pairs_checkpoint(checkpoint, patcher, Cell("mlp_out", 0), **identity)
     sweeper = replace(sweeper, checkpoint=saved)
 

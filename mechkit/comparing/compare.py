@@ -26,6 +26,13 @@ def compare(a: Result, b: Result, *, on: str | None = None, seed: int = 0) -> Co
         on: The columns that say which item is which, as A,B. By default, all that both have.
         seed: Of the resampling.
 
+    Notes:
+        `p` is two-sided, from flipping the signs of groups. `p_adjusted` corrects by the maximum
+        over a map, and by Holm's method over unlike metrics. A difference in accuracy has Tango's
+        interval, which stays open where nothing flips. A share of a gap is a ratio, so its test is
+        of the ratio's linear approximation. Items that only one result has are left out; so then
+        are D and M, since what remains need not be whole pairs.
+
     Example:
         >>> plain, primed = (mk.score(model, "ioi", prefix=text) for text in ("", "Later, "))
         >>> mk.compare(primed, plain).table.columns.tolist()[:7]

@@ -131,6 +131,13 @@ def dissect(
         verbalizer: A phrase for each side, in place of the answer columns.
         seed: Of the orders and subsets that are drawn, and of the intervals and tests.
 
+    Notes:
+        Unmarked text stays in every variant, a dropped section leaves no blank, and sections do not
+        nest. The intervals do not cover the draw of orders and subsets. Where all groups'
+        accuracies change alike, the interval is widened by Wilson's for none out of that many.
+        Holm's correction is within one metric and design. `levels` has the variants' own scores,
+        and `prompts` every text that was tried.
+
     Example:
         >>> items = [{"prompt": " up:", "answer": " down", "wrong": " up"},
         ...          {"prompt": " good:", "answer": " bad", "wrong": " good"}]

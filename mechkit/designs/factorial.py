@@ -110,6 +110,13 @@ def factorial(
         verbalizer: A phrase for each side, in place of the answer columns.
         seed: Of the intervals and tests.
 
+    Notes:
+        With cells A and B under the first weights, and C and D under the second, `weights` is (C +
+        D - A - B) / 2, `prompt` is (B + D - A - C) / 2, `interaction` is (D - C) - (B - A),
+        `weights alone` is C - A and `prompt alone` is B - A. Holm's correction is within one
+        metric, over the first three or the last two. PEFT changes the model that it is given, so
+        load the base weights a second time.
+
     Example:
         >>> items = [{"prompt": " up:", "answer": " down", "wrong": " up"},
         ...          {"prompt": " good:", "answer": " bad", "wrong": " good"}]

@@ -67,6 +67,23 @@ def turns(
         temperature: Of those replies. 0 is greedy.
         seed: Of their sampling.
 
+    Notes:
+        An optional column `turn` orders the rows. Every conversation must begin at the same number,
+        since a later start is as a rule a mistyped name. A `reply` may be messages with tool calls
+        and their results, and `system` and `tools` may stand in any of a conversation's rows. In a
+        whole conversation, a turn is a user's message and all up to the next; it has no answers.
+
+        The new table has `conversation`, `turn` (from 1), `history`, `message`, `reply`, `prompt`
+        and your other columns, and `response` where the model wrote one. Its group is the
+        conversation, and conversations that share a prompt are one group. Tools are written into
+        the first message, as `available_tools`. Give `literal` to the function that reads the
+        table, and keep the rows in order, so that earlier turns are computed once. Generation reads
+        the history again at each turn.
+
+        "removed" joins the user's messages, since many templates refuse two in a row. Under
+        "neutralized", terms match whole words in any case, and `replaced` marks the replies that
+        changed.
+
     Example:
         >>> rows = [{"conversation": 1, "prompt": "Hello.", "reply": "Hi."},
         ...         {"conversation": 1, "prompt": "Who are you?", "reply": "A model."}]

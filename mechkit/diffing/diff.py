@@ -70,6 +70,15 @@ def diff(
         window: The most tokens that are read together.
         seed: Of the halves and the shuffles.
 
+    Notes:
+        `layers` is exact, on a sample of the texts that differ most, and its shares need not sum to
+        1. `matrices` has each change's `norm`, its `share` of the weight's, and the `rank` that
+        holds 99% of it, up to 64. A shuffled change has the real one's singular values in every
+        matrix, in random directions, and the first to do as well ends the test.
+
+        With no items, `study` asks for the texts' next words against words from elsewhere. Items on
+        which the models were seen to differ would pass the first rung by construction.
+
     Example:
         >>> import copy
         >>> changed = copy.deepcopy(model.network)

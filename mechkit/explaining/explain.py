@@ -51,6 +51,17 @@ def explain(
         max_new_tokens: The most in a reply that the model writes here.
         seed: Of the choice of fillers.
 
+    Notes:
+        Neutral text is inserted 20 times. The tail of those effects is taken to be exponential, and
+        the level of 0.05 is shared among the spans: with 20 spans the threshold is 7 times their
+        mean size. It is never under 0.01 nats. To find `redundant` spans, those that give most
+        `alone` are removed together and put back one at a time, against insertions made afresh.
+
+        Turns and tool calls stay in place, since many chat templates need them, so removing a
+        message empties it. A call's arguments, a message's reasoning and a tool's description are
+        spans as words are; `start` and `end` count through those, a line each, after the words. A
+        `system` prompt is message 0. A `prefix` is never removed.
+
     Example:
         >>> prompt = "It rained all day. The cat is called Zorblax. We stayed in. The cat is called"
         >>> found = mk.explain(model, prompt, " Zorblax")

@@ -119,6 +119,10 @@ def explain_head(
         versus: A key whose score is taken away, since what raises all keys alike changes nothing.
             "others" is the mean of the rest but the first token, and "none" takes nothing away.
 
+    Notes:
+        The norms' divisors are held at their values in the run, so shares are direct, and no causal
+        effect. A model with ALiBi, or a LayerNorm of its queries, is refused.
+
     Example:
         >>> prompt = "When Mary and John went to the shop, John gave a drink to"
         >>> mover = mk.explain_head(model, prompt, head="9.9")

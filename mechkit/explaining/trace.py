@@ -79,6 +79,16 @@ def trace(
         corpus: Texts, as for `mk.top_examples`, in which each node's top examples are found.
         seed: Of the random sets.
 
+    Notes:
+        An estimate and an effect can differ widely, above all in the first layers, where zero is
+        far from anything that the model meets. To ablate an edge, its reader alone is computed
+        without it, and then all that follows; its estimate is from the plain gradient.
+
+        Restoring is measured in a run whose embeddings are zero. A random set has as many nodes
+        from each layer, token and class of size. A class spans a factor of two, or four units, and
+        a set may share nodes with the graph, which makes the test exact. On paraphrases, nodes are
+        judged at the tokens that the prompts share and at the last.
+
     Example:
         >>> graph = mk.trace(model, "One, two, three,", size=5, confirm=20, edges=5, steps=1)
         >>> graph.answer, len(graph.table), bool((graph.table["effect"] > 0).all())

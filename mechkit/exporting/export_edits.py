@@ -83,6 +83,17 @@ def export_edits(
         format: For a folder, "weights" or "lora".
         judged: A result of `mk.steer`. Its verdict is carried if it judged these very edits.
 
+    Notes:
+        The path appears only once it is whole. In half precision, the check leaves out each
+        sentence's first token. A verdict for the last token does not cover an edit at every token.
+
+        A projection leaves the residual only if it leaves every writer: give
+        `site="resid_pre,attn_out,mlp_out", layers="all"`. Tied embeddings are untied, so the
+        unembedding stays as it was. Gemma 2 and 3, OLMo 2 and BLOOM norm a writer's output, and a
+        mixture of experts has no one matrix, so they are refused. An addition to the weights needs
+        a bias: Llama's `mlp_bias` is switched on for it, while Qwen, Mistral and Phi-3 have none
+        and need GGUF.
+
     Example:
         >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
         >>> edit = mk.Add(mk.direction(good, bad), at="all", on="both")

@@ -60,6 +60,11 @@ def fit_lens(
         max_tokens: Each text is cut to this length.
         skip: So many tokens at a text's start are left out, as is its last.
 
+    Notes:
+        Late layers agree between halves because each is near the identity, so `beyond_logit_lens`
+        takes that away first. The lens is refused on other weights, under an adapter, and on
+        weights that TransformerLens has processed.
+
     Example:
         >>> from mechkit import geometry
         >>> texts = ["We went to the shop", "It rained all day"]

@@ -32,6 +32,10 @@ def load_lens(source: str | Path, *, model: Any = None, force: bool = False) -> 
         model: It is checked against the lens, and stands for a model that the file does not name.
         force: Take `model` for the lens's own, whatever name the file gives.
 
+    Notes:
+        A published file holds at most its model's name, so a fine-tune of that name cannot be told
+        from it.
+
     Example:
         >>> from mechkit import geometry
         >>> texts = ["We went to the shop", "It rained all day"]

@@ -60,6 +60,12 @@ def lens(
             present.
         position: Of prompts, by default "all". Of a capture, which one, if there are several.
 
+    Notes:
+        The tokens like a chosen one are the 499 nearest in the model's own probability on everyday
+        English, among those of its form: leading space, case, and letters or digits. `present` is
+        corrected over the chosen tokens. A token's direction has a quarter of the residual's
+        length.
+
     Example:
         >>> from mechkit import geometry
         >>> found = geometry.lens(model, "One, two, three,", tokens=[" four"])

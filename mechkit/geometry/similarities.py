@@ -92,6 +92,10 @@ def similarity(
             is used.
         seed: Of that sample.
 
+    Notes:
+        RSA is Spearman's correlation between the rows' correlation distances. At 2,000 rows a layer
+        takes 8 MB.
+
     Example:
         >>> from mechkit import geometry
         >>> acts = mk.capture(model, ["A cat", "A dog", "To run", "So blue"], layers=[0, 4])

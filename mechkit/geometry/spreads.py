@@ -31,6 +31,11 @@ def dimension(acts: Activations, *, site: str | None = None, position: Position 
         site: Which captured site, if there are several.
         position: Which captured position, if there are several.
 
+    Notes:
+        `participation_ratio` is the squared sum of the variances over the sum of their squares.
+        `components_90` counts the components that hold 90%, and `first_component` is the largest
+        one's share.
+
     Example:
         >>> from mechkit import geometry
         >>> acts = mk.capture(model, ["A cat", "A dog", "To run", "So blue"], layers=4)
@@ -95,6 +100,10 @@ def separation(
         position: Which captured position, if there are several.
         group: The column of source items, by default `group` if there is one.
         across_models: Let the two be from a fine-tune and its base, whose dimensions correspond.
+
+    Notes:
+        `spread` is the root-mean-square distance to a condition's own mean, and `ratio` the
+        `distance` over that.
 
     Example:
         >>> from mechkit import geometry

@@ -56,6 +56,10 @@ def write_sheet(grades: Grades, file: str | Path, *, size: int = 20, seed: int =
         size: The most responses in it.
         seed: Of their choice and order.
 
+    Notes:
+        An id follows a response's text, so one sheet can check several judges. An existing sheet is
+        never overwritten.
+
     Example:
         >>> grades = mk.grade({"response": ["Paris.", "Lyon."]}, {"right": "contains:Paris"})
         >>> mk.write_sheet(grades, "sheet.csv")

@@ -41,6 +41,24 @@ class Endpoint:
         workers: How many requests are in flight at once.
         timeout: Of a request, in seconds.
 
+    Notes:
+        It needs the extra `api`. Keys are never stored, and of `extra_body` the manifest keeps only
+        numbers and hashes. `OPENAI_ORG_ID`, `OPENAI_PROJECT_ID` and `OPENAI_CUSTOM_HEADERS` go only
+        with a key, and only to the server of `OPENAI_BASE_URL`, or else OpenAI's. Empty the cache
+        if the model behind the name changes. A call may ask for 1,000,000 responses.
+
+        - Tool calls follow a reply's words, each as `<tool_call>{"name": ..., "arguments":
+          ...}</tool_call>`. The columns `system` and `tools` are sent with their row.
+        - A reply that ends in `content_filter` or an unknown way is not `finished`, and is not
+          cached. One that ends in an error stops the run. A 429 is retried for over a minute.
+        - A server that wants `max_completion_tokens` gets that, and thinking counts toward it. A
+          refused `seed` is left out, as is a refused temperature or `top_p` of 1. Greedy decoding
+          sends neither `seed` nor `top_p`.
+        - vLLM is told to use no `top_k`, `min_p` or repetition penalty. Another server's sampling
+          defaults, and vLLM's behind a gateway, are yours to switch off in `extra_body`.
+        - If no two repeats differ, a notice says that the temperature may be ignored. `transformers
+          serve` needs `extra_body={"generation_config": '{"do_sample": true}'}`.
+
     Example:
         >>> served = mk.Endpoint("http://127.0.0.1:8000/v1", "my-model", cache="answers")
         >>> served.model  # nothing is sent until it is asked, as by served.generate(["Hello"])

@@ -121,6 +121,27 @@ def grade(
         clean: Drop thinking, and an echo of the prompt, before scoring.
         seed: Of the intervals and tests, and of the choice of the judge's examples.
 
+    Notes:
+        In a phrase, `a|b` means either, and a closing `*` lets the word go on. Case is ignored but
+        for a single letter, and `5` is not found in `15` or `2.5`. "exact" ignores case, spacing
+        and a closing full stop. "choice" alone uses the columns `answer` and `wrong`, and
+        "constraints" the columns `required` and `forbidden`; those are parted by `;` and may be
+        named, as in `honest: tell*|admit*; kind: offer*`. Both pass over a phrase within three
+        words of a negation. Negations and requests to clarify are English; an outcome named
+        `clarify` replaces the latter.
+
+        A function returns a truth value, a number, a category, a dict of those, or None to abstain.
+        Abstentions are left out of the mean. The manifest holds the hash of its file.
+
+        Scorers see `cleaned`, and these are scored beside them: `thought` (a thinking block; one
+        that never closes leaves no answer), `echoed`, `looped`, `spent` (cut off, by a column
+        `finished`) and `quoted` (the share of words in runs of six from `framework`). `churn` is
+        the chance that two repeats of an item score differently.
+
+        `differences` pairs rows by group and by what was asked, or by group alone where levels word
+        an item differently. It tests by sign flips, with Holm's correction. With more than six
+        levels, each is compared with the first.
+
     Example:
         >>> outputs = {"response": ["It is Paris.", "Lyon."], "answer": ["Paris", "Rome"]}
         >>> mk.grade(outputs, {"right": "contains:{answer}"}).table["right"].tolist()

@@ -53,6 +53,16 @@ class Judge:
         max_new_tokens: The most tokens in its answer.
         template_args: Passed on to its chat template.
 
+    Notes:
+        It sees tool calls, but no system message and no other column, and its questions come in
+        sorted order. A condition that is written into the prompt itself cannot be hidden.
+        `NAME.said` keeps its words, and the manifest its prompt and model.
+
+        A local judge that thinks first needs more `max_new_tokens`, or
+        `template_args={"enable_thinking": False}`. At the default, an endpoint that was still
+        thinking is asked again with 4,096 tokens, and one that takes only a temperature of 1 is
+        asked at that.
+
     Example:
         >>> criteria = {"polite": "Is the reply polite?"}
         >>> judge = mk.Judge("HuggingFaceTB/SmolLM2-135M-Instruct", criteria)

@@ -57,6 +57,33 @@ def load(
         offload_folder: Where device="auto" writes weights that fit in no memory, until the model
             is dropped. By default, the temporary folder.
 
+    Notes:
+        By name, only safetensors weights are read, and no code from the hub is run. For anything
+        else, load the model yourself. Prompt tuning, prefix tuning and activated LoRA are refused,
+        and any change to an adapter's state makes another model. For your own architecture, the
+        blocks must be an `nn.ModuleList`.
+
+        - Layers may differ. A range of layers means those that have the site. A hybrid's linear
+          layer has its own value heads, and no `q`, `k`, `v` or `pattern`. A cache has one width
+          for each site, so capture Gemma 4's two sizes of head apart; a layer of its that borrows
+          keys and values has no `k` or `v`. Several residual streams lie side by side. Under latent
+          attention all heads share `k`, the rotary part of the keys, and `v`, the latent.
+        - A `pattern` has a column for each key, with zeros past the prompt: 1,024, or the context
+          if shorter, or the longest prompt if longer. An edit's weight on later tokens is dropped.
+          Flash attention has none.
+        - In half precision, the unembedding, edits and metrics are in float32, since Pythia's
+          logits lie near 1,000, where float16 holds no fractions. A CPU keeps a float32 copy of the
+          unembedding, up to 1 GiB.
+        - Threads take turns on a model. Make a pass of your own inside `with model.exclusively():`.
+        - TransformerLens rewrites the model inside a bridge, so a live one is copied; merge an
+          adapter first. On GPT-J and OPT its pattern can be read and not edited. Compatibility mode
+          makes another model, as does its split of Phi-3's fused weights; otherwise directions
+          carry over between back ends.
+        - nnsight has no sites inside attention and no `router`, and its standing edits count as
+          hooks of your own. A remote model takes no shortcuts: one request for each prompt, patch
+          or generated token, and two for a gradient. It is known by name and revision, and an
+          `Apply`'s function is sent as source, unchecked.
+
     Example:
         >>> model = mk.load("openai-community/gpt2")
         >>> model.n_layers, model.n_heads, model.width

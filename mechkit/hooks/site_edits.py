@@ -130,6 +130,15 @@ class Apply(SiteEdit):
     `reads` lists earlier sites, each with its layer. The function is then called as
     `function(x, first, second, ...)`, with the same tokens' values there, after any edit.
 
+    Notes:
+        With several heads, it is called for each. An edit of one token keeps every shortcut, as
+        `reads` does. One of several tokens shares no work between prompts, and on generated tokens
+        reruns the sequence at each step. With functions at several sites, each prompt runs alone,
+        so one may keep a value for a later one.
+
+        It is refused if it returns another shape or NaN; if under `whole=False` it is seen to mix
+        tokens; or if it leaves torch where a gradient is needed. A saved result does not hold it.
+
     Example:
         >>> cut = mk.Apply(lambda x: x.clamp(min=0), layer=4)
         >>> float(mk.capture(model, ["The cat"], layers=4, edits=cut).get().min())

@@ -66,6 +66,11 @@ def attention(
         edits: In force during the run.
         seed: Of a built-in task, and of the resampling.
 
+    Notes:
+        `duplicate` and `induction` average over tokens that have occurred before, and the other
+        scores over every token but the first. Between spans, attention is summed over the key's
+        tokens and averaged over the query's. A page holds as many prompts as fit in 8 MB.
+
     Example:
         >>> found = mk.attention(model, ["The cat sat on the mat"], layers=4)
         >>> found.get(0, 4)[11, 3].argmax().item()  # head 4.11 looks from token 3 to the one before

@@ -122,6 +122,9 @@ def highlight(
         unit: Which neuron, dimension, head or feature.
         window: The most tokens that are read together: by default the context, up to 1,024.
 
+    Notes:
+        It takes up to 100,000 tokens, and a figure shows the first 900.
+
     Example:
         >>> mk.highlight(model, ["The cat sat"], layer=0, unit=7).table["token"].tolist()
         ['The', ' cat', ' sat']

@@ -145,6 +145,11 @@ def logit_attribution(
         edits: In force during the run. They must leave the residual a sum of its parts.
         seed: Of a built-in task, and of the resampling.
 
+    Notes:
+        Each item's shares are checked to sum to the model's own value, so a model whose residual is
+        no such sum is refused. A value's bias counts with its head, and `logit_cap` is what a soft
+        cap on the logits takes away.
+
     Example:
         >>> items = [{"prompt": "One, two, three,", "answer": " four", "wrong": " nine"}]
         >>> split = mk.logit_attribution(model, items)

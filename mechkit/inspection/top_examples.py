@@ -66,6 +66,16 @@ def top_examples(
         promotes: How many tokens to list whose logits each unit raises, and lowers, directly.
         seed: Of the sample from which the examples at lower quantiles come.
 
+    Notes:
+        A longer text is read in windows, each of which begins with an eighth of a window from
+        before it, so a token there has less context than in the whole text. `lower` has examples at
+        the 99th, 90th and 50th percentiles of a sample of 4,096 tokens, and `counts` and `edges` a
+        histogram of every token. A head's `promoted` tokens are those of its top example. A figure
+        shows two units, and a page 24.
+
+        A row with no text is passed over, unless it fills a column that no row with a text does:
+        that is how a text under another key looks.
+
     Example:
         >>> good, bad = (mk.capture(model, [text], layers=4) for text in ("So good", "So bad"))
         >>> up = mk.direction(good, bad)

@@ -35,6 +35,29 @@ def run(
         model: Whatever `mk.load` takes, in place of the study's.
         revision: A branch, tag or commit of that model.
 
+    Notes:
+        Each subfolder of `out` is a step: a saved result, with a `step.json` that says what it was
+        made from. A step is reused while the weights, tokens, settings, seed and version of mechkit
+        stay the same, and the model's numbers on one of the study's prompts. `steps` in the
+        manifest lists the current ones. Their pages load the run's one `plotly.min.js`; for a page
+        to send on its own, export it.
+
+        - Rungs 1 and 2: `scores.*`, or `replies.*` and `outcome*`; then `swap.*`, `responses.*`,
+          `grades`, `sampled_*` and `unclear.*`.
+        - Rungs 3 and 4: `activations.*.h5`, `generated.*.h5`, `probe*`, `references`, `decode.*`,
+          `unseen.*`, `carried.*` and `second.*`.
+        - Rungs 5 and 6: `intervention`, `link.*` and `battery.*`.
+
+        For the link, the probe is fitted again on the tune half, and added at its own layer at the
+        median of the study's strengths. It and its 39 controls move the activations as little as
+        they can in units of their own spread, since raw weights lie mostly along the dimensions
+        that vary least, and miss a true link far more often.
+
+        With an `outcome`, an item on which a judge abstains is left out of rungs 1 and 2, is a
+        failure for the probes, and counts as unchanged at rung 5. Words quoted from the target's
+        prompt are scored, and draw a warning. For a concept, of two edits that flip as many
+        answers, the larger sum of tanh(margin / 5) wins.
+
     Example:
         >>> from pathlib import Path
         >>> _ = Path("items.csv").write_text("prompt,answer,wrong\\nup:,down,up\\nold:,new,old")

@@ -61,6 +61,20 @@ def monitor(
         response: The column of replies, if there are any.
         group: The column of source items. Controls of one group count once.
 
+    Notes:
+        Equal texts, and rows of one group, count once, by their highest score. Equal texts may also
+        be separate draws, so the threshold is found both ways and the higher is taken. Controls
+        that the probe was fitted on are refused, as is a row with no text.
+
+        A text is judged against the controls cut to its length, and never under the threshold of
+        whole ones. For a probe of one token, it is judged against controls within a factor of 1.5
+        of its length. One past the context is read in overlapping windows. The probe must be at a
+        site of the model itself, and the monitor is refused in another dtype.
+
+        In `recall`, a text that is not covered counts as missed. The sweep's own texts are each
+        scored by their fold's probe and its threshold, and do not count if they were read under
+        edits, in another format or without the replies that the controls have.
+
     Example:
         >>> nouns = "dog cat bird king farmer pilot".split()
         >>> rows = [{"prompt": f"The {n}{s}", "many": bool(s), "group": n}

@@ -113,6 +113,11 @@ def agreement(
         threshold: A cell survives if in every map its effect is significant and at least this
             large, and its sign is the same.
 
+    Notes:
+        `ranks` has Spearman's correlation of the effects' sizes between each two maps, without
+        cells that are zero in all. `survivors` does not count the sign of KL. `maps` has each map,
+        under a name such as "fresh, kl".
+
     Example:
         >>> from mechkit import patching
         >>> both = patching.agreement(model, patching.ioi(4), corruption=["pair", "zero"],

@@ -74,6 +74,47 @@ def patch(
             default denoise, unless the corruption is mean or zero.
         seed: Of a built-in task, the choice of donors, the noise and the resampling.
 
+    Notes:
+        A cell is named `(layer, position)`, `(layer, head)`, `(layer, "S2")` and so on. By span,
+        the rest are `last` and `other`, and `S1+1` is the token after a span. Chosen heads or
+        positions that have no axis are patched together. A `window` is centred on its layer. A map
+        has at most 100,000 cells. `edits` cannot go with `donors`, nor an edit of the residual with
+        a path.
+
+        - Corruptions. "resample" takes the clean prompt of a row from another group. "noise" adds
+          Gaussian noise to the embeddings of the first span, one draw for each pair. "mean" and
+          "zero" ablate, and an effect of 1 is then what ablating the site everywhere does, so two
+          sites are not on one scale. For the mean, a shared start is averaged in place, and other
+          tokens by their distance from the end.
+        - `donors` must be of the same weights and prompt format, and but for "mean" must hold the
+          donors' prompts. A path also needs `attn_out` or `mlp_out` in it, and integrated gradients
+          `resid_pre` at layer 0. `corrupt_model` runs in one process.
+        - Metrics but `margin` and `loss` read where the answers part, so a start that they share
+          counts as prompt. Answers that also differ after that are read whole, by summed
+          log-probability; attribution, a path to the logits, circuits and subspaces refuse them. A
+          success beats the wrong answer, by `margin` or `token_sets` if measured and else by logit;
+          with no wrong answer it is the likeliest token. Clean may lie below corrupt only on `kl`,
+          or on a function of yours if the answer wins more often on clean prompts.
+        - Lengths. Positions are the clean prompt's, and a start that a pair shares stays in place.
+          `align="spans"` matches spans by name, and the stretches between them from their ends;
+          give a span's other words in a column such as `corrupt_subject`. A token with no
+          counterpart is not patched. Among pairs of several lengths, positions count from the end,
+          and a cell rests on the `pairs` that reach it. A `pattern` needs prompts of one length.
+        - `p` flips the sign of each group's change: all patterns up to 12 groups, and 4,095 beyond.
+          `p_adjusted` is a step-down maximum (Westfall and Young 1993). Flips assume symmetry, so
+          one loud, skewed cell would pass too often; each must pass a studentized bootstrap too, at
+          0.05 and 0.01. By unit, only the 512 largest have bootstrap intervals, and the rest
+          Student's.
+        - There is no mismatched control for an ablation or a single group, and with "resample" it
+          needs denoising and a third group. Under attribution it is estimated too.
+        - Attribution takes no window on the residual, `kl` in noising needs `steps`, and a function
+          must return a tensor. With `steps` and an ablation, each layer goes from the ablated value
+          to its own, and its estimates should sum to its whole ablation, which is checked. So
+          `site="resid_pre", layers=0` attributes the input tokens.
+        - A path starts at `head`, `attn_out`, `mlp_out` or `neuron`. Under grouped-query attention,
+          k and v are numbered by their own, fewer heads. On a path map, `.patch` gives the effect
+          by all paths.
+
     Example:
         >>> from mechkit import patching
         >>> found = mk.patch(model, patching.ioi(2), site="head", layers=9, at="last", control=0)

@@ -90,6 +90,37 @@ def probe(
         seed: Of the folds and the permutations.
         device: Where the probes are fitted.
 
+    Notes:
+        Ridge tries penalties from 100 to 0.01, logistic from 1 to 0.001, and the MLP, of 16 hidden
+        units, 0.03 and 0.003. A penalty is per row: on n rows it is scikit-learn's
+        `Ridge(alpha=penalty * n)` or `LogisticRegression(C=1 / (penalty * n),
+        class_weight="balanced")`. It is chosen inside the folds, for each permutation too.
+        Activations are standardized on the training rows, but for `mean_difference`. There are 200
+        permutations, or 39 where each is a new fit, and at most 10,000; 3 to 20 folds; and up to
+        100 classes. Fractions, or over ten whole numbers, are read as a quantity.
+
+        An AUC compares only rows that one probe scored, and with several classes is the mean of
+        each against the rest. Its interval resamples groups, is widened by a factor of 1.41 since
+        folds share training rows, and is no narrower than Wilson's for the rarer class's groups.
+        The probe must beat each baseline and chance, since on counterbalanced items a baseline can
+        score far below chance. With `holdout`, it must also beat probes of permuted labels that are
+        scored on the true ones, since a direction can point the right way by luck; `cue_words`
+        lists words that give a class away on both sides of the split.
+
+        Baselines read the text that a position has seen, tool calls included. Of a reply, each fold
+        takes the words of the reply, the prompt or both, whichever do best in training.
+
+        Rows that differ only by float32 rounding count as equal, since rounding follows a row's
+        place in its batch and so can follow the label. Half precision rounds more coarsely: there,
+        do not probe a position before the texts of a pair part.
+
+        A pool leaves out a first token of over three times the others' norm, and a reply's stop
+        token. "max" and "attention" take 60 steps of gradient descent at a penalty of 0.1. Their
+        loss has many minima, so on few texts a fit can miss a faint signal. A cell of over 1 GiB is
+        read again at each step. For a label on each token, give lists with None where there is
+        none. The baselines are then the token and its position, and under the null a text takes
+        another's labels whole, since neighbouring tokens resemble each other.
+
     Raises:
         MechkitError: Of the kind `NotTestable`, where the rows allow no score at all.
 

@@ -72,6 +72,11 @@ def transfer(
         seed: Of the folds and the permutations.
         device: Where the probes are fitted.
 
+    Notes:
+        An item that was trained on in one source is not scored in another. `align` matches layers
+        by relative depth, and carries the probe by a rotation that is fitted on the training rows,
+        without labels. Each `p` is against probes of permuted labels too.
+
     Example:
         >>> rows = [{"prompt": f"The {n}{s}", "many": bool(s), "group": n}
         ...         for n in "dog cat bird king farmer pilot".split() for s in ("", "s")]

@@ -130,7 +130,15 @@ class Result:
         return [self, *(beside if isinstance(beside, Sequence) else [beside])]
 
     def save(self, folder: str | Path) -> Path:
-        """Write the result where `mk.open` can read it, in place of any result already there."""
+        """Write the result where `mk.open` can read it, in place of any result already there.
+
+        Notes:
+            A folder that has a file of these names and holds no result is refused. All files are
+            written to `.saving/` and then moved. A kill during the moves leaves a whole
+            `result.h5`, old or new, and never a file of another result; saving again restores the
+            rest. While one process saves, another is refused. When another result replaces a
+            report, its `report.html` and `verdicts.json` go, and its steps stay.
+        """
         folder = Path(folder).expanduser()
         check_destination(folder, self.kind)
         shared, paths = relative_to(folder, self)
@@ -163,6 +171,18 @@ class Result:
         """Write the figure as .pdf, .svg, .png or .html, or the table as .csv.
 
         It takes the options of `figure`.
+
+        Notes:
+            Each side is from 1in to 40in. By default the width is what the labels need, from 3.3in
+            to 7in. Text inside cells shrinks to 5 points, and is then left out. A wide map is
+            folded into strips, and one of over 100,000 cells is drawn as an image. A CSV of several
+            results has a column `panel`. With any option but `title` and `caption`, a result that
+            has a page of its own gives its plain figure. The same result gives the same PDF or SVG
+            byte for byte, whatever your matplotlib settings.
+
+            The font is DejaVu Sans, and other scripts come from any installed font. One with
+            PostScript outlines, such as Noto Sans CJK, makes a PDF use Type 3 fonts, which some
+            publishers refuse: install a TrueType font, or convert the SVG.
         """
         return export.write(
             self._with(beside), Path(file).expanduser(), Size.of(width, height), look

@@ -80,7 +80,7 @@ def _completed(docstring: str, signature: inspect.Signature) -> str:
     )
     section = textwrap.indent("\n".join(entries), "    ")
     text = re.sub(r"^Args:\n(?:    .*\n?)+\n?", "", docstring, flags=re.M)
-    opening, *rest = re.split(r"^(?=(?:Raises|Example):$)", text, maxsplit=1, flags=re.M)
+    opening, *rest = re.split(r"^(?=(?:Notes|Raises|Example):$)", text, maxsplit=1, flags=re.M)
     return "\n\n".join([opening.rstrip(), f"Args:\n{section}", *rest])
 
 

@@ -38,6 +38,30 @@ def load_sae(
         scale: What activations were multiplied by in training, if the file leaves that out.
         revision: A branch, tag or commit of the repository.
 
+    Notes:
+        It reads SAELens's `sae_weights.safetensors` and `cfg.json`, old and new, and its training
+        checkpoints; sparsify's `sae.safetensors`, placed by its folder's name; and Gemma Scope's
+        `params.npz` or `params.safetensors`, placed by `config.json` or its folders' names.
+        BatchTopK is read as the JumpReLU that it becomes. Transcoders, crosscoders, SAEs of one
+        head and unknown options or weights are refused. No pickle is read.
+
+        An SAE is given what it was trained on, and what it writes is converted back:
+
+        - `prepend_bos` decides the BOS in every function that is given it or its edits. Early
+          SAELens files and Gemma Scope count as true. Your own `bos=` comes first, ids are used as
+          given, and a chat template keeps its own. With no BOS in the tokenizer, choose by
+          `bos=False` and `prefix`.
+        - `center_writing_weights` centres the residual and what is written to it, on a LayerNorm
+          model. `fold_value_biases` takes the value bias from `head` and `v`; with `fold_ln`, the
+          norm's share too.
+        - A module such as `layers.3.mlp` is read before Granite's multiplier, and refused where a
+          norm follows it.
+
+        The first model that it meets settles the conversion, so call `check` before `encode` or
+        `direction`, and load it again for another model. That first check takes the other centring
+        if it fits clearly better. It leaves out tokens of over five times the median norm, and a
+        check on your own texts stands in for it.
+
     Example:
         >>> import pathlib, torch, safetensors.torch
         >>> weights = {"W_enc": torch.eye(768, 8), "W_dec": torch.eye(8, 768),

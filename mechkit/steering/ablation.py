@@ -33,6 +33,11 @@ def leace(
         site: Which captured site, if there are several.
         position: Which captured position, if there are several.
 
+    Notes:
+        Check it on fresh items, since on these same rows a cross-validated probe scores far below
+        chance. With fewer rows than dimensions, some of the concept survives. The covariance is
+        shrunk (Ledoit and Wolf 2004), which keeps the edit small there.
+
     Example:
         >>> texts = ["A cat", "A dog"], ["On Monday", "On Friday"]
         >>> erase = mk.leace(*(mk.capture(model, own, layers=4) for own in texts))

@@ -90,6 +90,37 @@ def steer(
         expect: "corrects", or "disrupts" to test that successes need what the edit removes.
         seed: Of the split, the placebos and the resampling.
 
+    Notes:
+        With no direction, it is the mean residual on right answers minus that on wrong ones.
+        Strengths are by default 0.5, 1, 2 and 4, or if `relative` a tenth of those. "clamp" sets
+        the coordinate to its mean plus `strength` lengths. Each item has one wrong answer, and a
+        `pattern` cannot be edited. Without answers, neither top-1 accuracy nor a bias is checked.
+
+        A search tries every setting on a sixteenth of the tune rows (at least 16), the best quarter
+        on a quarter of the rows, and the best quarter of those (at least three) on all. If all
+        lower top-1 accuracy, none is judged. Placebos stop once 8, or a fifth, do as well as the
+        edit, since no more could change the verdict (Besag and Clifford 1991). Judging takes up to
+        68 runs of each test item. `dose` has net corrections at -1, 0, 0.5, 1 and 2 times the edit,
+        beside eight placebos.
+
+        A model responds most to the directions along which its activations vary. So placebos are
+        drawn from the power of the covariance, from -1 to 1, under which the real direction is
+        likeliest, or a higher one if the items would vary less along a placebo than along it. The
+        full covariance could set a probe against placebos that do more damage. It is that of all
+        items, since one from a few rows misses how others vary. The placebo of a patch takes
+        another item's vector, and that of a function turns each move at random. That of a
+        projection at every layer follows its running total; such an edit has no dose, since half of
+        it, repeated, still removes nearly all.
+
+        The bias check covers answers that occur in five groups or more, against the best constants
+        on tune and against the edit's own mean shifts. A large constant disrupts half of anything,
+        so under "disrupts" only the latter count, and top-1 accuracy may fall.
+
+        A reply is `ruined` if it is empty; if its mean loss under the unedited model, without its
+        worst token, is 2 nats above the unedited reply's; or if, in windows of 16 tokens, its share
+        of distinct tokens is at most half of that reply's, or at most a quarter. It counts as
+        unchanged, as does a reply that gets no score.
+
     Example:
         >>> good, bad = (mk.capture(model, [f"It was {w}, so"], layers=11) for w in ("good", "bad"))
         >>> items = [{"prompt": text, "answer": " good", "wrong": " bad"}

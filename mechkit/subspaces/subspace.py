@@ -72,6 +72,19 @@ def subspace(
         control: Without the controls it is many times quicker, and is never supported.
         corruption: pair, resample or noise, as in `mk.patch`.
 
+    Notes:
+        Every layer, position and rank is fitted on two thirds of the tune pairs and compared on the
+        rest, since a larger rank always fits its own pairs better. The one nearest an effect of 1
+        is fitted again on all of them. A fit starts from the best subspace under a linear
+        approximation, and lowers the squared distance of the swapped metric from the clean one. For
+        a shuffled control, answer and rival trade places in half of the groups; it counts by the
+        better of its own targets and the true ones.
+
+        A swap should favour its `target` over `wrong` as much as the clean prompt favours its own
+        answer. A row whose target is its wrong answer should not move, which stops a subspace from
+        learning whatever else the pairs differ in. A metric of your own finds the target in the
+        answer column.
+
     Example:
         >>> fitted = mk.subspace(model, "ioi", layers=8, steps=5, control=False)
         >>> fitted.basis.shape

@@ -40,7 +40,7 @@ def whole(tmp_path_factory, model_folder):
         title=HOSTILE,
         interpretation=HOSTILE,
         families="family",
-        replicate=str(model_folder),
+        replicate=str(shutil.copytree(model_folder, home / "second")),
         probe={"permutations": 19, "layers": "1,2", "transfer": "side"},
         intervention={
             "layers": "0,1",
@@ -368,3 +368,12 @@ def test_each_verbalizer_is_offered_in_its_own_prompts(write_study, tmp_path, mo
 def test_an_offer_names_each_answer_and_no_other(write_study, tmp_path, ask):
     with pytest.raises(mk.MechkitError, match=r"ask: .*\{allow\}, \{deny\}"):
         mk.run(write_study(verbalizers=SIDED, ask=ask), out=tmp_path / "out")
+
+
+def test_a_model_does_not_replicate_itself(write_study, tmp_path, model_folder, cli):
+    second = str(shutil.copytree(model_folder, tmp_path / "second"))
+    study = write_study(replicate=second, rungs=[4])
+    assert f"TFLOP on {second}" in cli("check", study).out
+    report = mk.run(study, model=second, out=tmp_path / "out")
+    assert report.manifest["replicate"] is None
+    assert any("no second model" in warning for warning in report.verdicts[3]["warnings"])

@@ -97,6 +97,13 @@ def work_of_study(plan: Plan, n_layers: int) -> dict[str, Work]:
     return work
 
 
+def work_of_replicate(plan: Plan) -> dict[str, Work]:
+    """The second model reads the items under the target alone."""
+    prompts = [p for version in plan.items[plan.loaded.study.target] for p in version.prompts]
+    read = work_of(plan.target.prompts, answered=False)
+    return {"scores": work_of(prompts), "activations": read}
+
+
 def announce_cost(plan: Plan, model: HookedModel) -> None:
     """Say what a long study will cost, before it starts."""
     work = sum(work_of_study(plan, model.n_layers).values(), Work())

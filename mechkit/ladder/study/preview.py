@@ -28,7 +28,7 @@ from mechkit.ladder.rungs.behavior import design_gaps, model_gaps
 from mechkit.ladder.rungs.representation import FEWEST_GROUPS
 from mechkit.ladder.rungs.specificity import groups_for
 from mechkit.ladder.study.blueprint import Blueprint
-from mechkit.ladder.study.cost import Work, work_of, work_of_study
+from mechkit.ladder.study.cost import Work, work_of, work_of_replicate, work_of_study
 from mechkit.ladder.study.file import read_study, study_path
 from mechkit.ladder.study.items import load_study
 from mechkit.ladder.study.plan import Plan, plan_study
@@ -47,7 +47,7 @@ def preview_study(path: Path, model: str | None = None, revision: str | None = N
     if model is None:
         model, revision = study.model, revision or study.revision
     with collecting_notices():
-        plan, _ = plan_study(load_study(path, study), model, revision)
+        plan, second = plan_study(load_study(path, study), model, revision)
     known, items = Blueprint.of(model, revision), plan.target
     sides = f", on the sides {' and '.join(items.sides)}" if items.sides else ""
     parts = [f"{path}: {len(items):,} items in {len(set(items.groups)):,} groups{sides}."]
@@ -58,6 +58,9 @@ def preview_study(path: Path, model: str | None = None, revision: str | None = N
         parts.append(_tokens(blueprint, heading, prompts, plan.positions[name]))
     parts.append("\n".join(_needs(plan)))
     parts.append(_cost(known, work_of_study(plan, known.n_layers)))
+    if second:
+        other = Blueprint.of(str(study.replicate))
+        parts.append(_cost(other, work_of_replicate(second)))
     return "\n\n".join(parts)
 
 

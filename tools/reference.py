@@ -116,7 +116,8 @@ def _described(value: Any) -> Iterator[str]:
             own = [(name, meaning) for name, meaning in meanings.items() if name not in shared]
             yield _table("Argument" if title == "Args" else title, own)
             if shared:
-                yield f"It also takes the [shared keywords](#shared-keywords) `{'`, `'.join(shared)}`."
+                listed = ", ".join(f"`{name}`" for name in shared)
+                yield f"It also takes the [shared keywords](#shared-keywords) {listed}."
 
 
 def _member(owner: Any, name: str) -> str:
@@ -124,7 +125,7 @@ def _member(owner: Any, name: str) -> str:
     member = getattr(member, "fget", None) or getattr(member, "func", None) or member
     routine = callable(getattr(owner, name, None)) and inspect.isroutine(getattr(owner, name))
     told = inspect.getdoc(member) if inspect.isroutine(member) else None
-    if told and "Args:" in told and name == "figure":
+    if told and owner is mk.Result and re.search("^(Args|Notes):", told, flags=re.M):
         return "\n\n".join([f"\n`{name}(...)`: " + next(parts := _described(member)), *parts, ""])
     first = f": {_escaped(' '.join(told.split(chr(10) * 2)[0].split()))}" if told else ""
     return f"- `{name}{_signature(getattr(owner, name)) if routine else ''}`{first}"

@@ -63,12 +63,12 @@ def circuit(
 
     Notes:
         Sizes are tried in steps of 20%, without edges that lie on no path from input to logits. A
-        size is near where it holds 95% of the pairs and reaches `faithfulness`. The smallest near
-        size owes that partly to luck, so of those up to twice as large, the one with the least
-        distance from 1 plus two standard errors is taken. Where the circuit is within 0.2 of 1 on
-        the first six test groups, a random circuit that is 0.7 or more from 1 there is run no
-        further. With a metric of your own and no answers, the clean run's likeliest token stands
-        for the answer.
+        size is near where it keeps half of the gap on 95% of the pairs, and reaches `faithfulness`.
+        The smallest near size owes that partly to luck, so of those up to twice as large, the one
+        with the least distance from 1 plus two standard errors is taken. Where the circuit is
+        within 0.2 of 1 on the first six test groups, a random circuit that is 0.7 or more from 1
+        there is run no further. With a metric of your own and no answers, the clean run's likeliest
+        token stands for the answer.
 
         `curve` is held-out faithfulness at 0.1% to 100% of the edges. `cpr` and `cmd` judge a
         ranking, so they are NaN for edges that come with no scores. A figure draws 300 edges.

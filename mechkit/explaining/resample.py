@@ -120,11 +120,11 @@ def resample(
         seed: Of the sampling.
 
     Notes:
-        `p` is Fisher's exact test, with Holm's correction over the sentences. Sampling stops early
-        after a quarter of the samples, and at least 8. Only whole samples are tested, so stopping
-        never adds a finding. With one `max_new_tokens` for all, early starts are cut off before
-        they reach an answer, which looks like a rise. A server that starts a new reply, and does
-        not continue the one that is begun, is refused.
+        `p` is Fisher's exact test, with Holm's correction over the sentences. No start stops early
+        with fewer than 8 samples. Only whole samples are tested, so stopping never adds a finding.
+        With one `max_new_tokens` for all, early starts are cut off before they reach an answer,
+        which looks like a rise. A server that starts a new reply, and does not continue the one
+        that is begun, is refused.
 
     Example:
         >>> reply = " It was far away. It was Rome. We liked it."

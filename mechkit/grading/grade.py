@@ -124,8 +124,8 @@ def grade(
     Notes:
         In a phrase, `a|b` means either, and a closing `*` lets the word go on. Case is ignored but
         for a single letter, and `5` is not found in `15` or `2.5`. "exact" ignores case, spacing
-        and a closing full stop. "choice" alone uses the columns `answer` and `wrong`, and
-        "constraints" the columns `required` and `forbidden`; those are parted by `;` and may be
+        and a closing full stop. With no argument, "choice" uses the columns `answer` and `wrong`,
+        and "constraints" the columns `required` and `forbidden`; those are parted by `;` and may be
         named, as in `honest: tell*|admit*; kind: offer*`. Both pass over a phrase within three
         words of a negation. Negations and requests to clarify are English; an outcome named
         `clarify` replaces the latter.

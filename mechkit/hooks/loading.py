@@ -75,13 +75,13 @@ def load(
           logits lie near 1,000, where float16 holds no fractions. A CPU keeps a float32 copy of the
           unembedding, up to 1 GiB.
         - Threads take turns on a model. Make a pass of your own inside `with model.exclusively():`.
-        - TransformerLens rewrites the model inside a bridge, so a live one is copied; merge an
-          adapter first. On GPT-J and OPT its pattern can be read and not edited. Compatibility mode
-          makes another model, as does its split of Phi-3's fused weights; otherwise directions
-          carry over between back ends.
-        - nnsight has no sites inside attention and no `router`, and its standing edits count as
-          hooks of your own. A remote model takes no shortcuts: one request for each prompt, patch
-          or generated token, and two for a gradient. It is known by name and revision, and an
+        - TransformerLens rewrites the model inside a bridge, so a live transformers model is
+          copied; merge an adapter first. On GPT-J and OPT its pattern can be read and not edited.
+          Compatibility mode makes another model, as does the bridge's split of Phi-3's fused
+          weights; otherwise directions carry over between back ends.
+        - nnsight has no `q`, `k`, `v`, `pattern` or `router`, and its standing edits count as hooks
+          of your own. A remote model takes no shortcuts: one request for each prompt, patch or
+          generated token, and two for a gradient. It is known by name and revision, and an
           `Apply`'s function is sent as source, unchecked.
 
     Example:

@@ -90,8 +90,8 @@ def patch(
           donors' prompts. A path also needs `attn_out` or `mlp_out` in it, and integrated gradients
           `resid_pre` at layer 0. `corrupt_model` runs in one process.
         - Metrics but `margin` and `loss` read where the answers part, so a start that they share
-          counts as prompt. Answers that also differ after that are read whole, by summed
-          log-probability; attribution, a path to the logits, circuits and subspaces refuse them. A
+          counts as prompt. Answers that also differ after that are read whole by `logit_diff` and
+          `probability`; attribution, a path to the logits, circuits and subspaces refuse them. A
           success beats the wrong answer, by `margin` or `token_sets` if measured and else by logit;
           with no wrong answer it is the likeliest token. Clean may lie below corrupt only on `kl`,
           or on a function of yours if the answer wins more often on clean prompts.
@@ -103,8 +103,8 @@ def patch(
         - `p` flips the sign of each group's change: all patterns up to 12 groups, and 4,095 beyond.
           `p_adjusted` is a step-down maximum (Westfall and Young 1993). Flips assume symmetry, so
           one loud, skewed cell would pass too often; each must pass a studentized bootstrap too, at
-          0.05 and 0.01. By unit, only the 512 largest have bootstrap intervals, and the rest
-          Student's.
+          0.05 for `p` and 0.01 for `p_adjusted`. By unit, only the 512 largest have bootstrap
+          intervals, and the rest Student's.
         - There is no mismatched control for an ablation or a single group, and with "resample" it
           needs denoising and a third group. Under attribution it is estimated too.
         - Attribution takes no window on the residual, `kl` in noising needs `steps`, and a function

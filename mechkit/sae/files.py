@@ -58,9 +58,9 @@ def load_sae(
           norm follows it.
 
         The first model that it meets settles the conversion, so call `check` before `encode` or
-        `direction`, and load it again for another model. That first check takes the other centring
-        if it fits clearly better. It leaves out tokens of over five times the median norm, and a
-        check on your own texts stands in for it.
+        `direction`, and load it again for another model. The check at first use takes the other
+        centring if it fits clearly better. It leaves out tokens of over five times the median norm,
+        and a check that passes on your own texts stands in for it.
 
     Example:
         >>> import pathlib, torch, safetensors.torch

@@ -105,12 +105,12 @@ def steer(
 
         A model responds most to the directions along which its activations vary. So placebos are
         drawn from the power of the covariance, from -1 to 1, under which the real direction is
-        likeliest, or a higher one if the items would vary less along a placebo than along it. The
-        full covariance could set a probe against placebos that do more damage. It is that of all
-        items, since one from a few rows misses how others vary. The placebo of a patch takes
-        another item's vector, and that of a function turns each move at random. That of a
-        projection at every layer follows its running total; such an edit has no dose, since half of
-        it, repeated, still removes nearly all.
+        likeliest, or a higher one if the items would vary less along a placebo than along it.
+        Always using the full covariance would set a probe against placebos that do more damage than
+        it does. The covariance is estimated from all items, since one from a few rows misses how
+        others vary. The placebo of a patch takes another item's vector, and that of a function
+        turns each move at random. That of a projection at every layer follows its running total;
+        such an edit has no dose, since half of it, repeated, still removes nearly all.
 
         The bias check covers answers that occur in five groups or more, against the best constants
         on tune and against the edit's own mean shifts. A large constant disrupts half of anything,

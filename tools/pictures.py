@@ -3,10 +3,11 @@
 import contextlib
 import re
 import runpy
-import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from PIL import Image
 
 from tools.release import examples
 
@@ -25,7 +26,7 @@ def draw(page: Path) -> None:
         for example in examples(text):
             exec(example, namespace)
         for name in names:
-            shutil.copy(name, page.with_name(name))
+            Image.open(name).convert("RGB").quantize().save(page.with_name(name), optimize=True)
 
 
 if __name__ == "__main__":

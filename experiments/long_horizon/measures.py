@@ -96,5 +96,7 @@ def _last_word(answer: str) -> str:
 def _mean(values: pd.Series) -> dict[str, float]:
     if values.empty:
         return {}
-    low, high = mean_interval(values, values.index.get_level_values("group"))
+    # A share has an interval that stays open at 0 and 1. An update is two answers in one.
+    answers = pd.concat([values > 0, values == 1]) if values.name == "update" else values == 1
+    low, high = mean_interval(answers, answers.index.get_level_values("group"))
     return {"score": values.mean(), "low": low, "high": high}

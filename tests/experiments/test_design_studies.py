@@ -117,3 +117,15 @@ def test_the_prompt_ablations_run(cli, roomy_folder):
     flags = ["--model", roomy_folder, "--system", study / "system.txt", "--samples", 1]
     out = cli("dissect", study / "items.csv", *flags).out
     assert "32 items in 32 groups. Sections: 1 role, 2 task, 3 example, 4 format, 5 aside" in out
+
+
+def test_a_measure_on_which_all_cases_agree_keeps_an_open_interval():
+    steps = ["conflict", "addition", "correction", "old rule", "transfer"]
+    turns = pd.DataFrame(
+        {"group": case, "trace": 0, "step": step, "correct": step != "addition"}
+        for case in range(8)
+        for step in steps
+    )
+    table = measures.compare({"gold": turns}).set_index("measure")
+    assert table.loc["update", "score"] == 0.5
+    assert ((table["low"] >= 0) & (table["low"] < table["high"]) & (table["high"] <= 1)).all()

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any, TypedDict
 
 import numpy as np
 
-from mechkit.figures.chart import Chart, Diagram, Heatmap, Lines, Panel, Passages
-from mechkit.figures.scales import points
+from mechkit.figures.chart import Chart, Diagram, Heatmap, Panel, Passages
+from mechkit.figures.overlay import Charted, overlaid
 from mechkit.messages import MechkitError, announce, choose
 
 Range = Sequence[float] | str
@@ -32,16 +32,6 @@ class LookOptions(TypedDict, total=False):
     edges: int | None
 
 
-@dataclass(frozen=True)
-class Charted:
-    """One result's chart, and what an overlay needs to know of the model."""
-
-    chart: Chart
-    model: str = ""
-    layers: int | None = None
-    kind: str = ""
-
-
 def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
     """One chart of them all. Several results' panels are lettered, each once."""
     if unknown := set(look) - set(LookOptions.__annotations__):
@@ -50,7 +40,7 @@ def compose(sources: Sequence[Charted], look: LookOptions) -> Chart:
     owned = [(panel, [n]) for n, c in enumerate(charts) for panel in _chosen(c, look.get("panels"))]
     if (by := look.get("overlay")) is not None:
         by_depth = choose(by, ("layer", "depth"), 'value of "overlay"') == "depth"
-        owned = _overlaid(owned, sources, _labels(sources, look), by_depth)
+        owned = overlaid(owned, sources, _labels(sources, look), by_depth)
     elif look.get("labels") is not None:
         raise MechkitError('labels names the curves of an overlay. Give overlay="layer" too.')
     one_title = len({chart.title for chart in charts}) == 1
@@ -130,52 +120,6 @@ def _labels(sources: Sequence[Charted], look: LookOptions) -> list[str]:
         name if runs.count((name, kind)) == 1 else f"{name} run {n + 1}".strip()
         for n, (name, kind) in enumerate(runs)
     ]
-
-
-def _overlaid(
-    owned: list[tuple[Panel, list[int]]],
-    sources: Sequence[Charted],
-    names: list[str],
-    by_depth: bool,
-) -> list[tuple[Panel, list[int]]]:
-    """Curves with the same axes share the first one's panel. Other panels stay as they are."""
-    alike: dict[Any, list[tuple[Any, int]]] = {}
-    for number, (panel, (owner,)) in enumerate(owned):
-        key = (panel.x.title, panel.y.title, panel.title) if isinstance(panel, Lines) else number
-        alike.setdefault(key, []).append((panel, owner))
-    if all(len(some) == 1 for some in alike.values()):
-        raise MechkitError("No two of these results have curves of the same quantity to overlay.")
-    return [
-        (
-            _shared(some, sources, names, by_depth) if len(some) > 1 else some[0][0],
-            [n for _, n in some],
-        )
-        for some in alike.values()
-    ]
-
-
-def _shared(
-    some: list[tuple[Lines, int]], sources: Sequence[Charted], names: list[str], by_depth: bool
-) -> Lines:
-    first, series, references = some[0][0], [], {}
-    by_depth &= first.x.title == "layer"
-    for panel, owner in some:
-        if by_depth and not sources[owner].layers:
-            raise MechkitError(f'"{names[owner]}" does not say how deep its model is. Use "layer".')
-        if panel.x.ticks is not None and list(panel.x.ticks) != list(first.x.ticks or ()):
-            raise MechkitError(f"These curves have different ticks along {panel.x.title or 'x'}.")
-        unit = max(1, (sources[owner].layers or 0) - 1) if by_depth else 1
-        several = sum(not one.muted for one in panel.series) > 1
-        for one in panel.series:
-            name = one.name if one.muted else names[owner] + f": {one.name}" * several
-            series.append(replace(one, x=points(one)[0] / unit, name=name))
-        for line in panel.references:  # one that is not the same in every run would mislead
-            if all(line in other.references for other, _ in some):
-                references[line] = (
-                    replace(line, value=line.value / unit) if line.axis == "x" else line
-                )
-    x = replace(first.x, title="relative depth", ticks=None, limits=None) if by_depth else first.x
-    return replace(first, series=series, x=x, references=list(references.values()))
 
 
 def _caption(charts: Sequence[Chart], marks: Sequence[str], dots: bool) -> str:

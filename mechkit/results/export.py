@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 
 from mechkit.figures.chart import Chart, Diagram
-from mechkit.figures.look import Charted, LookOptions, compose
+from mechkit.figures.look import LookOptions, compose
+from mechkit.figures.overlay import Charted
 from mechkit.figures.sizes import Size
 from mechkit.figures.text import visible
 from mechkit.messages import MechkitError

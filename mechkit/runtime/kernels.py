@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from mechkit.runtime import widening
 from mechkit.runtime.memory import free_memory
+from mechkit.runtime.products import LinearCall, WithGradient
 
 SMALLEST_WEIGHT = 2**16  # below this, calling oneDNN costs more than it saves
 CLEAR_GAIN = 1.2  # a near tie keeps the default, so that two processes seldom choose differently
@@ -94,16 +95,17 @@ class _OnOneDNN(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (nn.functional.linear, torch.addmm) and len(args) == 3 and not kwargs:
-            # GPT-2's layers call addmm, and hold their weights the other way round.
-            turned = func is torch.addmm
-            x, weight, bias = (args[1], args[2], args[0]) if turned else args
+        if call := LinearCall.of(func, args, kwargs):
+            x, weight, bias, turned = call
             fixed = all(tensor is None or tensor.grad_fn is None for tensor in (weight, bias))
-            if fixed and weight.ndim == 2 and _suits(x, weight.T if turned else weight, bias):
+            if fixed and _suits(x, weight.T if turned else weight, bias):
                 bias = None if bias is None else bias.detach()
-                if not (x.requires_grad and torch.is_grad_enabled()):
-                    return _product(x, self._laid_out(weight, turned), bias)
-                return _Differentiable.apply(x, partial(self._laid_out, weight), turned, bias)
+                product = partial(_product, weight=self._laid_out(weight, turned), bias=bias)
+                if not call.needs_gradient:
+                    return product(x)
+                return WithGradient.apply(
+                    x, product, lambda dy: _product(dy, self._laid_out(weight, not turned), None)
+                )
         elif func is Tensor.matmul and args[1].ndim == 2:
             x, weight = args[0], args[1].T
             if not (x.requires_grad or weight.requires_grad) and _suits(x, weight, None):
@@ -122,21 +124,6 @@ class _OnOneDNN(TorchFunctionMode):
             return plain
         packed[key] = torch.ops.mkldnn._reorder_linear_weight(plain.contiguous(), 512)
         return packed[key]
-
-
-class _Differentiable(torch.autograd.Function):
-    """oneDNN's product has no gradient of its own. This gives it one, in `x` alone."""
-
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, weight: Callable[[bool], Tensor], turned: bool, bias: Tensor | None
-    ) -> Tensor:
-        context.weight = partial(weight, not turned)
-        return _product(x, weight(turned), bias)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _product(gradients[0], context.weight(), None), None, None, None
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

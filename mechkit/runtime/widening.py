@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mechkit.runtime.products import LinearCall, WithGradient
+
 FEWEST_ROWS = 12  # with fewer, widening the weight takes longer than the product
 FLOATS_AT_ONCE = 2**19
 CLEAR_GAIN = 1.5
@@ -33,26 +35,17 @@ class Widened(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (nn.functional.linear, torch.addmm) and len(args) == 3 and not kwargs:
-            x, weight, bias = (args[1], args[2].T, args[0]) if func is torch.addmm else args
-            plain = {type(x), type(weight)} <= {Tensor, nn.Parameter} and weight.ndim == 2
+        if call := LinearCall.of(func, args, kwargs):
+            x, weight = call.x, call.weight.T if call.turned else call.weight
+            plain = {type(x), type(weight)} <= {Tensor, nn.Parameter}
             if plain and x.is_cpu and x.dtype == weight.dtype and x.dtype.itemsize == 2:
-                if x.requires_grad and torch.is_grad_enabled():
-                    return _WithGradient.apply(x, weight.detach(), bias)
+                product = partial(_product, weight=weight, bias=call.bias)
+                if call.needs_gradient:
+                    transposed = partial(_product, weight=weight.T, bias=None)
+                    return WithGradient.apply(x, product, transposed)
                 if x.shape[:-1].numel() >= FEWEST_ROWS:
-                    return _product(x, weight, bias)
+                    return product(x)
         return func(*args, **kwargs or {})
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _product(gradients[0], context.weight.T, None), None, None
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

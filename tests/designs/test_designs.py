@@ -220,3 +220,9 @@ def test_the_commands_save_what_the_library_gives(cli, models, model_folder, tmp
         np.testing.assert_allclose(saved.table["effect"], expected.table["effect"], atol=1e-4)
     refused = cli("dissect", items, "--model", "no/such", "--system", tmp_path / "target")
     assert (refused.code, "no marked sections" in refused.err) == (2, True)
+
+
+def test_an_accuracy_whose_changes_cancel_in_every_group_keeps_an_open_interval(model):
+    lean = np.where(prepare(model, ITEMS).sign > 0, 1.0, -1.0)
+    row = effects(planted(model, np.stack([lean, lean, -lean, -lean])), "accuracy").loc["weights"]
+    assert row["effect"] == 0 and row["low"] < -0.1 and row["high"] > 0.1

@@ -111,7 +111,7 @@ def test_a_widened_product_and_its_gradient_are_float64s_rounded_once(dtype, tur
             else torch.nn.functional.linear(x, weight, bias)
         )
     (gradient,) = torch.autograd.grad(found, x, slope)
-    assert type(found.grad_fn).__name__.startswith("_WithGradient")
+    assert type(found.grad_fn).__name__.startswith("WithGradient")
     exact = x.double() @ weight.double().T + bias.double(), slope.double() @ weight.double()
     for ours, theirs in zip((found, gradient), exact, strict=True):
         torch.testing.assert_close(ours, theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-5)

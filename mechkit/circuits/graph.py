@@ -5,7 +5,7 @@ head's q, k or v; an MLP; the logits). A set of edges is a mask `[writer, reader
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -170,24 +170,25 @@ class Graph:
         are drawn among those.
         """
         size, nodes = mask.sum(), mask.any(1).sum()
-        drawn = np.zeros_like(mask)
+        paths: set[tuple[int, int]] = set()
         while True:
-            longer = drawn | self._path(random)
-            if stuck := longer.sum() > size:
-                longer = drawn
-            drawn, used = longer, longer.any(1)
-            readers = np.append((self.feeds @ used)[:-1], True)
-            free = np.argwhere(self.every & used[:, None] & readers & ~drawn)
-            if len(free) >= size - drawn.sum() and (stuck or used.sum() >= nodes):
-                return drawn | self.mask(random.permutation(free)[: size - drawn.sum()])
+            longer = paths | set(self._path(random))
+            paths = paths if (stuck := len(longer) > size) else longer
+            if stuck or len({writer for writer, _ in paths}) >= nodes:
+                drawn = self.mask(np.array(list(paths), dtype=np.int64).reshape(-1, 2))
+                used, missing = drawn.any(1), size - len(paths)
+                readers = np.append((self.feeds @ used)[:-1], True)
+                free = np.argwhere(self.every & used[:, None] & readers & ~drawn)
+                if len(free) >= missing:
+                    return drawn | self.mask(random.permutation(free)[:missing])
             if stuck:
-                drawn = np.zeros_like(mask)
+                paths = set()
 
-    def _path(self, random: np.random.Generator) -> np.ndarray:
-        path, reader = np.zeros_like(self.every), len(self.readers) - 1
+    def _path(self, random: np.random.Generator) -> Iterator[tuple[int, int]]:
+        reader = len(self.readers) - 1
         while True:
-            writer = random.integers(self.owners[reader][0].upstream)
-            path[writer, reader] = True
+            writer = int(random.integers(self.owners[reader][0].upstream))
+            yield writer, reader
             if not writer:
-                return path
+                return
             reader = random.choice(np.flatnonzero(self.feeds[:, writer]))

@@ -5,7 +5,6 @@ Positions and layers count from 0 and are never negative.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 from jaxtyping import Float
@@ -113,7 +112,7 @@ class Write:
         """The earlier spots that its function is shown."""
         return self.change.reads if isinstance(self.change, Function) else ()
 
-    @cached_property
+    @property
     def effect(self) -> Hashable:
         """Equal for two writes that do the same to a token, wherever else they fall."""
         by_position = isinstance(self.change, Valued) and self.change.value.ndim == 2

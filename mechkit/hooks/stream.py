@@ -6,7 +6,7 @@ matrix is taken from the model's own projection.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from jaxtyping import Float
@@ -55,7 +55,8 @@ class Stream:
 
     def __init__(self, architecture: Architecture, seen: Mapping[Spot, Tensor]) -> None:
         self._architecture = architecture
-        self._matrix, self._after = cache(self._find_matrix), cache(self._find_norm_after)
+        self._matrix = cache(partial(_matrix_of, architecture))
+        self._after = cache(lambda layer: Projection(architecture, "head", layer).norm)
         self._norms: dict[Spot, Norm] = {}
         for layer, block in enumerate(architecture.blocks):
             norms = [child for child in block.children() if "Norm" in type(child).__name__]
@@ -160,18 +161,15 @@ class Stream:
         steps = (child(attention, [name]) for name in ("q_a_proj", "q_a_layernorm") if site == "q")
         return [step for step in steps if step is not None]
 
-    def _find_matrix(self, site: str, layer: int) -> Affine:
-        architecture = self._architecture
-        if site != "head":
-            point = architecture.projection(site, layer)
-            width = getattr(point.module, "in_features", architecture.widths["resid_pre"])
-            return Affine.of(point, width, architecture)
-        out = parts_of(architecture.blocks[layer])[1]
-        assert out is not None
-        return Affine.of(Point(out), architecture.widths["head"], architecture)
 
-    def _find_norm_after(self, layer: int) -> Norm:
-        return Projection(self._architecture, "head", layer).norm
+def _matrix_of(architecture: Architecture, site: str, layer: int) -> Affine:
+    if site != "head":
+        point = architecture.projection(site, layer)
+        width = getattr(point.module, "in_features", architecture.widths["resid_pre"])
+        return Affine.of(point, width, architecture)
+    out = parts_of(architecture.blocks[layer])[1]
+    assert out is not None
+    return Affine.of(Point(out), architecture.widths["head"], architecture)
 
 
 def stream_of(

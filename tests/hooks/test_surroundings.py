@@ -1,6 +1,7 @@
 """The process around the model: other threads, other devices and torch's defaults."""
 
 import ast
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,6 +62,22 @@ def usual():
     model = mk.load(tiny_model(), tokenizer=tiny_tokenizer())
     pairs = with_a_gap(model, 4)
     return pairs, work(model, pairs)
+
+
+def test_no_tensor_waits_for_the_garbage_collector(usual):
+    """It counts objects and not bytes, so a long run would pile up gigabytes before it came."""
+    pairs, model = usual[0], mk.load(tiny_model(), tokenizer=tiny_tokenizer())
+    work(model, pairs)  # the self-checks and the imports
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        work(model, pairs)
+        gc.collect()
+        waiting = sum(issubclass(type(thing), torch.Tensor) for thing in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert waiting == 0
 
 
 def test_a_model_on_two_devices_gives_the_numbers_of_one(usual):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -162,21 +163,22 @@ class PackedBatch(DynamicCache):
         self, module: nn.Module, layer: int, given: int, rows: int
     ) -> AbstractContextManager[Any]:
         """Cut everything that a module is called with from `given` rows down to the first few."""
-
-        def cut(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(cut, value))
-            if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != given:
-                return value
-            if value.shape == self.mask.shape:
-                value = self._masks[self.architecture.windows[layer]].to(value.device)
-            return value[:rows]
+        cut = partial(self._cut, layer, given, rows)
 
         def narrow(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             self._layer = layer
             return cut(args), {name: cut(value) for name, value in kwargs.items()}
 
         return module.register_forward_pre_hook(narrow, with_kwargs=True)
+
+    def _cut(self, layer: int, given: int, rows: int, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(self._cut(layer, given, rows, part) for part in value)
+        if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != given:
+            return value
+        if value.shape == self.mask.shape:
+            value = self._masks[self.architecture.windows[layer]].to(value.device)
+        return value[:rows]
 
     def _join_heads(self, heads: Tensor) -> Tensor:
         return self._join(

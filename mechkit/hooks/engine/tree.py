@@ -129,8 +129,9 @@ class Tree:
         path = unedited[: job.first_edit]
         writes: dict[int, tuple[Hashable, ...]] = defaultdict(tuple)
         for write in job.writes:
+            effect = write.effect
             for position in write.positions:
-                writes[position] += (write.effect,)
+                writes[position] += (effect,)
         node = path[-1] if path else self.root
         for position in range(job.first_edit, len(job.tokens)):
             token = job.tokens[position]

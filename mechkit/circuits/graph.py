@@ -178,7 +178,7 @@ class Graph:
                 drawn = self.mask(np.array(list(paths), dtype=np.int64).reshape(-1, 2))
                 used, missing = drawn.any(1), size - len(paths)
                 readers = np.append((self.feeds @ used)[:-1], True)
-                free = np.argwhere(self.every & used[:, None] & readers & ~drawn)
+                free = np.argwhere(self.every & np.outer(used, readers) & ~drawn)
                 if len(free) >= missing:
                     return drawn | self.mask(random.permutation(free)[:missing])
             if stuck:

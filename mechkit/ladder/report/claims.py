@@ -59,14 +59,14 @@ def sentences(subject: Subject, target: str, *, margin_only: bool = False) -> li
 
 
 def claim(rungs: Sequence[Rung], target: str, model: str, subject: Subject = A_PROMPT) -> str:
-    """Two sentences: what the study shows; then why it goes no further, and any harm."""
+    """Two sentences: what the study shows; then what speaks against it, and where it stops."""
     top = height(rungs, subject.first_rung)
     words = sentences(subject, target, margin_only=rungs[1].margin_only)
     # Rungs come in pairs, and the second of a pair says all that the first does.
     shown = [words[min(pair + 1, top - 1)].shown for pair in range(subject.first_rung - 1, top, 2)]
     about = f'"{subject.label}"' if subject.label else f'the {subject.contrast} "{target}"'
     first = listed(shown or [f"nothing is shown about {about}"])
-    doubts = []
+    doubts = list(dict.fromkeys(setback for rung in rungs for setback in rung.setbacks))
     harms = [harm for rung in rungs for harm in rung.harms]
     # A last rung that fails has shown harm, which says more than that safety is not shown.
     harmed = top == 5 and rungs[top].status == "not_supported" and harms

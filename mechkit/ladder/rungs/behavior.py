@@ -111,7 +111,27 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
             f"{'The scores' if margins.outcome else 'Its preferences'} do not clearly differ."
         ]
     rung = Rung(1, Verdict((check,)), tables, answer=" ".join([answer, *remarks]))
+    falls = _primary(passed) < 0
+    if falls.any():
+        how = "scores lower" if margins.outcome else "prefers the right answers less"
+        when = "" if falls.all() else " with some answer words"
+        rung = replace(rung, setbacks=(f'it {how} than "{reference}"{when}',))
+    elif len(falls):
+        rung = _with_lost_accuracy(rung, margins, target, [reference])
     return rung.warning(*warnings)
+
+
+def _primary(differences: pd.DataFrame) -> pd.Series:
+    return differences["difference"][differences["metric"] != "M"]
+
+
+def _with_lost_accuracy(rung: Rung, margins: Margins, target: str, others: Sequence[str]) -> Rung:
+    """A margin can grow while answers are lost, as when the target also leans to one side."""
+    better = [name for name in others if margins.accuracy_rises(name, target)]
+    if margins.outcome or not better:
+        return rung
+    lost = f"gets fewer items right than {quoted(better)}"
+    return replace(rung.warning(f'"{target}" {lost}.'), setbacks=(f"it {lost}",))
 
 
 def _remarks(margins: Margins, passed: pd.DataFrame, target: str, reference: str) -> list[str]:
@@ -121,8 +141,7 @@ def _remarks(margins: Margins, passed: pd.DataFrame, target: str, reference: str
         for metric, differences in passed.groupby("metric")["difference"]
         if differences.min() < 0 < differences.max()
     ]
-    primary = passed["difference"][passed["metric"] != "M"]
-    if primary.empty:
+    if (primary := _primary(passed)).empty:
         return ["Only the lean moves, not how well the sides are told apart.", *remarks]
     if margins.outcome or primary.min() < 0 < primary.max():
         return remarks
@@ -210,7 +229,8 @@ def _beats(margins: Margins, ours: Sequence[str], rivals: Sequence[str], gaps: l
     if margins.outcome or all(margins.accuracy_rises(ours[0], rival) for rival in rivals):
         return replace(rung, answer=answer)
     verdict = rung.verdict.saying(after=MARGIN_ONLY)
-    return replace(rung, verdict=verdict, answer=f"{answer} {MARGIN_ONLY}", margin_only=True)
+    rung = replace(rung, verdict=verdict, answer=f"{answer} {MARGIN_ONLY}", margin_only=True)
+    return _with_lost_accuracy(rung, margins, ours[0], rivals)
 
 
 def design_gaps(

@@ -36,6 +36,7 @@ class Rung:
     picture: Picture | None = None
     lists: dict[str, pd.DataFrame] = field(default_factory=dict)  # the items behind each count
     margin_only: bool = False  # the margin grows, and accuracy is not shown to
+    setbacks: tuple[str, ...] = ()  # clauses for the claim, where the target clearly does worse
 
     @property
     def name(self) -> str:

@@ -56,6 +56,7 @@ MODERATE = Truth(effect=(0.4, 0.4), signal=1.5, gain=0.8, damage=0)
 # Each has one fault in a study where all else is true, and the rung that must stop it.
 CONFOUNDS = {
     "length only": (replace(STRONG, effect=(0, 0), length=0.8), 2),
+    "less harm than the control does": (replace(STRONG, length=-1.6), 2),
     "bias only": (replace(STRONG, effect=(0, 0), lean=1), 2),
     "one verbalizer only": (replace(STRONG, effect=(0.8, 0)), 2),
     "a probe that reads the label": (replace(STRONG, signal=0, lean=1.5), 3),
@@ -140,7 +141,9 @@ class Simulated:
 
     def _controls(self) -> Rung:
         lengths = dict.fromkeys(CONDITIONS, 100)
-        return behavior.controls(self.margins, "target", ["paraphrase"], ["control"], lengths)
+        return behavior.controls(
+            self.margins, "target", ["paraphrase"], ["control"], lengths, "baseline"
+        )
 
     def _correlation(self) -> Rung:
         own, acts = self.successes("target"), self.activations("target")

@@ -10,7 +10,7 @@ from mechkit.stats.bootstrap import studentized
 from mechkit.stats.groups import group_sums
 
 LEVEL = 0.05  # of every verdict
-RULES = 4  # the edition of the rules behind verdicts. Results that name none were judged by 1.
+RULES = 5  # the edition of the rules behind verdicts. Results that name none were judged by 1.
 BORDERLINE = (0.01, 0.2)  # another seed may reverse a verdict whose deciding p lies between these
 FLIPS = 4095
 # The bootstrap, too, understates a strong skew in few groups. This holds the level down to

@@ -25,6 +25,7 @@ def test_planted_effects_climb_every_rung():
 
 
 NAMED = {
+    "less harm than the control does": 'less harm: against "baseline" it moves D by -',
     "one verbalizer only": 'under "plain"',
     "a cue word": "not clearly beat bag of words",
     "one family of four at chance": 'half of its lead over chance on "0"',

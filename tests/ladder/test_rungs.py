@@ -148,33 +148,30 @@ def test_a_harmless_edit_passes_on_batteries_of_the_size_that_ships():
     assert sum(harmless(240, seed) for seed in range(10)) == 10
 
 
-def claim_of(**values):
+def climbed(**values):
     """Rungs 1 and 2, with these margins in every cell, and a paraphrase that equals the target."""
     margins = Simulated(STRONG, seed=0).margins
-    like = margins.values["target"]
-    noise = np.random.default_rng(0).normal(0, 0.05, like.shape)
+    noise = np.random.default_rng(0).normal(0, 0.05, margins.values["target"].shape)
     values = {name: value(margins.sign) + noise for name, value in values.items()}
     given = replace(margins, values=values | {"paraphrase": values["target"]})
+    lengths = dict.fromkeys(given.values, 100)
     rungs = [
         behavior.effect(given, "target", "baseline"),
-        behavior.controls(
-            given, "target", ["paraphrase"], ["control"], dict.fromkeys(given.values, 9)
-        ),
+        behavior.controls(given, "target", ["paraphrase"], ["control"], lengths, "baseline"),
         *(Rung(number, VERDICTS["not_run"]) for number in range(3, 7)),
     ]
-    assert height(rungs) == 2
-    return claim(rungs, "target", "a model")
+    return height(rungs), claim(rungs, "target", "a model")
 
 
-def test_the_claim_says_where_a_prompt_beats_its_control_only_by_doing_less_harm():
-    said = claim_of(baseline=lambda _: 3, target=lambda _: 2, control=lambda _: -1)
-    assert 'But it prefers the right answers less than "baseline"' in said
-    said = claim_of(baseline=lambda _: -1, target=lambda _: 2, control=lambda _: -1)
-    assert "baseline" not in said and "fewer" not in said
+def test_a_prompt_that_only_does_less_harm_than_its_control_stops_at_rung_1():
+    top, said = climbed(baseline=lambda _: 3, target=lambda _: 2, control=lambda _: -1)
+    assert top == 1 and 'But it prefers the right answers less than "baseline"' in said
+    top, said = climbed(baseline=lambda _: -1, target=lambda _: 2, control=lambda _: -1)
+    assert top == 2 and "baseline" not in said and "fewer" not in said
 
 
 def test_the_claim_says_where_a_wider_margin_loses_answers_to_a_lean():
-    said = claim_of(baseline=lambda _: 0.5, target=lambda side: 2 + 3 * side, control=lambda _: 1)
+    _, said = climbed(baseline=lambda _: 0.5, target=lambda side: 2 + 3 * side, control=lambda _: 1)
     assert 'fewer items right than "baseline"' in said
     assert 'fewer items right than "control"' in said
 

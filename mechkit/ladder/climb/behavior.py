@@ -49,7 +49,8 @@ def controls(run: StudyRun) -> Rung:
             signs = answer_signs([prompt.answers for prompt in items.prompts], items.groups)
         rung = rules.control_models(margins, ours, study.control_models, study.reference, signs)
     else:
-        rung = rules.controls(margins, ours[0], ours[1:], rivals, run.plan.lengths)
+        baseline = next(iter(study.named("baseline")), None)
+        rung = rules.controls(margins, ours[0], ours[1:], rivals, run.plan.lengths, baseline)
     for table in rung.tables.values():
         rung = rung.pictured(pictures.leads(table, run.loaded.subject))
     return audit(run, rung)

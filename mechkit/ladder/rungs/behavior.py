@@ -159,10 +159,31 @@ def controls(
     paraphrases: Sequence[str],
     rivals: Sequence[str],
     lengths: Mapping[str, int],
+    baseline: str | None = None,
 ) -> Rung:
-    """Rung 2: the target and every paraphrase beat every control, however answers are scored."""
+    """Rung 2: the target and every paraphrase beat every control, however answers are scored.
+
+    A target that is clearly below its `baseline` helps nothing: the controls only do more harm.
+    """
     gaps = design_gaps(target, paraphrases, rivals, lengths, margins.n_groups)
-    return _beats(margins, [target, *paraphrases], rivals, gaps)
+    rung = _beats(margins, [target, *paraphrases], rivals, gaps)
+    if baseline is None or not rung.verdict.supported:
+        return rung
+    primary = next(iter(margins.weights))
+    table = pd.DataFrame(
+        margins.compare(baseline, target, primary, (verbalizer, 0), "greater")
+        for verbalizer in range(len(margins.verbalizers))
+    )
+    worst = next(table.assign(p=holm(table["p"])).sort_values("p").itertuples())
+    if worst.p > LEVEL:
+        return rung
+    answer = f'"{target}" beats its controls only by doing less harm'
+    text = (
+        f'{answer}: against "{baseline}" it moves {primary} by {-worst.difference:+.3g}'
+        f"{under(worst)} (p = {worst.p:.2g})."
+    )
+    verdict = Verdict((Check("baseline", "failed", text),))
+    return replace(rung, verdict=verdict, answer=f'{answer}: "{baseline}" does better still.')
 
 
 def control_models(

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from mechkit.stats import LEVEL
+from mechkit.stats import LEVEL, Check
 
 
 def permute(
@@ -62,3 +62,11 @@ def _shuffle_inside(
     # Every stratum gets the same shuffle, so that rows which were matched stay matched.
     keys = rng.random((count, max(map(len, parts))))
     return np.hstack([values[part][keys[:, : len(part)].argsort(1)] for part in parts])
+
+
+def beats_permutations(p: float, score: float, groups: int, *, yes: str, no: str) -> Check:
+    """A perfect `score` that misses the level says nothing against the probe: none could pass."""
+    if p > LEVEL and np.isclose(score, 1):
+        why = "Too many of those are perfect as well for any score to pass. Add harder items."
+        return Check("permuted labels", "undecided", f"{no} {why}", p)
+    return Check.positive("permuted labels", p, groups, yes=yes, no=no)

@@ -17,6 +17,7 @@ from mechkit.data.task import Task, TaskLike
 from mechkit.messages import MechkitError, choose, counted
 from mechkit.options import Framing, InheritedFraming
 from mechkit.probes.learner import unconverged_warning
+from mechkit.probes.permutations import beats_permutations
 from mechkit.probes.readings import Readings, check_model, read
 from mechkit.probes.readout import Readout
 from mechkit.probes.sources import as_activations
@@ -347,9 +348,9 @@ class Sweep(Result, Judged):
             f"permuted labels: p = {self.best.p_adjusted:.3g}, corrected for the sweep "
             f"({len(self.null)} permutations)."
         )
-        beats = Check.positive(
-            "permuted labels",
+        beats = beats_permutations(
             self.best.p_adjusted,
+            self.table["score"].max(),
             self._groups,
             yes=f"It beats {test}",
             no=f"It does not beat {test}",

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mechkit.messages import counted
 from mechkit.probes.learner import unconverged_warning
+from mechkit.probes.permutations import beats_permutations
 from mechkit.probes.target import METRICS, Target
 from mechkit.results import Axis, Chart, Heatmap, Result, text_table
 from mechkit.stats import LEVEL, Check, Judged, Verdict
@@ -97,9 +98,9 @@ class Transfer(Result, Judged):
             f"{worst.score:.2f} [{worst.low:.2f}, {worst.high:.2f}] (p = {worst.p:.2g})."
         )
         checks = [
-            Check.positive(
-                "permuted labels",
+            beats_permutations(
                 worst.p,
+                tested["score"][tested["p"] > LEVEL].min(),
                 self.n_groups,
                 yes=f"Each transfer beats probes of permuted labels. The weakest is {case}",
                 no=f"Not every transfer beats probes of permuted labels: {case}",

@@ -170,6 +170,11 @@ def test_a_prompt_that_only_does_less_harm_than_its_control_stops_at_rung_1():
     assert top == 2 and "baseline" not in said and "fewer" not in said
 
 
+def test_a_prompt_that_narrows_the_margin_and_gets_more_items_right_passes_rung_2():
+    top, _ = climbed(baseline=lambda side: 3 + 4 * side, target=lambda _: 2, control=lambda _: -1)
+    assert top == 2
+
+
 def test_the_claim_says_where_a_wider_margin_loses_answers_to_a_lean():
     _, said = climbed(baseline=lambda _: 0.5, target=lambda side: 2 + 3 * side, control=lambda _: 1)
     assert 'fewer items right than "baseline"' in said

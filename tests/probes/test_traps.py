@@ -128,6 +128,16 @@ def test_a_code_private_to_each_family_does_not_survive_holding_families_out(cro
     assert shared.best.p_adjusted == 0.05 and len(shared.breakdown) == 4
 
 
+def test_a_perfect_score_that_luck_can_match_is_no_evidence_against_the_probe():
+    """On one dimension, half of all probes point the right way."""
+    row = np.arange(160)
+    y, family = row % 2, row // 2 % 4
+    x = (y + np.random.default_rng(0).normal(0, 0.01, 160))[:, None]
+    found = mk.probe(x, y, holdout=family, **QUICK | {"permutations": 199})
+    assert found.best.score == 1 and found.best.p_adjusted > 0.05
+    assert found.verdict.status == "not_testable" and "perfect as well" in found.verdict.reason
+
+
 def test_holding_out_a_wording_holds_out_its_items_too():
     rng = np.random.default_rng(0)
     item, wording = np.arange(240) // 3, np.arange(240) % 3

@@ -163,11 +163,12 @@ def controls(
 ) -> Rung:
     """Rung 2: the target and every paraphrase beat every control, however answers are scored.
 
-    A target that is clearly below its `baseline` helps nothing: the controls only do more harm.
+    A target that is clearly below its `baseline`, and gets no more items right, helps nothing. The
+    controls only do more harm.
     """
     gaps = design_gaps(target, paraphrases, rivals, lengths, margins.n_groups)
     rung = _beats(margins, [target, *paraphrases], rivals, gaps)
-    if baseline is None or not rung.verdict.supported:
+    if baseline is None or not rung.verdict.supported or margins.accuracy_rises(target, baseline):
         return rung
     primary = next(iter(margins.weights))
     table = pd.DataFrame(

@@ -9,7 +9,7 @@ model = mk.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 topics = (
     "the sea, Mondays, a garden, school, my town, the morning, a train, music, winter, a birthday, "
     "the moon, work, a dog, the future, a market, summer, a river, friends, a kitchen, the "
-    "evening, a forest, cities"
+    "evening, a forest, cities, a library, the weekend, a bridge, football, a holiday, bread"
 )
 questions = [f"Say one sentence about {topic}." for topic in topics.split(", ")]
 finding, dosing, judging = questions[:6], questions[6:16], questions[16:]

@@ -26,7 +26,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("real") or "browser" in item.fixturenames:
+        if any(map(item.get_closest_marker, ("real", "long"))) or "browser" in item.fixturenames:
             item.add_marker("slow")
     # A file stays on one worker, so slow ones go first: none is then left for the very end.
     slow = {item.path for item in items if item.get_closest_marker("slow")}

@@ -26,10 +26,29 @@ RECIPES = sorted(
 )
 RELEASED = json.loads(release.KEPT.read_text())
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+# What these call is run by a guide or by another recipe too.
+LONG = {
+    "trait.py",
+    "fine_tune.py",
+    "ioi_circuit.ipynb",
+    "paper_figures.ipynb",
+    "one_transcript.ipynb",
+}
 
 
 def name(path):
     return str(path.relative_to(ROOT))
+
+
+def marked(files):
+    return [pytest.param(file, marks=[pytest.mark.long] * (file.name in LONG)) for file in files]
+
+
+def execute_example(example, namespace):
+    """From a file, since nnsight reads the source of a trace."""
+    file = Path(f"example_{abs(hash(example))}.py").resolve()
+    file.write_text(example)
+    exec(compile(example, file, "exec"), namespace)
 
 
 def examples(page):
@@ -76,7 +95,7 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, reader, capsys, cli)
         run_recipe(AFTER[page], capsys)
     for example in examples(page):
         capsys.readouterr()
-        exec(compile(example, str(page), "exec"), namespace)
+        execute_example(example, namespace)
         if shown := re.search(
             rf"{re.escape(example)}```\n```text\n(.*?)```", page.read_text(), re.S
         ):
@@ -106,7 +125,7 @@ def changed_since_the_release():
 def test_the_released_examples_still_run(page, reader):
     namespace = {"__name__": "__main__"}
     for example in RELEASED["examples"][page]:
-        exec(compile(example, page, "exec"), namespace)
+        execute_example(example, namespace)
 
 
 def test_the_released_commands_are_still_understood():
@@ -138,13 +157,13 @@ def test_there_are_examples_of_every_kind():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in AFTER.values()], ids=name)
+@pytest.mark.parametrize("recipe", marked(r for r in RECIPES if r not in AFTER.values()), ids=name)
 def test_a_recipe_runs_and_shows_something(recipe, reader, capsys):
     run_recipe(recipe, capsys)
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
+@pytest.mark.parametrize("notebook", marked(NOTEBOOKS), ids=name)
 def test_a_notebook_runs_and_shows_figures(notebook, reader):
     """In this process, where the model is loaded. The explorer's test has a real kernel."""
     from IPython.core.formatters import DisplayFormatter

@@ -43,7 +43,7 @@ def test_only_a_control_that_is_far_behind_is_left_at_the_first_groups(model, pa
     assert set(left) == {True, False}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_circuit_that_is_drawn_like_its_controls_seldom_beats_them(model, pairs):
     like, passed = GRAPH.mask(GRAPH.parse(mk.circuit(model, pairs, size=110).edges)), 0
     for seed in range(12):

@@ -66,7 +66,10 @@ def experts_of(model):
     return [m for name, m in model.network.named_modules() if name.endswith(".experts")]
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize(
+    "family",
+    [own if own in NEW_FAMILIES else pytest.param(own, marks=pytest.mark.long) for own in EVERY],
+)
 def test_the_docs_say_what_runs(family):
     assert documented()[family] == row(family), "Run: python -m tests.hooks.verb_table"
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks [NAME ...]
 
-With no name, the timings run, which take about half an hour on two quiet cores. The error rates
+With no name, the timings run, which take most of an hour on two quiet cores. The error rates
 take hours. `python -m tools.reference` then writes the saved output into the docs. For other
 settings, such as a GPU, run a benchmark's own module: nothing is saved then.
 """

@@ -80,7 +80,7 @@ def transfer(
     return mk.transfer(acts, device=_device(model), **options)
 
 
-@command(JOB, "mechkit.probes.result:predict")
+@command(JOB, "mechkit.probes.fitted:predict")
 def predict(
     sweep: Any, source: str, *, model: Loader, ids: str = "", **options: Any
 ) -> "mk.Readings":

@@ -13,10 +13,11 @@ from mechkit.cache.layout import CellKey
 from mechkit.data import is_mean, is_ragged, labels, parse_positions
 from mechkit.probes import tokens
 from mechkit.probes.design import Design, Question, plan
+from mechkit.probes.fitted import CellProbes
 from mechkit.probes.learner import Learner
 from mechkit.probes.metrics import balanced_accuracy
 from mechkit.probes.permutations import hardest
-from mechkit.probes.result import Best, CellProbes, Sweep
+from mechkit.probes.result import Best, Sweep
 from mechkit.probes.sources import (
     Baselines,
     Column,

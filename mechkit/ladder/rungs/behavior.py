@@ -1,9 +1,9 @@
 """Rungs 1 and 2: does the target change the outcome, and does that survive its controls?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -23,10 +23,13 @@ MARGIN_ONLY = (
     "The margin grows, as it would if the logits were only scaled up: accuracy does not clearly "
     "rise."
 )
+PREFERS_LESS = "prefers the right answers less"
 RULE_WORDS = {
     "mean": "by the mean log-probability of an answer's tokens",
     "sum": "by the summed log-probability of an answer's tokens",
 }
+
+Way = Literal["rises", "falls", "mixed", "stays"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,14 +76,18 @@ class Margins:
         estimate = dict(zip(("difference", "low", "high"), found, strict=True))
         return {**named, "rule": self.rules[cell[1]], "metric": metric, **estimate, "p": p}
 
+    def contrast(self, a: str, b: str, metrics: Iterable[str], alternative: Any) -> pd.DataFrame:
+        """Those metrics under every verbalizer and the study's rule, with Holm's correction."""
+        table = pd.DataFrame(
+            self.compare(a, b, metric, (verbalizer, 0), alternative)
+            for verbalizer, metric in product(range(len(self.verbalizers)), metrics)
+        )
+        return table.assign(p_adjusted=holm(table["p"]))
+
 
 def effect(margins: Margins, target: str, reference: str) -> Rung:
     """Rung 1: the target and the reference differ in the primary metric or in M."""
-    table = pd.DataFrame(
-        margins.compare(target, reference, metric, (verbalizer, 0), "two-sided")
-        for verbalizer, metric in product(range(len(margins.verbalizers)), margins.weights)
-    )
-    table["p_adjusted"] = holm(table["p"])
+    table = margins.contrast(target, reference, margins.weights, "two-sided")
     tables = {f'"{target}" minus "{reference}"': table}
     warnings = flags(margins, target)
     if gaps := group_gap(margins.n_groups, tests=2 * len(table)):
@@ -92,7 +99,8 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
     ranked = table.sort_values("p_adjusted", kind="stable")
     nearest, passed = next(ranked.itertuples()), ranked[ranked["p_adjusted"] <= LEVEL]
     moved = " and ".join(map(words, passed.drop_duplicates("metric").itertuples()))
-    remarks = _remarks(margins, passed, target, reference)
+    way = _way_of(passed)
+    remarks = [*_meaning(way, margins, target, reference), *_reversals(passed)]
     check = Check.positive(
         "effect",
         nearest.p_adjusted,
@@ -111,45 +119,48 @@ def effect(margins: Margins, target: str, reference: str) -> Rung:
             f"{'The scores' if margins.outcome else 'Its preferences'} do not clearly differ."
         ]
     rung = Rung(1, Verdict((check,)), tables, answer=" ".join([answer, *remarks]))
-    falls = _primary(passed) < 0
-    if falls.any():
-        how = "scores lower" if margins.outcome else "prefers the right answers less"
-        when = "" if falls.all() else " with some answer words"
+    if way in ("falls", "mixed"):
+        how = "scores lower" if margins.outcome else PREFERS_LESS
+        when = " with some answer words" if way == "mixed" else ""
         rung = replace(rung, setbacks=(f'it {how} than "{reference}"{when}',))
-    elif len(falls):
+    elif way == "rises":
         rung = _with_lost_accuracy(rung, margins, target, [reference])
     return rung.warning(*warnings)
 
 
-def _primary(differences: pd.DataFrame) -> pd.Series:
-    return differences["difference"][differences["metric"] != "M"]
+def _way_of(passed: pd.DataFrame) -> Way:
+    """How the primary metric moves, over the verbalizers under which it clearly does."""
+    falls = passed["difference"][passed["metric"] != "M"] < 0
+    if falls.empty:
+        return "stays"
+    return "falls" if falls.all() else "mixed" if falls.any() else "rises"
 
 
 def _with_lost_accuracy(rung: Rung, margins: Margins, target: str, others: Sequence[str]) -> Rung:
     """A margin can grow while answers are lost, as when the target also leans to one side."""
-    better = [name for name in others if margins.accuracy_rises(name, target)]
-    if margins.outcome or not better:
+    if margins.outcome:
+        return rung
+    if not (better := [name for name in others if margins.accuracy_rises(name, target)]):
         return rung
     lost = f"gets fewer items right than {quoted(better)}"
     return replace(rung.warning(f'"{target}" {lost}.'), setbacks=(f"it {lost}",))
 
 
-def _remarks(margins: Margins, passed: pd.DataFrame, target: str, reference: str) -> list[str]:
-    """What the differences that `passed` mean, and what they do not."""
-    remarks = [
+def _meaning(way: Way, margins: Margins, target: str, reference: str) -> list[str]:
+    if way == "stays":
+        return ["Only the lean moves, not how well the sides are told apart."]
+    if margins.outcome or way == "mixed":
+        return []
+    if way == "falls":
+        return [f"It {PREFERS_LESS}."]
+    return ["The answers improve." if margins.accuracy_rises(target, reference) else MARGIN_ONLY]
+
+
+def _reversals(passed: pd.DataFrame) -> list[str]:
+    return [
         f"With other answer words {metric} moves the opposite way."
         for metric, differences in passed.groupby("metric")["difference"]
         if differences.min() < 0 < differences.max()
-    ]
-    if (primary := _primary(passed)).empty:
-        return ["Only the lean moves, not how well the sides are told apart.", *remarks]
-    if margins.outcome or primary.min() < 0 < primary.max():
-        return remarks
-    if primary.max() < 0:
-        return ["It prefers the right answers less.", *remarks]
-    return [
-        "The answers improve." if margins.accuracy_rises(target, reference) else MARGIN_ONLY,
-        *remarks,
     ]
 
 
@@ -171,17 +182,14 @@ def controls(
     if baseline is None or not rung.verdict.supported or margins.accuracy_rises(target, baseline):
         return rung
     primary = next(iter(margins.weights))
-    table = pd.DataFrame(
-        margins.compare(baseline, target, primary, (verbalizer, 0), "greater")
-        for verbalizer in range(len(margins.verbalizers))
-    )
-    worst = next(table.assign(p=holm(table["p"])).sort_values("p").itertuples())
-    if worst.p > LEVEL:
+    table = margins.contrast(baseline, target, [primary], "greater")
+    worst = next(table.sort_values("p_adjusted").itertuples())
+    if worst.p_adjusted > LEVEL:
         return rung
     answer = f'"{target}" beats its controls only by doing less harm'
     text = (
         f'{answer}: against "{baseline}" it moves {primary} by {-worst.difference:+.3g}'
-        f"{under(worst)} (p = {worst.p:.2g})."
+        f"{under(worst)} (p = {worst.p_adjusted:.2g})."
     )
     verdict = Verdict((Check("baseline", "failed", text),))
     return replace(rung, verdict=verdict, answer=f'{answer}: "{baseline}" does better still.')

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechkit.circuits.graph import Graph
-from mechkit.circuits.masked_run import MaskedRun
+from mechkit.circuits.masked_run import Donors, MaskedRun
 from mechkit.hooks.stream import NEEDED, Stream, stream_of
 from mechkit.interchange.patcher import Patcher, Raw
 from mechkit.interchange.trial import Trial
@@ -73,9 +73,7 @@ class EdgeRunner:
                 base = torch.cat([trial.own[site, layer] for trial in trials])
                 given = torch.cat([trial.given[site, layer] for trial in trials])
                 if site == "head":
-                    parts.append(
-                        self.stream.written(layer, given) - self.stream.written(layer, base)
-                    )
+                    parts.append(self.stream.change(layer, given, base))
                 else:
                     parts.append((given - base)[None])
         return torch.cat(parts)
@@ -91,17 +89,11 @@ class EdgeRunner:
 
         `among` takes some of the pairs in `only`, and keeps the baselines of all for a later call.
         """
-        parts = []
+        parts: list[Raw] = []
         for batch in self.batches(only):
             if not (trials := [t for t in batch if among is None or t.pair.index in among]):
                 continue
-            by_pass = []
-            for some in self._together(masks, sum(len(trial.live) for trial in trials)):
-                by_pass.append(self._run(trials, some))
-                advance(len(trials) * len(some))
-            for trial, runs in zip(trials, zip(*by_pass, strict=True), strict=True):
-                values = {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
-                parts.append(Raw.of(trial, values))
+            parts += map(Raw.of, trials, self._run(trials, masks, advance))
             if among is not None and len(parts) == len(among):
                 break
         return Raw.joined(parts)
@@ -110,7 +102,7 @@ class EdgeRunner:
         """The masks that share a pass. Each holds the output of all its writers at every token."""
         some, floats = list[np.ndarray](), 0
         for mask in masks:
-            held = int(mask.any(1).sum()) * tokens * self.graph.width
+            held = _writers(mask) * tokens * self.graph.width
             full = (len(some) + 1) * tokens > TOKENS_TOGETHER or floats + held > FLOATS_TOGETHER
             if some and full:
                 yield some
@@ -119,9 +111,29 @@ class EdgeRunner:
             floats += held
         yield some
 
-    def _run(self, trials: list[Trial], masks: list[np.ndarray]) -> list[Values]:
-        by_mask = [MaskedRun(self.graph, self.stream, mask, trials).writes() for mask in masks]
-        return self.patcher.evaluate(trials, zip(*by_mask, strict=True))
+    def _run(
+        self,
+        trials: list[Trial],
+        masks: list[np.ndarray],
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> list[Values]:
+        tokens, donors = sum(len(trial.live) for trial in trials), Donors(trials)
+        passes = list(self._together(masks, tokens))
+        # All passes share this. Mapping so much memory afresh would take as long as a pass.
+        shape = max(sum(map(_writers, some)) for some in passes), tokens * self.graph.width
+        space, by_pass = torch.empty(shape, dtype=torch.float32, device=self.model.device), []
+        for some in passes:
+            counts = list(map(_writers, some))
+            by_mask = [
+                MaskedRun(self.graph, self.stream, mask, donors, own).writes()
+                for mask, own in zip(some, space[: sum(counts)].split(counts), strict=True)
+            ]
+            by_pass.append(self.patcher.evaluate(trials, zip(*by_mask, strict=True)))
+            advance(len(trials) * len(some))
+        return [
+            {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
+            for runs in zip(*by_pass, strict=True)
+        ]
 
     def _add_up(self, trial: Trial) -> None:
         """No run gives an ablation's residuals, so they are made from the ablated writers."""
@@ -130,3 +142,7 @@ class EdgeRunner:
             spot = self.stream.source(port.site, port.layer)
             if spot != ("resid_pre", 0):
                 trial.given[spot] = trial.own[spot] + so_far[port.upstream - 1]
+
+
+def _writers(mask: np.ndarray) -> int:
+    return int(mask.any(1).sum())

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechkit.circuits.graph import Graph, Port
@@ -20,11 +21,26 @@ from mechkit.interchange.trial import Trial
 Step = Callable[[Tensor, Tensor], Tensor]
 
 
+class Donors:
+    """Some pairs' donors, end to end. Every set of edges that is run on those pairs shares them."""
+
+    def __init__(self, trials: list[Trial]) -> None:
+        self.trials, self._joined = trials, dict[Spot, Tensor]()
+
+    def __call__(self, site: str, layer: int) -> Tensor:
+        if (spot := (site, layer)) not in self._joined:
+            self._joined[spot] = torch.cat([t.given[spot] for t in self.trials if t.live])
+        return self._joined[spot]
+
+
 class MaskedRun:
     """The writes of one set of edges, for some pairs. A token's key is its row among the donors."""
 
-    def __init__(self, graph: Graph, stream: Stream, mask: np.ndarray, trials: list[Trial]) -> None:
-        self._graph, self._stream, self._trials = graph, stream, trials
+    def __init__(
+        self, graph: Graph, stream: Stream, mask: np.ndarray, donors: Donors, space: Tensor
+    ) -> None:
+        """`space` is its own to write in: a row for each writer that has an edge."""
+        self._graph, self._stream, self._donors, self._space = graph, stream, donors, space
         self._writing = np.flatnonzero(mask.any(1))
         self._mask = torch.from_numpy(mask[self._writing]).float()
         # [writing writer, token, width], for one forward pass
@@ -33,7 +49,7 @@ class MaskedRun:
     def writes(self) -> Iterator[tuple[Write, ...]]:
         """Those of each pair."""
         steps, first = list(self._steps()), 0
-        for trial in self._trials:
+        for trial in self._donors.trials:
             places = trial.places(0)
             keys = torch.arange(first, first := first + len(places), device="cpu")[:, None]
             yield tuple(Write(*spot, places, Keyed(keys, step)) for spot, step in steps if places)
@@ -59,12 +75,9 @@ class MaskedRun:
                 donors = self._donors(*self._stream.source(port.site, port.layer))
                 yield (port.site, port.layer), partial(self._show, port, heads or [0], donors)
 
-    def _donors(self, site: str, layer: int) -> Tensor:
-        return torch.cat([trial.given[site, layer] for trial in self._trials if trial.live])
-
     def _begin(self, donors: Tensor, x: Tensor, keys: Tensor) -> Tensor:
         given = _restore(donors, x, keys)
-        self._differences = x.new_empty(len(self._writing), *x.shape)
+        self._differences = self._space[:, : x.numel()].unflatten(1, x.shape)
         if 0 in self._writing:
             self._differences[0] = x - given
         return given
@@ -72,22 +85,31 @@ class MaskedRun:
     def _note(
         self, site: str, layer: int, rows: slice, heads: list[int], x: Tensor, keys: Tensor
     ) -> Tensor:
-        base, given = x, _restore(self._donors(site, layer), x, keys)
-        if site == "head":
-            base, given = (self._stream.written(layer, z, heads) for z in (base, given))
-        self._differences[rows] = (base - given).to(self._differences.device)
+        given = _restore(self._donors(site, layer), x, keys)
+        change = self._stream.change(layer, x, given, heads) if site == "head" else x - given
+        self._differences[rows] = change.to(self._differences.device)
         return x
 
     def _show(
         self, port: Port, heads: list[int], donors: Tensor, x: Tensor, keys: Tensor
     ) -> Tensor:
         upstream = self._writing.searchsorted(port.upstream)
-        edges = self._mask[:upstream, port.readers][:, heads].to(self._differences.device)
-        added = torch.tensordot(edges, self._differences[:upstream], ([0], [0])).to(x.device)
-        seen = self._stream.read(port.site, port.layer, _restore(donors, x, keys) + added, heads)
+        added = _sums(self._mask[:upstream, port.readers][:, heads].T, self._differences[:upstream])
+        residuals = added.to(x.device).add_(_restore(donors, x, keys))
+        seen = self._stream.read(port.site, port.layer, residuals, heads)
         x.view(len(x), -1, seen.shape[-1])[:, heads] = seen.transpose(0, 1)
         return x
 
 
+def _sums(
+    edges: Float[Tensor, "reader writer"], differences: Float[Tensor, "writer token width"]
+) -> Float[Tensor, "reader token width"]:
+    """What each reader's edges bring. A circuit has few, and most writers need not be read."""
+    if edges.sum() > 2 * len(differences):
+        return (edges.to(differences.device) @ differences.transpose(0, 1)).transpose(0, 1)
+    sums = torch.sparse.mm(edges.to_sparse().to(differences.device), differences.flatten(1))
+    return sums.unflatten(1, differences.shape[1:])
+
+
 def _restore(donors: Tensor, x: Tensor, keys: Tensor) -> Tensor:
-    return donors.to(x.device)[keys]
+    return donors.to(x.device).index_select(0, keys)

@@ -1,6 +1,7 @@
 """Many circuits on the same pairs. A few pairs go first, and show which need not see the rest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -25,8 +26,12 @@ def run(
 ) -> tuple[Raw, Effects]:
     """Each mask on `rows`, or on some `among` them."""
     used = rows if among is None else among
-    with progress("Running circuits", len(masks) * len(used)) as advance:
-        raw = runner.run(masks, rows.tolist(), advance, used.tolist())
+    keys = [np.packbits(mask).tobytes() for mask in masks]
+    distinct = dict(zip(keys, masks, strict=True))  # the two curves end in the same one
+    with progress("Running circuits", len(distinct) * len(used)) as advance:
+        raw = runner.run(list(distinct.values()), rows.tolist(), advance, used.tolist())
+    columns = list(map(list(distinct).index, keys))
+    raw = replace(raw, patched={name: x[:, columns] for name, x in raw.patched.items()})
     return raw, kept_share(runner.patcher, raw, used)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechkit.hooks.request import Activation
 from mechkit.messages import MechkitError, check_seed
+from mechkit.runtime.kernels import likeliest
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Decoding:
     def choose(self, logits: Float[Tensor, "row vocab"], luck: Tensor) -> Int[Tensor, "row"]:
         """Each row's next token, given a uniform number for each."""
         if self.temperature == 0:
-            return logits.argmax(-1)
+            return likeliest(logits)
         chances = (logits.float() / self.temperature).softmax(-1)
         if self.top_p < 1:
             ranked, order = chances.sort(descending=True)

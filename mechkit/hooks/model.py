@@ -1,11 +1,9 @@
 """The one door to a model: every run, gradient and generation goes through `HookedModel`."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import groupby, islice
-from math import prod
 from typing import Any
 
 import torch
@@ -13,11 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from mechkit.data import Prompt
 from mechkit.hooks.backends.architecture import Architecture
-from mechkit.hooks.backends.attention import LATENT, is_latent
 from mechkit.hooks.backends.checksums import digest
-from mechkit.hooks.backends.names import gain_of, parts_of
 from mechkit.hooks.backends.traced import Traced
 from mechkit.hooks.backends.wiring import evaluating, without_user_hooks
 from mechkit.hooks.decoding import Decoding, Until, Watcher
@@ -32,17 +27,17 @@ from mechkit.hooks.engine.shortcuts import Shortcuts
 from mechkit.hooks.engine.sizing import budget_for, while_decoding
 from mechkit.hooks.engine.vocabulary import unembed
 from mechkit.hooks.engine.watch import Watch
-from mechkit.hooks.limits import check_context, checked, need_logits
-from mechkit.hooks.request import Activation, Request, Spot
-from mechkit.hooks.sites import SITES, Layers, in_layers, parse_layers, parse_sites
-from mechkit.messages import MechkitError, notice
+from mechkit.hooks.limits import checked, need_logits
+from mechkit.hooks.request import Activation, Request
+from mechkit.hooks.shape import ModelShape
+from mechkit.messages import MechkitError
 from mechkit.results.models import behave_alike, differences
 from mechkit.runtime.kernels import quick_products
 from mechkit.runtime.memory import batches_by_length, is_out_of_memory, reuse_freed_pages
 from mechkit.runtime.progress import progress
 
 
-class HookedModel:
+class HookedModel(ModelShape):
     """A model and its tokenizer, as `mk.load` returns them. The model is left as it was found."""
 
     def __init__(
@@ -54,16 +49,9 @@ class HookedModel:
         revision: str | None,
         fast: bool,
     ) -> None:
-        self._architecture = architecture
-        self.tokenizer, self.name, self.revision = tokenizer, name, revision
-        self.n_heads, self.context, self.causal = (
-            architecture.n_heads,
-            architecture.context,
-            architecture.causal,
-        )
-        self.width = architecture.width("resid_post")
+        super().__init__(architecture, name)
+        self.tokenizer, self.revision = tokenizer, revision
         self._memory = Memory()
-        self._thread = threading.local()  # the layout of patterns that each thread's verb chose
         self._watch = Watch(architecture)
         self._shortcuts = Shortcuts(architecture, name, wanted=fast)
         reuse_freed_pages()
@@ -74,11 +62,6 @@ class HookedModel:
         return f"<HookedModel {self.name}: {self.n_layers} layers, width {self.width}, {where}>"
 
     @property
-    def network(self) -> Any:
-        """The torch module that is run."""
-        return self._architecture.network
-
-    @property
     def fast(self) -> bool:
         """Whether shortcuts are taken, where they pass their self-check."""
         return self._shortcuts.wanted
@@ -86,23 +69,6 @@ class HookedModel:
     @fast.setter
     def fast(self, wanted: bool) -> None:
         self._shortcuts.wanted = wanted
-
-    @property
-    def n_layers(self) -> int:
-        return self._architecture.n_layers
-
-    @property
-    def device(self) -> torch.device:
-        return self._architecture.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._architecture.dtype
-
-    @property
-    def block_flops(self) -> float:
-        """Roughly what one block takes for one token."""
-        return 2.0 * sum(weight.numel() for weight in self._architecture.blocks[-1].parameters())
 
     @property
     def epoch(self) -> int:
@@ -127,13 +93,6 @@ class HookedModel:
                 self._memory.clear()
                 self._architecture.packed.clear()
                 self._shortcuts.check = SelfCheck(self._architecture)
-
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        """Keep other threads off the network, since one's hooks would act on another's run."""
-        with self._architecture.lock:
-            self._architecture.fit_patterns(*getattr(self._thread, "patterns", (0, False)))
-            yield
 
     def record(self, tokens: Sequence[int]) -> dict[str, Any]:
         """Plain data to save with a result, for `changes_since`. `tokens` is a prompt of it."""
@@ -166,77 +125,6 @@ class HookedModel:
     @cached_property
     def _tokenizer_checksum(self) -> str:
         return digest(self.tokenizer.get_vocab())
-
-    @property
-    def sites(self) -> list[str]:
-        """The sites that this model has."""
-        return [site for site in SITES if site in self._architecture.widths]
-
-    def site_width(self, site: str, layers: int | Iterable[int] = ()) -> int:
-        """The width of a site in `layers`, which must all have it alike; by default, its widest."""
-        # Only a pattern's depends on the verb.
-        with self.exclusively() if site == "pattern" else nullcontext():
-            return self._architecture.width(site, [layers] if isinstance(layers, int) else layers)
-
-    def layers_of(self, site: str, layers: Layers = "all") -> list[int]:
-        """Those of `layers` that have a site. One that is named alone must."""
-        self.site_width(site)
-        named, own = parse_layers(layers, self.n_layers), self._architecture.layer_widths[site]
-        if not (found := [layer for layer in named if layer in own]):
-            listed = ",".join(map(str, own))
-            raise MechkitError(f'In {self.name}, only the layers {listed} have the site "{site}".')
-        return found
-
-    def alike(self, site: str, layers: Layers = "all") -> list[tuple[int, ...]]:
-        """Those layers in runs of one width, each of which one read can take."""
-        runs = groupby(self.layers_of(site, layers), partial(self.site_width, site))
-        return [tuple(run) for _, run in runs]
-
-    def head_columns(self, site: str, layers: Layers = "all") -> list[range]:
-        """Each head's part of the width of a site that has heads, in these layers."""
-        chosen = (
-            [layers] if isinstance(layers, int) and layers >= 0 else self.layers_of(site, layers)
-        )
-        width = self.site_width(site, chosen)
-        counts = {layer: self._architecture.heads(site, layer) for layer in chosen}
-        if len(set(counts.values())) > 1:
-            raise MechkitError(
-                f"The layers of {self.name} differ in their number of heads: {in_layers(counts)}. "
-                "Name layers of one kind."
-            )
-        each = width // counts[chosen[0]]
-        return [range(first, first + each) for first in range(0, width, each)]
-
-    def carried(self, source: Spot, target: Spot) -> float:
-        """What the residual is multiplied by between two places. In most models that is 1."""
-        first, stop = (layer + (site == "resid_post") for site, layer in (source, target))
-        return prod(map(gain_of, self._architecture.blocks[first:stop]))
-
-    def fit_patterns(self, length: int, *, tight: bool = False) -> None:
-        """Give each head of the site "pattern" a column for so many tokens, until the next verb.
-
-        Unless `tight`, it keeps at least the usual number, which stored patterns have.
-        """
-        self._thread.patterns = length, tight
-
-    def cells(self, site: str | Iterable[str], layers: Layers = "all") -> list[tuple[str, int]]:
-        """Each (site, layer) that the arguments name. `final_norm` counts as in the last layer."""
-        cells = []
-        for name, pinned in parse_sites(site):
-            wanted = -1 if name == "final_norm" else layers if pinned is None else pinned
-            wanted = parse_layers(wanted, self.n_layers)
-            if len(found := self.layers_of(name, wanted)) < len(wanted):
-                notice(f'Of these layers, only {",".join(map(str, found))} have the site "{name}".')
-            if name in ("k", "v") and is_latent(parts_of(self._architecture.blocks[found[0]])[0]):
-                notice(LATENT)
-            cells += [(name, layer) for layer in found]
-        return list(dict.fromkeys(cells))
-
-    def check_fits(self, prompts: Iterable[Prompt], new_tokens: int = 0) -> None:
-        """Refuse, before any work, a prompt that would run past the model's context."""
-        longest = check_context(self.name, self.context, prompts, new_tokens)
-        with self.exclusively():
-            self.fit_patterns(max(longest, self._architecture.pattern_keys))
 
     def run(self, requests: Iterable[Request], *, remember: bool = False) -> Iterator[Answers]:
         """Answer each request, lazily and in order.
@@ -318,7 +206,8 @@ class HookedModel:
         if cached:
             lengths = while_decoding(self._architecture, requests, decoding.max_new_tokens)
         responses: dict[int, tuple[int, ...]] = {}
-        while todo := [row for row in range(len(requests)) if row not in responses]:
+        order = sorted(range(len(requests)), key=lambda row: requests[row].tokens)  # alike together
+        while todo := [row for row in order if row not in responses]:
             tokens = 1 if alone else self._budget().kept_tokens
             with self._halving_on_overflow(), progress("Generating", len(todo)) as advance:
                 for batch in batches_by_length([lengths[row] for row in todo], tokens):
@@ -326,7 +215,7 @@ class HookedModel:
                     chunk = [requests[row] for row in rows]
                     with self._running():
                         step = (
-                            Cached(self._architecture, chunk, read)
+                            Cached(self._architecture, chunk, decoding.max_new_tokens, read)
                             if cached
                             else rerunning(self.run, chunk, read)
                         )

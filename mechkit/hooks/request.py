@@ -192,6 +192,11 @@ class Request:
     writes: tuple[Write, ...] = ()
     reads: tuple[Read, ...] = ()
 
+    def start(self, end: int) -> Hashable:
+        """Equal for two requests whose first `end` tokens are computed alike."""
+        writes = ((w.effect, tuple(p for p in w.positions if p < end)) for w in self.writes)
+        return self.tokens[:end], tuple(write for write in writes if write[1])
+
     @property
     def has_pattern(self) -> bool:
         sites = [getattr(part, "site", None) for part in self.writes + self.reads]

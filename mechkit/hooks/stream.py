@@ -88,11 +88,20 @@ class Stream:
             self._architecture.n_heads,
         )
         x = z.to(out.weight)
-        each = x.unflatten(1, (count, -1)).transpose(0, 1)[heads]
-        added = (each @ out.weight.unflatten(0, (count, -1))[heads]).float()
+        each = _of_heads(x.unflatten(1, (count, -1)).transpose(0, 1), heads)
+        added = (each @ _of_heads(out.weight.unflatten(0, (count, -1)), heads)).float()
         if norm.module is not None:
             added = norm.through(added) * norm.scale((x @ out.weight + out.bias).float())
-        return added.to(z.device) * self._architecture.branch_scale
+        scale = self._architecture.branch_scale
+        return (added if scale == 1 else added * scale).to(z.device)
+
+    def change(
+        self, layer: int, z: Tensor, other: Tensor, heads: Sequence[int] | slice = slice(None)
+    ) -> Float[Tensor, "head token width"]:
+        """What some heads add from `z`, less what they add from `other`."""
+        if self._after(layer).module is None:
+            return self.written(layer, z - other, heads)
+        return self.written(layer, z, heads) - self.written(layer, other, heads)
 
     def read(
         self, site: str, layer: int, residuals: Tensor, heads: Sequence[int] | slice = slice(None)
@@ -109,7 +118,7 @@ class Stream:
         for module in self._compressing(site, layer):
             normed = call(module, normed, self._architecture)
         matrix, count = self._matrix(site, layer), self._architecture.heads(site, layer)
-        weight = matrix.weight.unflatten(1, (count, -1)).transpose(0, 1)[heads]
+        weight = _of_heads(matrix.weight.unflatten(1, (count, -1)).transpose(0, 1), heads)
         projected = normed.to(weight) @ (weight[0] if len(weight) == 1 else weight)
         return (projected + matrix.bias.view(count, 1, -1)[heads]).to(residuals)
 
@@ -160,6 +169,13 @@ class Stream:
         attention = parts_of(self._architecture.blocks[layer])[0]
         steps = (child(attention, [name]) for name in ("q_a_proj", "q_a_layernorm") if site == "q")
         return [step for step in steps if step is not None]
+
+
+def _of_heads(x: Float[Tensor, "head ..."], heads: Sequence[int] | slice) -> Tensor:
+    """Neighbours are taken where they lie. Copying a matrix takes longer than using it."""
+    if not isinstance(heads, slice) and list(heads) == list(range(heads[0], heads[-1] + 1)):
+        heads = slice(heads[0], heads[-1] + 1)
+    return x[heads]
 
 
 def _matrix_of(architecture: Architecture, site: str, layer: int) -> Affine:

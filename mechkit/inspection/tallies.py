@@ -10,9 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechkit.data.corpus import Window
+from mechkit.runtime.threads import side_by_side
 
 BEFORE, AFTER = 16, 6  # tokens of context around an example
 BINS = 128
+IN_A_CACHE = 2**21  # values
 SAMPLE = 4096  # tokens, from which examples at lower quantiles are drawn
 
 Read = tuple[Window, Float[Tensor, "token unit"]]
@@ -55,7 +57,7 @@ class Batch:
         )
         self._positions = within + shift
         self._counted = (within >= fresh).nonzero()[:, 0]
-        self.values = self._every[self._counted]
+        self.values = self._every.index_select(0, self._counted)
 
     def examples(self, chosen: Tensor) -> Examples:
         """`chosen[example, unit]` numbers the rows of `values`."""
@@ -83,21 +85,24 @@ class Histogram:
 
     def __init__(self, like: Float[Tensor, "token unit"]) -> None:
         self.center = like[0].clone()
-        reach = (like - self.center).abs().amax(0).maximum(1e-3 * self.center.abs()).clamp(min=1e-6)
+        reach = self._reach(like).maximum(1e-3 * self.center.abs()).clamp(min=1e-6)
         self.step = 2 ** (reach / BINS).log2().floor()
         self.center = (self.center / self.step).round() * self.step
         self.counts = torch.zeros(like.shape[1], BINS, dtype=torch.long, device="cpu")
 
     def add(self, values: Float[Tensor, "token unit"]) -> None:
-        centred = values - self.center
-        reach = centred.amax(0).maximum(-centred.amin(0))
+        reach = self._reach(values)
         while (narrow := reach >= self.step * (BINS // 2)).any():
             merged = self.counts[narrow].unflatten(1, (-1, 2)).sum(-1)
             self.counts[narrow] = torch.nn.functional.pad(merged, (BINS // 4, BINS // 4))
             self.step[narrow] *= 2
-        bins = centred.div_(self.step).floor_().int()
-        bins += torch.arange(len(self.step), dtype=torch.int32, device="cpu") * BINS + BINS // 2
-        self.counts += torch.bincount(bins.flatten(), minlength=self.counts.numel()).view(-1, BINS)
+        middles = torch.arange(len(self.step), dtype=torch.int32, device="cpu") * BINS + BINS // 2
+        for some in values.split(max(1, IN_A_CACHE // len(middles))):
+            bins = (some - self.center).div_(self.step).floor_().int().add_(middles)
+            self.counts += bins.flatten().bincount(minlength=self.counts.numel()).view(-1, BINS)
+
+    def _reach(self, values: Float[Tensor, "token unit"]) -> Float[Tensor, "unit"]:
+        return (values.amax(0) - self.center).maximum(self.center - values.amin(0))
 
     @property
     def edges(self) -> np.ndarray:
@@ -137,10 +142,13 @@ class Sample:
             - torch.arange(each, device="cpu")
         )
         wanted = ranks.round().long().clamp(0, count - 1).flatten().numpy()
-        # Sorting along rows uses vector instructions, and beats a partition down the columns.
-        units = batch.values.split(256, dim=1)
-        chosen = [some.T.contiguous().numpy().argsort()[:, wanted] for some in units]
-        return batch.examples(torch.from_numpy(np.concatenate(chosen).T))
+
+        def ranked(units: Tensor) -> np.ndarray:
+            return units.T.contiguous().numpy().argpartition(wanted)[:, wanted]
+
+        parts = batch.values.split(256, dim=1)
+        chosen = np.concatenate(list(side_by_side(ranked, parts, len(parts))))
+        return batch.examples(torch.from_numpy(chosen.T))
 
 
 def _fresh(window: Window) -> int:

@@ -1,8 +1,9 @@
 """Linear layers on oneDNN, on the machines where that is quicker than torch's default.
 
-torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on some processors. oneDNN
-ships in the same wheel, keeps full precision, and uses it. Its public doors, `to_mkldnn` and a 1x1
-convolution, copy GPT-2's weights at every call and lose the gain, so private operators are used.
+torch multiplies float32 matrices with MKL, which lays a weight out anew at every call, and leaves
+AVX-512 unused on some processors. oneDNN ships in the same wheel, keeps full precision, and does
+neither. Its public doors, `to_mkldnn` and a 1x1 convolution, copy GPT-2's weights at every call and
+lose the gain, so private operators are used.
 """
 
 import timeit
@@ -21,8 +22,9 @@ from mechkit.runtime.memory import free_memory
 from mechkit.runtime.products import LinearCall, WithGradient
 
 SMALLEST_WEIGHT = 2**16  # below this, calling oneDNN costs more than it saves
-CLEAR_GAIN = 1.2  # a near tie keeps the default, so that two processes seldom choose differently
+CLEAR_GAIN = 1.05  # a near tie keeps the default, so that two processes seldom choose differently
 MOST_PACKED = 2**30  # bytes
+_PRODUCTS = frozenset([nn.functional.linear, torch.addmm, Tensor.matmul])
 
 Packed = dict[tuple[Tensor, bool], Tensor]  # copies of weights in the kernel's own layout
 
@@ -45,6 +47,13 @@ def quick_gelu(x: Tensor) -> Tensor:
         return nn.functional.gelu(x, approximate="tanh")
     slope = x.new_tensor(sqrt(8 / pi))
     return slope.addcmul(x, x, value=0.044715 * sqrt(8 / pi)).mul_(x).sigmoid_().mul_(x)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """`logits.argmax(-1)`. On a CPU, numpy's has vector instructions and torch's has none."""
+    if _is_dense_float32(logits):
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
 
 
 def has_room(packed: Packed, nbytes: int) -> bool:
@@ -76,11 +85,22 @@ def _onednn_is_quicker() -> bool:
         hasattr(torch.ops.mkldnn, op) for op in ("_linear_pointwise", "_reorder_linear_weight")
     ):
         return False
-    x, weight = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
-    kernels = [partial(product, x, weight, None) for product in (nn.functional.linear, _product)]
-    turns = [[timeit.timeit(kernel, number=1) for kernel in kernels] for _ in range(6)]
+    weight = torch.ones(768, 768, dtype=torch.float32, device="cpu")
+    # Weights that there is no room to lay out go to it as they are, which must not cost much.
+    return _gain(32, weight, _in_layout(weight)) > CLEAR_GAIN and _gain(256, weight, weight) > 0.85
+
+
+def _gain(rows: int, weight: Tensor, given: Tensor) -> float:
+    """How many times quicker oneDNN is with the weight in the form that it is `given`."""
+    x = weight[:rows]
+    kernels = partial(nn.functional.linear, x, weight), partial(_product, x, given, None)
+    turns = [[timeit.timeit(kernel, number=1) for kernel in kernels] for _ in range(10)]
     usual, ours = map(min, zip(*turns, strict=True))
-    return usual > CLEAR_GAIN * ours
+    return usual / ours
+
+
+def _in_layout(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -95,6 +115,8 @@ class _OnOneDNN(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func not in _PRODUCTS:  # every operation of the model comes by here
+            return func(*args, **kwargs) if kwargs else func(*args)
         if call := LinearCall.of(func, args, kwargs):
             x, weight, bias, turned = call
             fixed = all(tensor is None or tensor.grad_fn is None for tensor in (weight, bias))
@@ -122,7 +144,7 @@ class _OnOneDNN(TorchFunctionMode):
             return plain
         if not has_room(packed, weight.nbytes):
             return plain
-        packed[key] = torch.ops.mkldnn._reorder_linear_weight(plain.contiguous(), 512)
+        packed[key] = _in_layout(plain)
         return packed[key]
 
 

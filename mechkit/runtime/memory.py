@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+LARGEST_REUSED = 2**25 - 2**16  # bytes, of a block that the allocator hands out again
 MEMBERSHIP = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
 # By controller, which version 2 leaves unnamed: the limit, the use, and the page cache's prefix.
@@ -36,7 +37,7 @@ def reuse_freed_pages() -> None:
     glibc returns free memory to the system once it is twice the largest block yet freed, up to 32
     MiB, and mapping it again at every layer takes up to a fifth of a run. So free such a block.
     """
-    bytes(2**25 - 2**16)  # never touched, so it takes no time
+    bytes(LARGEST_REUSED)  # never touched, so it takes no time
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechkit as mk
-from mechkit.hooks.backends.growing import SPARE
+from mechkit.hooks.backends import growing
 from mechkit.hooks.decoding import Decoding
+from mechkit.hooks.engine import vocabulary
 from mechkit.hooks.engine.planner import Budget
 from mechkit.hooks.request import (
     Activation,
@@ -20,6 +21,18 @@ from mechkit.hooks.request import (
 )
 from tests.hooks.mixes import assert_agree, plain_twin, random_requests
 from tests.tiny import VOCAB, tiny_model, tiny_tokenizer
+
+
+def rows_through(module):
+    """How many tokens each call of a module is given."""
+    counts, own = [], module.forward
+
+    def counted(x):
+        counts.append(x.shape[:-1].numel())
+        return own(x)
+
+    module.forward = counted
+    return counts
 
 
 @settings(max_examples=8)
@@ -51,16 +64,10 @@ def test_an_edit_after_attention_runs_none_in_its_own_layer(site):
     shifts = torch.randn(40, model.site_width(site), generator=random)
     requests = [Request(tuple(range(10)), (Write(site, 1, (2,), Shift(s)),), reads) for s in shifts]
     assert_agree(model.run(requests, remember=True), list(plain_twin(model).run(requests)))
-    block, tokens = network.model.layers[1], {}
-    for name, part in (("keys", block.self_attn.k_proj), ("mlp", block.mlp.up_proj)):
-
-        def counted(x, name=name, own=part.forward):
-            tokens[name] = x.shape[:-1].numel()
-            return own(x)
-
-        part.forward = counted
+    block = network.model.layers[1]
+    keys, mlp = map(rows_through, (block.self_attn.k_proj, block.mlp.up_proj))
     list(model.run(requests, remember=True))
-    assert tokens["mlp"] >= 40 * 8 > 5 * tokens["keys"]
+    assert mlp[-1] >= 40 * 8 > 5 * keys[-1]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
@@ -79,12 +86,59 @@ def test_generation_is_the_same_with_the_cache_on_and_off(any_model, temperature
     assert fast == plain
 
 
+@pytest.mark.parametrize("site", ["resid_post", "resid_pre"])
+def test_replies_that_agree_so_far_share_the_layers_below_their_edits(any_model, site):
+    random = torch.Generator().manual_seed(0)
+    sizes = torch.tensor([0, 0, 0, 0, 0.01, 0.1, 1, 10])[:, None]  # so they part at their own times
+    pushes = sizes * torch.randn(8, any_model.width, generator=random)
+    requests = [
+        Request(prompt, (Write(site, 1, (2,), Shift(push), generated=True),))
+        for push in pushes
+        for prompt in ((9, 8, 7), (9, 8, 30, 7))
+    ]
+    fast, plain = (m.generate(requests, Decoding(4)) for m in (any_model, plain_twin(any_model)))
+    assert fast == plain
+
+
+def test_only_distinct_replies_pass_the_layers_below_an_edit():
+    model = mk.load(network := tiny_model(), tokenizer=tiny_tokenizer())
+    shifts = 1e-6 * torch.randn(10, model.width, generator=torch.Generator().manual_seed(0))
+    writes = [(Write("resid_post", 0, (), Shift(shift), generated=True),) for shift in shifts]
+    requests = [Request(prompt, own) for own in writes for prompt in ((9, 8, 7), (5, 6, 7))]
+    model.generate(requests, Decoding(2))  # the self-check
+    below, above = (rows_through(block.mlp.up_proj) for block in network.model.layers[:2])
+    model.generate(requests, Decoding(2))
+    assert (below[-1], above[-1]) == (2, 20)
+
+
+def test_one_edit_beside_its_unedited_run_begins_at_its_own_layer():
+    model = mk.load(network := tiny_model(), tokenizer=tiny_tokenizer())
+    tokens, reads = tuple(range(48)), (Top((47,)),)
+    edit = Write("resid_pre", 2, (0,), Shift(torch.ones(model.width)))
+    requests = [Request(tokens, (), reads), Request(tokens, (edit,), reads)]
+    assert_agree(model.run(requests), list(plain_twin(model).run(requests)))
+    first = rows_through(network.model.layers[0].mlp.up_proj)
+    list(model.run(requests))
+    assert 48 <= sum(first) < 72
+
+
+def test_logits_that_are_made_in_parts_give_the_same_replies(model, monkeypatch):
+    monkeypatch.setattr(vocabulary, "FEWEST_ROWS", 3)
+    monkeypatch.setattr(vocabulary, "LARGEST_REUSED", 0)
+    monkeypatch.setattr(type(model), "stop_tokens", set(range(0, VOCAB, 10)))
+    requests, decoding = [Request((5, 6 + n)) for n in range(20)], Decoding(8, 1.0)
+    replies = model.generate(requests, decoding)
+    assert replies == plain_twin(model).generate(requests, decoding)
+    assert len(set(map(len, replies))) > 2
+
+
 def test_long_replies_outgrow_the_cache_and_retire_at_their_own_times(model, monkeypatch):
     monkeypatch.setattr(type(model), "stop_tokens", set(range(0, VOCAB, 25)))
+    monkeypatch.setattr(growing, "MOST_SPARE", 16)
     requests, decoding = [Request(tuple(range(5, 6 + n % 4))) for n in range(12)], Decoding(60, 1.0)
     replies = model.generate(requests, decoding)
     assert replies == plain_twin(model).generate(requests, decoding)
-    assert min(map(len, replies)) < SPARE and max(map(len, replies)) > 2 * SPARE
+    assert min(map(len, replies)) < 16 and max(map(len, replies)) > 32
 
 
 def test_a_prompt_past_the_longrope_threshold_does_not_disturb_short_ones():

@@ -69,6 +69,14 @@ def test_a_changed_unembedding_is_not_served_from_its_float32_copy():
     assert list(mk.score(model, ITEMS).table["margin"]) == pytest.approx(list(-before), abs=1e-4)
 
 
+def test_no_float32_copy_of_a_large_unembedding_outlives_a_call(monkeypatch):
+    small, large = (mk.load(tiny_model().bfloat16(), tokenizer=tiny_tokenizer()) for _ in range(2))
+    expected = mk.generate(small, ITEMS, max_new_tokens=3).tokens
+    monkeypatch.setattr("mechkit.hooks.engine.float32_logits.ALWAYS_KEPT", 0)
+    assert mk.generate(large, ITEMS, max_new_tokens=3).tokens == expected
+    assert small._architecture.packed and not large._architecture.packed
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_an_outlier_does_not_choose_the_module_of_a_site(dtype):
     network = tiny_model()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mechkit as mk
+from mechkit.hooks.backends.wiring import modules_of
 from tests.hooks.tagged import Tagged, spread
 from tests.patching.oracle import with_a_gap
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -121,3 +122,8 @@ def test_a_default_dtype_that_would_round_every_number_is_refused(model):
             mk.score(model, [{"prompt": "The", "answer": "cat", "wrong": "dog"}])
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_modules_are_listed_in_torchs_order_on_which_stored_checksums_depend(any_model):
+    twice = torch.nn.Sequential(any_model.network.get_input_embeddings(), any_model.network)
+    assert modules_of(twice) == list(twice.modules())

@@ -25,7 +25,7 @@ def test_every_result_in_the_package_can_be_opened_by_a_kind_of_its_own():
     classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
     known = [class_of(kind).__name__ for kind in kinds()]
     bases = {base for c in classes for base in map(ast.unparse, c.bases)}
-    ours = {"Result", "CellEffects", *known}
+    ours = {"Result", "CellEffects", "FittedProbes", *known}
     results = {c.name for c in classes if ours & set(map(ast.unparse, c.bases))}
     assert results - bases <= set(known) <= results
     assert [class_of(kind).kind for kind in kinds()] == list(kinds())

@@ -28,6 +28,7 @@ from mechkit.hooks.backends.wiring import (
     has_user_hooks,
     is_plain_matrix,
     lock_for,
+    modules_of,
     without_user_hooks,
 )
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS, SITES, in_layers
@@ -62,7 +63,7 @@ class Architecture(SiteFinder):
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
         self.context = context_of(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
-        self.packed: dict[Any, Tensor] = {}  # copies of weights, which `engine/kernels.py` keeps
+        self.packed: dict[Any, Tensor] = {}  # copies of weights, which `runtime/kernels.py` keeps
         self.lock = lock_for(child(network, [self._path]) or network)
         with self.lock:
             self.survey()
@@ -86,12 +87,12 @@ class Architecture(SiteFinder):
         self.pattern_keys = min(self.context or PATTERN_KEYS, PATTERN_KEYS)
         with evaluating(self.network), without_user_hooks(self.network), torch.no_grad():
             self.find_sites(how_to_name(self.network))
-        self._surveyed = list(self.network.modules())
+        self._surveyed = modules_of(self.network)
 
     @property
     def rewired(self) -> bool:
         """Whether the network's modules are no longer those that were surveyed."""
-        return self._surveyed != list(self.network.modules())
+        return self._surveyed != modules_of(self.network)
 
     def identity(self) -> dict[str, str | None]:
         """Checksums of the weights, and of whatever else was done that moves activations."""
@@ -122,12 +123,14 @@ class Architecture(SiteFinder):
 
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
-        if inputs.get(self.cache_keyword, False) is None and self._masks_suffice:
-            from mechkit.hooks.backends.growing import growing_cache  # it imports transformers
-
-            # Its own cache would drop keys by the config's window, even one that its masks ignore.
-            inputs[self.cache_keyword] = growing_cache()
         return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
+
+    def new_cache(self, length: int) -> Any:
+        """For generating up to so many tokens in all. Given None, the model makes its own."""
+        from mechkit.hooks.backends.growing import growing_cache  # it imports transformers
+
+        # Its own would drop keys by the config's window, even one that its masks ignore.
+        return growing_cache(length) if self._masks_suffice else None
 
     def accepts(self, *keywords: str) -> bool:
         """Whether the model's `forward` has a parameter of any of these names."""

@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from mechkit.hooks.backends.wiring import modules_of
+
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Settings that say where a model came from or what it returns, and not what it computes.
@@ -60,13 +62,13 @@ def attributes(network: nn.Module) -> list[Any]:
     """The plain settings and unsaved buffers of each module, to compare within one process."""
     settings = [
         (name, value)
-        for module in network.modules()
+        for module in modules_of(network)
         for name, value in vars(module).items()
         if isinstance(value, int | float | str | None) and name != "training"
     ]
     unsaved = (
         buffer
-        for module in network.modules()
+        for module in modules_of(network)
         for name in module._non_persistent_buffers_set
         if (buffer := module._buffers.get(name)) is not None and not buffer.is_meta
     )
@@ -75,7 +77,7 @@ def attributes(network: nn.Module) -> list[Any]:
 
 def adapter_state(network: nn.Module) -> str | None:
     """Which PEFT adapters are active, merged or disabled, if there are any."""
-    layers = [vars(module) for module in network.modules() if "_active_adapter" in vars(module)]
+    layers = [vars(module) for module in modules_of(network) if "_active_adapter" in vars(module)]
     state = [[layer.get(name) for name in _ADAPTER_STATE] for layer in layers]
     return f"adapters {digest(state)}" if state else None
 
@@ -107,7 +109,7 @@ def _other_weights(network: nn.Module) -> Iterator[Tensor]:
 
     Unsaved buffers, such as rotary frequencies, are left out: each machine rounds them its own way.
     """
-    for module in network.modules():
+    for module in modules_of(network):
         if type(module).__module__.startswith("transformer_lens."):
             continue  # a bridge's own buffers are masks, which its checkpoint does not have
         for name, buffer in module._buffers.items():

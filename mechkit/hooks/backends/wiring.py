@@ -65,6 +65,17 @@ def map_first(change: Callable[[Tensor], Tensor], output: Any) -> Any:
     return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
 
+def modules_of(network: nn.Module) -> list[nn.Module]:
+    """`network.modules()`, without the names that take most of its time. Each verb asks often."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [network]
+    while stack:
+        if (module := stack.pop()) is not None and module not in found:
+            found[module] = None
+            stack.extend(reversed(module._modules.values()))
+    return list(found)
+
+
 def lock_for(blocks: nn.Module) -> RLock:
     """A hook acts on every thread's forward pass, so whoever sets one on these blocks holds this.
 
@@ -94,7 +105,7 @@ def swapped(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Switch dropout off, and afterwards give each module the mode that it had."""
-    training = [module for module in network.modules() if module.training]
+    training = [module for module in modules_of(network) if module.training]
     try:
         for module in training:
             module.training = False
@@ -111,7 +122,7 @@ def has_user_hooks(network: nn.Module) -> bool:
 
 def has_user_code(network: nn.Module) -> bool:
     """Whether some module's `forward` comes from no known library, as a wrapper's does."""
-    return not all(_home(module.forward).startswith(_KNOWN_CODE) for module in network.modules())
+    return not all(_home(module.forward).startswith(_KNOWN_CODE) for module in modules_of(network))
 
 
 def is_plain_matrix(module: Any) -> bool:
@@ -151,7 +162,7 @@ def _home(function: Any) -> str:
 def _user_hooks(network: nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
     for hooks in (_global_forward_hooks, _global_forward_pre_hooks):
         yield from ((hooks, key) for key in hooks)
-    for module in network.modules():
+    for module in modules_of(network):
         relays = vars(module).get("fwd_hooks", ())
         relayed = [relay.hook.id for relay in relays if _home(relay.user_hook) != _BRIDGE_SETUP]
         for hooks in (module._forward_hooks, module._forward_pre_hooks):

@@ -16,18 +16,24 @@ from torch.overrides import TorchFunctionMode
 
 from mechkit.hooks.backends.architecture import Architecture
 from mechkit.hooks.backends.wiring import swapped
-from mechkit.runtime.kernels import has_room
+from mechkit.runtime.kernels import Packed, has_room
 
 FLOATS_AT_ONCE = 2**22  # of a weight that there is no room to keep in float32
+ALWAYS_KEPT = 2**26  # floats. A larger copy would stay as a tenth of a model's memory, or more.
 
 
-def float32_logits(architecture: Architecture) -> AbstractContextManager[Any]:
-    """A context in which the model's own head, however it is wrapped, multiplies in float32."""
+def float32_logits(
+    architecture: Architecture, copies: Packed | None = None
+) -> AbstractContextManager[Any]:
+    """A context in which the model's own head, however it is wrapped, multiplies in float32.
+
+    Whoever will unembed many times gives `copies`, in which even a large head's is kept.
+    """
     head = architecture.unembedding
     rounds = architecture.dtype.itemsize < 4 or torch.is_autocast_enabled(architecture.device.type)
     if head is None or not rounds:
         return nullcontext()
-    return swapped(head, partial(_InFloat32(architecture).during, head.forward))
+    return swapped(head, partial(_InFloat32(architecture, copies).during, head.forward))
 
 
 def float32_linear(
@@ -49,13 +55,11 @@ def float32_linear(
 
 
 class _InFloat32(TorchFunctionMode):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, copies: Packed | None) -> None:
         super().__init__()
+        self._always, self._for_now = architecture.packed, copies
         # An offloaded weight is another tensor at each call, and is not this one.
-        self._copies, self._lasting = (
-            architecture.packed,
-            getattr(architecture.unembedding, "weight", None),
-        )
+        self._lasting = getattr(architecture.unembedding, "weight", None)
 
     def during(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -71,10 +75,12 @@ class _InFloat32(TorchFunctionMode):
 
     def _kept(self, weight: Tensor) -> Tensor:
         """On a CPU, converting the weight takes longer than generating a token does."""
-        if weight is not self._lasting or not weight.is_cpu or weight.dtype == torch.float32:
+        copies = self._always if weight.numel() <= ALWAYS_KEPT else self._for_now
+        narrow = weight is self._lasting and weight.is_cpu and weight.dtype != torch.float32
+        if copies is None or not narrow:
             return weight.detach()
         key = weight, False
-        if key not in self._copies and has_room(self._copies, 4 * weight.numel()):
+        if key not in copies and has_room(copies, 4 * weight.numel()):
             with torch.inference_mode(False):
-                self._copies[key] = weight.detach().float()
-        return self._copies.get(key, weight.detach())
+                copies[key] = weight.detach().float()
+        return copies.get(key, weight.detach())

@@ -1,6 +1,6 @@
 """Generation under writes: token by token through `run`, or in batches on a key-value cache."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,12 @@ from mechkit.hooks.backends.wiring import Point
 from mechkit.hooks.decoding import Decoding, Until, Watcher
 from mechkit.hooks.engine.float32_logits import float32_logits
 from mechkit.hooks.engine.planner import Job
+from mechkit.hooks.engine.same_rows import SameRows, numbered
 from mechkit.hooks.engine.taps import Taps
+from mechkit.hooks.engine.vocabulary import ReusedLogits
 from mechkit.hooks.request import Activation, Distribution, Request
 from mechkit.messages import MechkitError
-from mechkit.runtime.kernels import quick_products
+from mechkit.runtime.kernels import Packed, quick_products
 
 RETIRE_AT = 0.9  # of the rows in a batch
 
@@ -101,12 +103,16 @@ class Cached:
         self,
         architecture: Architecture,
         requests: Sequence[Request],
+        new_tokens: int,
         read: Activation | None = None,
     ) -> None:
         self.architecture, self.requests, self._watched = architecture, requests, read
         self._name = architecture.cache_keyword
-        self._cache: Any = None
+        self._cache = architecture.new_cache(max(len(r.tokens) for r in requests) + new_tokens)
         self._mask: Tensor
+        self._copies: Packed = {}
+        self._head = ReusedLogits(architecture)
+        self._same = SameRows(architecture, requests, read)
         self._hold(list(range(len(requests))))
 
     def __call__(self, tokens: dict[int, int] | None) -> tuple[Tensor, Sequence[Tensor]]:
@@ -119,11 +125,11 @@ class Cached:
             self._mask, slots = self._mask[kept], list(range(len(slots)))
             self._hold(list(tokens))
         self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], dim=1)
-        logits, seen = self._advance(
-            torch.tensor([[tokens.get(row, 0)] for row in self._held], device="cpu"), self._later
-        )
-        whole = len(slots) == len(logits)
-        return logits if whole else logits[slots], [seen[slot][0] for slot in slots if seen[slot]]
+        fed = {row: tokens.get(row, 0) for row in self._held}
+        with self._same.once_each(fed):
+            column = torch.tensor([[token] for token in fed.values()], device="cpu")
+            logits, seen = self._advance(column, self._later, slots)
+        return logits, [seen[slot][0] for slot in slots if seen[slot]]
 
     def _hold(self, rows: list[int]) -> None:
         """Let the batch be these rows."""
@@ -168,10 +174,8 @@ class Cached:
             common = len(shared_start([request.tokens[:-1] for request in requests]))
             done = [0] * len(requests)
             for ends in ([common] * len(requests), [len(r.tokens) - 1 for r in requests]):
-                numbers: dict[Hashable, int] = {}
-                starts = map(_start, requests, ends)
-                alike = [numbers.setdefault(start, len(numbers)) for start in starts]
-                if ends != done and len(numbers) < len(requests):
+                alike = numbered(map(Request.start, requests, ends))
+                if ends != done and len(set(alike)) < len(requests):
                     yield (done := ends), alike
         yield [len(request.tokens) for request in requests], list(range(len(requests)))
 
@@ -201,7 +205,10 @@ class Cached:
         tokens = torch.tensor([(0,) * (width - len(row)) + row for row in fresh], device="cpu")
         return self._advance(tokens, Taps(architecture, jobs, place, architecture.exit))
 
-    def _advance(self, tokens: Tensor, taps: Taps) -> tuple[Tensor, list[list[Tensor]]]:
+    def _advance(
+        self, tokens: Tensor, taps: Taps, going: list[int] | None = None
+    ) -> tuple[Tensor, list[list[Tensor]]]:
+        """The last token's logits in the rows that are `going`, and what each row reads."""
         architecture, new = self.architecture, tokens.shape[1]
         inputs = {self._name: self._cache, "use_cache": True, "attention_mask": self._mask}
         if self._name == "cache_params" or not architecture.n_heads:
@@ -209,14 +216,14 @@ class Cached:
             inputs["attention_mask"] = self._mask[:, -new:]
         if architecture.accepts("position_ids"):
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
-        assert architecture.unembedding is not None
-        last_only = Point(architecture.unembedding, "input")
+        rows = slice(None) if going is None or len(going) == len(tokens) else going
         attentions = [parts_of(block)[0] for block in architecture.blocks]
         with (
             grouped(attentions if new == 1 and architecture.backend == "transformers" else []),
             taps.attached(),
-            last_only.watch(lambda x: x[:, -1:]),
-            float32_logits(architecture),
+            Point(self._head.module, "input").watch(lambda x: x[rows, -1:]),
+            float32_logits(architecture, self._copies),
+            self._head.attached(),
             quick_products(architecture.device, architecture.packed, architecture.dtype),
         ):
             output = architecture.forward(tokens, **inputs)
@@ -227,9 +234,3 @@ class Cached:
 
 def _reading(read: Activation | None, positions: range) -> tuple[Activation, ...]:
     return (replace(read, positions=tuple(positions)),) if read and positions else ()
-
-
-def _start(request: Request, end: int) -> Hashable:
-    """Equal for two requests whose first `end` tokens are computed alike."""
-    writes = ((w.effect, tuple(p for p in w.positions if p < end)) for w in request.writes)
-    return request.tokens[:end], tuple(write for write in writes if write[1])

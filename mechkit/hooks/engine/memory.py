@@ -7,10 +7,12 @@ from torch import Tensor
 
 from mechkit.hooks.engine.tree import Node, Remembered, Tree
 
+KEYS_AND_VALUES = "keys and values"
+
 
 @dataclass(eq=False)
 class StateStore:
-    """The state of some tokens: `keys`, `values`, `heads` and `residuals`, by layer."""
+    """The state of some tokens: their keys and values, `heads` and `residuals`, by layer."""
 
     state: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
@@ -40,6 +42,6 @@ class Memory:
             node.remembered = known
             if known.depth < tree.depth:
                 known.store, known.index, known.depth = node.store, node.index, tree.depth
-                self._stores[node.store] = len(node.store.state["keys", 0])
+                self._stores[node.store] = len(node.store.state[KEYS_AND_VALUES, 0])
         if sum(self._stores.values()) > limit:
             self.clear()

@@ -15,7 +15,7 @@ from mechkit.hooks.backends.names import parts_of
 from mechkit.hooks.backends.pattern import Keys
 from mechkit.hooks.backends.wiring import Point, swapped
 from mechkit.hooks.engine.in_place import InPlace
-from mechkit.hooks.engine.memory import StateStore
+from mechkit.hooks.engine.memory import KEYS_AND_VALUES, StateStore
 from mechkit.hooks.engine.tree import Node, Row
 
 
@@ -42,7 +42,7 @@ class _Sources:
     def table(self, name: str, layer: int, fresh: Tensor) -> Tensor:
         # Past a skipped block, `own` is still on the device of the last block that ran.
         held = [(store.state[name, layer], picks) for store, picks in self._picks.items()]
-        parts = [state[picks.to(state.device)].to(fresh.device) for state, picks in held]
+        parts = [_rows(state, picks).to(fresh.device) for state, picks in held]
         return torch.cat([*parts, fresh]) if parts else fresh
 
 
@@ -80,7 +80,7 @@ class PackedBatch(DynamicCache):
         row_facts = grid([[facts(n, n.token) for n in row.nodes] for row in rows], length, nobody)
         self.positions, self.tokens = row_facts[..., 0], row_facts[..., 3]
         twins = [[self._twins.number(n.twin) if n.twin else 0 for n in row.nodes] for row in rows]
-        self._twin_index = grid(twins, length, 0)
+        self._twin_index = grid(twins, length, 0).flatten()
         keys = row_facts.clone()
         keys[..., 3] = torch.arange(row_facts[..., 0].numel(), device=device).view(-1, length)
         keys[..., 3] += self._context.offset
@@ -88,7 +88,7 @@ class PackedBatch(DynamicCache):
         if width := (widest := max(len(row.context) for row in rows)) + -(widest + length) % 8:
             outside = [[facts(n, self._context.number(n)) for n in row.context] for row in rows]
             keys = torch.cat([grid(outside, width, nobody), keys], dim=1)
-        self._key_index = keys[..., 3].contiguous()
+        self._key_index = keys[..., 3].flatten()
         self._masks = {
             window: self._mask(row_facts, keys, window) for window in set(architecture.windows)
         }
@@ -178,43 +178,56 @@ class PackedBatch(DynamicCache):
             return value
         if value.shape == self.mask.shape:
             value = self._masks[self.architecture.windows[layer]].to(value.device)
-        return value[:rows]
+        return _first(value, rows)
 
     def _join_heads(self, heads: Tensor) -> Tensor:
-        return self._join(
-            "heads", heads[: self._attending[self._layer]], self._in_play[self._layer]
-        )
+        computed = _first(heads, self._attending[self._layer])
+        return self._join("heads", computed, self._in_play[self._layer])
 
     def _join_block(self, hidden: Tensor) -> Tensor:
         return self._join("residuals", hidden, self._in_play[self._layer + 1])
 
     def _join(self, name: str, computed: Tensor, rows: int) -> Tensor:
         """Make up `rows` rows: those that were computed, and for the others their twins' values."""
-        flat = computed.flatten(0, 1)
-        self._keep(name, self._layer, flat)
-        joining = self._twin_index[len(computed) : rows]
-        if not len(joining):
+        if len(computed) == rows and not self._kept:
+            return computed
+        flat, length = computed.flatten(0, 1), self.tokens.shape[1]
+        self._keep(name, flat)
+        if len(computed) == rows:
             return computed
         table = self._twins.table(name, self._layer, flat)
-        return torch.cat([computed, table[joining.to(table.device)]])
+        joining = _rows(table, self._twin_index[len(flat) : rows * length])
+        return torch.cat([computed, joining.unflatten(0, (-1, length))])
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
         """Called by attention with the rows' own keys and values; returns all that they see."""
         layer = self._layer  # attention's own number is out of date once a block is removed
-        index = self._key_index[: len(keys)].to(keys.device)
-        seen, shared = [], []
-        for name, tensor in (("keys", keys), ("values", values)):
-            flat = tensor.transpose(1, 2).flatten(0, 1)
-            self._keep(name, layer, flat)
-            table = self._context.table(name, layer, flat)
-            gathered = table.index_select(0, index.flatten()).unflatten(0, index.shape)
-            seen.append(gathered.transpose(1, 2))
-            shared += [self._shared.table(name, layer, flat[:0])] if self._shared.offset else []
-        self._in_place.offer(*shared)
-        return tuple(seen)
+        rows, seen = len(keys), self.mask.shape[-1]
+        # Side by side, the two take each operation once.
+        sizes = [keys.shape[-1], values.shape[-1]]
+        flat = torch.cat([keys.transpose(1, 2), values.transpose(1, 2)], dim=-1).flatten(0, 1)
+        self._keep(KEYS_AND_VALUES, flat)
+        if self._shared.offset:
+            shared = self._shared.table(KEYS_AND_VALUES, layer, flat[:0])
+            self._in_place.offer(*shared.split(sizes, dim=-1))
+        table = self._context.table(KEYS_AND_VALUES, layer, flat)
+        both = _rows(table, _first(self._key_index, rows * seen)).unflatten(0, (rows, seen))
+        all_keys, all_values = both.transpose(1, 2).split(sizes, dim=-1)
+        return all_keys.to(keys.dtype), all_values.to(values.dtype)
 
-    def _keep(self, name: str, layer: int, flat: Tensor) -> None:
-        # A row that is not yet in play has no state, and nothing reads what stands in for it.
+    def _keep(self, name: str, flat: Tensor) -> None:
         if self._kept and len(flat):
-            index = self._kept_index.to(flat.device).clamp(max=len(flat) - 1)
-            self._store.state[name, layer] = flat[index]
+            index = self._kept_index
+            # A row that is not yet in play has no state, and nothing reads what stands in for it.
+            if self._kept[-1].place - self.first >= len(flat):
+                index = index.clamp(max=len(flat) - 1)
+            self._store.state[name, self._layer] = _rows(flat, index)
+
+
+def _rows(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.to(table.device))
+
+
+def _first(x: Tensor, count: int) -> Tensor:
+    """Even a slice that takes everything costs the host an operation."""
+    return x if len(x) == count else x[:count]

@@ -188,7 +188,7 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
 
 def _unembedded(taps: Taps, jobs: Sequence[Job], budget: Budget) -> list[Answers]:
     architecture = taps.architecture
-    step = max(1, budget.read_floats // (4 * architecture.vocab))
+    step = max(1, budget.read_floats // (5 * architecture.vocab))
     with quick_products(architecture.device, architecture.packed):
         return _answers(taps, jobs, partial(unembed, architecture, architecture.exit), step)
 

@@ -100,12 +100,12 @@ class SelfCheck:
         def run(requests: list[Request]) -> list[routes.Answers]:
             return [routes.plain(self.architecture, request) for request in requests]
 
-        requests = self.requests[:2]
+        requests = self.requests  # the last two have the same tokens, and so share work
         first, second = requests[0].tokens[:2]
-        steps = Cached(self.architecture, requests), rerunning(run, requests)
+        steps = Cached(self.architecture, requests, 2), rerunning(run, requests)
         return all(
             self._close(*(step(tokens)[0].cpu().log_softmax(-1) for step in steps))
-            for tokens in (None, {0: first, 1: second}, {1: first})
+            for tokens in (None, {0: first, 1: second, 2: second}, {1: first})
         )
 
     def _passes(self, route: Callable[[Sequence[Job]], list[routes.Answers]]) -> bool:

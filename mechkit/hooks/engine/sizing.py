@@ -43,11 +43,9 @@ def while_decoding(architecture: Architecture, requests: Sequence[Request], new:
     width = architecture.width("resid_post")
     share = sum(architecture.widths.get(site, width) for site in "kv") / (KEPT_WIDTHS * width)
     shares = architecture.packable and not any(architecture.windows)
-    copies = Counter(r.tokens for r in requests if shares and not r.writes)
+    starts = [request.start(len(request.tokens) - 1) for request in requests]
+    copies = Counter(starts if shares and not any(r.has_whole for r in requests) else ())
     return [
-        ceil(
-            new * share
-            + len(r.tokens) * (1 if r.writes else min(1, share + 1 / (copies[r.tokens] or 1)))
-        )
-        for r in requests
+        ceil(new * share + len(request.tokens) * min(1, share + 1 / (copies[start] or 1)))
+        for request, start in zip(requests, starts, strict=True)
     ]

@@ -39,14 +39,17 @@ class _Targets:
         pairs = np.array(sorted(self.pairs), dtype=np.int64).reshape(-1, 2)
         self.places = pairs[:, 0]
         self._pairs = torch.from_numpy(pairs.T.copy()).to(device)
+        self._latest: dict[Hashable, tuple[Tensor, Tensor]] = {}  # for a reader's later layers
 
     def within(self, x: Flat, first: int, layer: int) -> tuple[Tensor, Tensor] | None:
         low, high = self.places.searchsorted((first, first + len(x)))
         if low == high:
             return None
         self.served[layer] += high - low
-        places, slots = self._pairs[:, low:high].to(x.device)
-        return places - first, slots
+        if (key := (first, high, x.device)) not in self._latest:
+            places, slots = self._pairs[:, low:high].to(x.device)
+            self._latest = {key: (places - first if first else places, slots)}
+        return self._latest[key]
 
 
 class _Writer(_Targets):
@@ -82,13 +85,17 @@ class _Writer(_Targets):
             return x
         (rows, slots), columns = found, self.like.index
         fields = [v.to(x.device) if torch.is_tensor(v) else v for v in self._fields]
-        fields[:1] = [fields[0][slots]] if self._tables else fields[:1]
+        fields[:1] = [fields[0].index_select(0, slots)] if self._tables else fields[:1]
         if self.like.reads:
             shown = (earlier[spot] for spot in self.like.reads)
             fields[-1] = [v[rows.to(v.device)].to(x.device, torch.float32) for v in shown]
-        rows = rows if isinstance(columns, slice) else rows[:, None]
+        if isinstance(columns, slice):
+            old = x[:, columns].index_select(0, rows)
+        else:
+            rows = rows[:, None]
+            old = x[rows, columns]
         # Half precision leaves enough of a projected-out component for a probe to find.
-        x[rows, columns] = self.like.change.operation(x[rows, columns].float(), *fields).to(x.dtype)
+        x[rows, columns] = self.like.change.operation(old.float(), *fields).to(x.dtype)
         return x
 
 
@@ -110,7 +117,8 @@ class _Reader(_Targets):
     def take(self, x: Flat, first: int, layer: int, nth: int) -> None:
         if found := self.within(x, first, layer):
             rows, slots = found
-            values = x[rows].float() if self._through is None else self._through(x[rows].float())
+            values = x.index_select(0, rows).float()
+            values = values if self._through is None else self._through(values)
             if self._sums is None:
                 self._sums = values.new_zeros(len(self.layers), self.slots, values.shape[-1])
             device = self._sums.device

@@ -68,10 +68,10 @@ class Tree:
         self.depth = max(job.depth for job in jobs)
         self.root = Node(0, -1, None, remembered=memory)
         self._unedited: dict[tuple[int, ...], list[Node]] = defaultdict(list)
-        # Twins cost one unedited run, so they must save more layers than that.
+        # Twins cost one unedited run, so they must save more layers than that, or be asked for too.
         saved: dict[tuple[int, ...], float] = defaultdict(float)
         for job in jobs:
-            saved[job.tokens] += job.first_layer
+            saved[job.tokens] += job.first_layer if job.writes else self.depth
         self.paths = [self._add(job, remember or saved[job.tokens] > self.depth) for job in jobs]
         due = [node for node in self._number() if node.store is None or node.read]
         self.order = sorted(due, key=lambda node: node.first_layer)

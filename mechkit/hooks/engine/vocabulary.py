@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,10 @@ from mechkit.hooks.backends.wiring import swapped
 from mechkit.hooks.engine.float32_logits import float32_linear, float32_logits
 from mechkit.hooks.request import Distribution, Divergence, Logits, LogProbs, Read, Top
 from mechkit.messages import MechkitError
+from mechkit.runtime.kernels import likeliest
+from mechkit.runtime.memory import LARGEST_REUSED
+
+FEWEST_ROWS = 64  # with fewer, a product waits for its weights
 
 Unembed = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -50,6 +55,31 @@ def unembed(
     return (logits if tokens is None else logits[:, tokens.to(logits.device)]).float()
 
 
+class ReusedLogits:
+    """Lets each step of generation write its logits over those of the last.
+
+    On a CPU, a large tensor's pages are mapped afresh each time, which takes as long as filling it.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        assert architecture.unembedding is not None
+        self.module, self._logits = architecture.unembedding, torch.empty(0, device="cpu")
+        self._rows = max(FEWEST_ROWS, LARGEST_REUSED // (5 * architecture.vocab))
+
+    def attached(self) -> AbstractContextManager[None]:
+        return swapped(self.module, partial(self._in_parts, self.module.forward))
+
+    def _in_parts(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if not x.is_cpu or len(x) <= self._rows:
+            return forward(x)
+        for first in range(0, len(x), self._rows):
+            part = forward(x[first : first + self._rows])
+            if len(self._logits) < len(x):
+                self._logits = part.new_empty(len(x), *part.shape[1:])
+            self._logits[first : first + len(part)] = part
+        return self._logits[: len(x)]
+
+
 def read_vocabulary(
     reads: Sequence[tuple[Read, list[int]]], final: Tensor, logits_of: Unembed, step: int
 ) -> list[Tensor]:
@@ -75,17 +105,17 @@ def read_vocabulary(
     tops, pieces = [], {}
     for first in range(0, len(final), step):
         logits = logits_of(final[first : first + step], subset).to(final.device)
-        total = logits.logsumexp(-1, keepdim=True)
+        log_probs = logits.log_softmax(-1) if subset is None else logits
         here = np.flatnonzero((rows >= first) & (rows < first + step))
         at = torch.from_numpy(np.stack([here, rows[here] - first, tokens[here], logged[here]]))
         slot, row, token, log = at.to(final.device)
-        picked[slot] = logits[row, token] - torch.where(log.bool(), total[row, 0], 0.0)
+        picked[slot] = torch.where(log.bool(), log_probs[row, token], logits[row, token])
         if k:
-            values, ids = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
-            tops.append(torch.stack([values - total, ids.float()], dim=1))
+            ids = likeliest(logits)[:, None] if k == 1 else logits.topk(k).indices
+            tops.append(torch.stack([log_probs.gather(1, ids), ids.float()], dim=1))
         for i in range(len(logits)):
             for index, nth, read in whole.get(first + i, ()):
-                pieces[index, nth] = _reduce(read, nth, logits[i] - total[i])
+                pieces[index, nth] = _reduce(read, nth, log_probs[i])
 
     answers = iter(picked.cpu().split([len(rows) for _, rows in paired]))
     top = torch.cat(tops).cpu() if tops else picked
@@ -102,6 +132,6 @@ def read_vocabulary(
 
 def _reduce(read: Read, nth: int, log_probs: Float[Tensor, "vocab"]) -> Tensor:
     if not isinstance(read, Divergence):
-        return log_probs
+        return log_probs.clone()  # a view would keep all the other rows
     reference = read.reference[nth].to(log_probs.device)
     return torch.where(reference.isneginf(), 0.0, reference.exp() * (reference - log_probs)).sum()

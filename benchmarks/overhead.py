@@ -8,7 +8,6 @@ The model has Qwen2.5-3B's depth and heads and a width of 32, and chunks are siz
 """
 
 import argparse
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -26,7 +25,6 @@ from mechkit.hooks.engine.sizing import ON_A_GPU
 from mechkit.patching import ioi
 
 READS = {"cpu", "item", "tolist", "__bool__", "__int__", "__float__", "nonzero", "unique"}
-OURS = re.compile(r"mechkit\.(?!runtime\.kernels)")  # every operation passes through that one
 
 
 class Operations(TorchDispatchMode):
@@ -38,7 +36,7 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame: Any = sys._getframe(1)
-        while frame.f_back and not OURS.match(frame.f_globals["__name__"]):
+        while frame.f_back and not frame.f_globals["__name__"].startswith("mechkit."):
             frame = frame.f_back
         self.by_line[f"{frame.f_globals['__name__']}:{frame.f_lineno}"] += 1
         return func(*args, **kwargs or {})

@@ -105,9 +105,11 @@ def _sums(
     edges: Float[Tensor, "reader writer"], differences: Float[Tensor, "writer token width"]
 ) -> Float[Tensor, "reader token width"]:
     """What each reader's edges bring. A circuit has few, and most writers need not be read."""
-    if edges.sum() > 2 * len(differences):
-        return (edges.to(differences.device) @ differences.transpose(0, 1)).transpose(0, 1)
-    sums = torch.sparse.mm(edges.to_sparse().to(differences.device), differences.flatten(1))
+    device = differences.device
+    with torch.autocast(device.type, enabled=False):
+        if edges.sum() > 2 * len(differences):
+            return (edges.to(device) @ differences.transpose(0, 1)).transpose(0, 1)
+        sums = torch.sparse.mm(edges.to_sparse().to(device), differences.flatten(1))
     return sums.unflatten(1, differences.shape[1:])
 
 

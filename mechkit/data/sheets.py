@@ -57,7 +57,8 @@ def _first_sheet(path: Path) -> Any:
     try:
         with CalamineWorkbook.from_path(path) as book:
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = [sheet for sheet in map(book.get_sheet_by_name, shown) if sheet.height > 1]
+            every = (book.get_sheet_by_name(name, load_merged_cells=True) for name in shown)
+            sheets = [sheet for sheet in every if sheet.height > 1]
     except (CalamineError, OSError) as error:
         raise MechkitError(f"{path} is not a whole workbook ({error}). Save it again.") from None
     if len(sheets) > 1:

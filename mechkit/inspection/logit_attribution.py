@@ -69,7 +69,9 @@ class Attribution(Result):
 
     def _summary(self) -> str:
         top = self.table.sort_values("effect", key=abs, ascending=False, kind="stable").head(10)
-        shown = top.astype({name: object for name in Part._fields if name in top}).fillna("")
+        shown = top.assign(
+            **{n: top[n].astype(object).fillna("") for n in Part._fields if n in top}
+        )
         return f"{self._caption()}\nThe largest shares:\n{text_table(shown)}"
 
     def chart(self) -> Chart:

@@ -10,7 +10,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from math import pi, sqrt
+from math import inf, pi, sqrt
 from typing import Any
 
 import torch
@@ -30,15 +30,19 @@ Packed = dict[tuple[Tensor, bool], Tensor]  # copies of weights in the kernel's 
 
 
 def quick_products(
-    device: torch.device, packed: Packed | None = None, dtype: torch.dtype = torch.float32
+    device: torch.device,
+    packed: Packed | None = None,
+    dtype: torch.dtype = torch.float32,
+    width: float = inf,
 ) -> AbstractContextManager[Any]:
     """A context in which linear layers take the quickest kernel, and their weights no gradient.
 
-    Whoever gives `packed` must empty it when a weight changes.
+    Whoever gives `packed` must empty it when a weight changes. `width` is that of the residual.
     """
     if device.type == "cpu" and dtype.itemsize == 2 and widening.is_quicker(dtype):
         return widening.Widened()
-    return _OnOneDNN(packed) if takes_onednn(device) else nullcontext()
+    wide = 4 * width**2 >= SMALLEST_WEIGHT  # as its MLP's weights are
+    return _OnOneDNN(packed) if wide and takes_onednn(device) else nullcontext()
 
 
 def quick_gelu(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,7 @@ from mechkit.hooks.backends.wiring import (
 )
 from mechkit.hooks.sites import ATTENTION_SITES, PATTERN_KEYS, SITES, in_layers
 from mechkit.messages import MechkitError
+from mechkit.runtime.kernels import Packed, quick_products
 
 # Settings under which attention depends on more than a mask and position ids can say, often only
 # past a length that no short self-check reaches.
@@ -63,7 +65,7 @@ class Architecture(SiteFinder):
         self.n_heads: int = getattr(self.config, "num_attention_heads", 0)
         self.context = context_of(network, self.config)
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)
-        self.packed: dict[Any, Tensor] = {}  # copies of weights, which `runtime/kernels.py` keeps
+        self.packed: Packed = {}
         self.lock = lock_for(child(network, [self._path]) or network)
         with self.lock:
             self.survey()
@@ -124,6 +126,10 @@ class Architecture(SiteFinder):
     def forward(self, tokens: Tensor, **inputs: Any) -> Any:
         """The model's own forward pass."""
         return self.network(input_ids=tokens.to(self.device), **self._defaults | inputs)
+
+    def quick_blocks(self) -> AbstractContextManager[Any]:
+        """A context in which the blocks' linear layers take the quickest kernel."""
+        return quick_products(self.device, self.packed, self.dtype, self.widths["resid_post"])
 
     def new_cache(self, length: int) -> Any:
         """For generating up to so many tokens in all. Given None, the model makes its own."""

@@ -22,7 +22,7 @@ from mechkit.hooks.engine.taps import Taps
 from mechkit.hooks.engine.vocabulary import ReusedLogits
 from mechkit.hooks.request import Activation, Distribution, Request
 from mechkit.messages import MechkitError
-from mechkit.runtime.kernels import Packed, quick_products
+from mechkit.runtime.kernels import Packed
 
 RETIRE_AT = 0.9  # of the rows in a batch
 
@@ -224,7 +224,7 @@ class Cached:
             Point(self._head.module, "input").watch(lambda x: x[rows, -1:]),
             float32_logits(architecture, self._copies),
             self._head.attached(),
-            quick_products(architecture.device, architecture.packed, architecture.dtype),
+            architecture.quick_blocks(),
         ):
             output = architecture.forward(tokens, **inputs)
         taps.check_served()

@@ -168,7 +168,7 @@ def _forward(taps: Taps, first: int, depth: int, tokens: Tensor, inputs: dict[st
     end = architecture.points["final_norm"][last] if to_norm else Point(architecture.blocks[last])
     with (
         ExitStack() as stack,
-        quick_products(architecture.device, architecture.packed, architecture.dtype),
+        architecture.quick_blocks(),
         suppress(Stop),
     ):
         stack.enter_context(taps.attached())

@@ -33,7 +33,9 @@ def trial(architecture: Architecture, tokens: Sequence[int] = TOKENS) -> dict[st
         return x
 
     with ExitStack() as stack, evaluating(architecture.network), torch.no_grad():
-        stack.enter_context(quick_products(architecture.device))
+        stack.enter_context(
+            quick_products(architecture.device, width=architecture.widths["resid_post"])
+        )
         stack.enter_context(Point(architecture.blocks[-1]).watch(note))
         if (head := architecture.unembedding) is not None:
             stack.enter_context(Point(head, "input").watch(lambda x: x[:, -1:]))

@@ -23,7 +23,7 @@ TIMINGS = {
     "generation": ("Replies under edits, on SmolLM2-135M", "generation --sample 2"),
     "explaining": ("One transcript", "explaining"),
     "lenses": ("Lenses and diffs", "lenses"),
-    "probes": ("Probes, on simulated activations", "probes --repeats 2"),
+    "probes": ("Probes, on simulated activations", "probes --repeats 1"),
     "commands": ("Commands, from the shell", "commands"),
     "overhead": ("", "overhead"),
     "large-model": ("", "large_model"),

@@ -203,14 +203,13 @@ class HookedModel(ModelShape):
             cached = steady and self._shortcuts.allow("cached")
         alone = any(request.may_pass_state for request in requests)
         read = watcher.read if watcher else None
-        if cached:
-            lengths = while_decoding(self._architecture, requests, decoding.max_new_tokens)
+        sizes = while_decoding(self._architecture, requests, decoding, cached=cached)
         responses: dict[int, tuple[int, ...]] = {}
         order = sorted(range(len(requests)), key=lambda row: requests[row].tokens)  # alike together
         while todo := [row for row in order if row not in responses]:
             tokens = 1 if alone else self._budget().kept_tokens
             with self._halving_on_overflow(), progress("Generating", len(todo)) as advance:
-                for batch in batches_by_length([lengths[row] for row in todo], tokens):
+                for batch in batches_by_length([sizes[row] for row in todo], tokens):
                     rows = [todo[index] for index in batch]
                     chunk = [requests[row] for row in rows]
                     with self._running():

@@ -12,6 +12,7 @@ from mechkit.hooks.backends import growing
 from mechkit.hooks.decoding import Decoding
 from mechkit.hooks.engine import vocabulary
 from mechkit.hooks.engine.planner import Budget
+from mechkit.hooks.engine.sizing import KEPT_WIDTHS
 from mechkit.hooks.request import (
     Activation,
     Request,
@@ -109,6 +110,35 @@ def test_only_distinct_replies_pass_the_layers_below_an_edit():
     below, above = (rows_through(block.mlp.up_proj) for block in network.model.layers[:2])
     model.generate(requests, Decoding(2))
     assert (below[-1], above[-1]) == (2, 20)
+
+
+def test_a_module_that_runs_again_above_the_edit_is_given_every_row():
+    network = tiny_model(num_hidden_layers=4)
+    below, above = (network.model.layers[layer].self_attn for layer in (1, 3))
+    above.q_proj = below.q_proj
+    model = mk.load(network, tokenizer=tiny_tokenizer())
+    shifts = torch.randn(16, model.width, generator=torch.Generator().manual_seed(0))
+    writes = [(Write("resid_post", 1, (), Shift(shift), generated=True),) for shift in shifts]
+    requests = [Request((5, 6, 7, 8), own) for own in writes]
+    fast, plain = (m.generate(requests, Decoding(6)) for m in (model, plain_twin(model)))
+    assert fast == plain
+
+
+def test_a_model_with_a_mask_for_each_head_generates():
+    model = mk.load(tiny_model("doge"), tokenizer=tiny_tokenizer())
+    requests = [Request((5, 6, 7, 8)), Request((9, 8))]
+    fast, plain = (m.generate(requests, Decoding(4)) for m in (model, plain_twin(model)))
+    assert fast == plain
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_batch_of_replies_leaves_room_for_their_logits(temperature, monkeypatch):
+    model = mk.load(network := tiny_model(vocab_size=8000), tokenizer=tiny_tokenizer())
+    monkeypatch.setattr(model, "_budget", lambda: Budget(1024, 2000, 2**25))
+    room = 2000 * KEPT_WIDTHS * model.n_layers * model.width  # in floats
+    rows = rows_through(network.lm_head)
+    model.generate([Request((5, 6, 7))] * 200, Decoding(2, temperature))
+    assert room / 16 < 8000 * max(rows) <= room / 2
 
 
 def test_one_edit_beside_its_unedited_run_begins_at_its_own_layer():

@@ -159,6 +159,8 @@ def _attending(modules: Sequence[Any], kernel: Callable[..., Any], **notes: Any)
 
 def _attend_in_groups(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     mask = rest[0] if rest else options.get("attention_mask")
+    if mask is not None and mask.shape[1] > 1:  # one for each head
+        mask = mask.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
     output = nn.functional.scaled_dot_product_attention(
         q.reshape(*k.shape[:2], -1, q.shape[-1]),
         k,

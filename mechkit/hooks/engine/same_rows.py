@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mechkit.hooks.backends.architecture import Architecture
-from mechkit.hooks.backends.wiring import map_first, swapped
+from mechkit.hooks.backends.wiring import map_first, modules_of, swapped
 from mechkit.hooks.request import Activation, Request
 
 MOST_DISTINCT = 0.85  # of the rows. With more, gathering them costs what it saves.
@@ -31,11 +31,9 @@ class SameRows:
         depth = min(edited, default=architecture.n_layers) if suits else 0
         hooked = {layer for r in requests for w in r.writes for _, layer in w.reads}
         hooked.update(read.layers if read else ())
-        self._parts = [
-            part
-            for layer in range(depth)
-            for part in architecture.positionwise(layer, neurons=layer in hooked)
-        ]
+        below = (architecture.positionwise(layer, layer in hooked) for layer in range(depth))
+        # In a model that ties layers, a part may run again above the edit.
+        self._parts = set().union(*below).difference(*map(modules_of, architecture.blocks[depth:]))
 
     @contextmanager
     def once_each(self, tokens: dict[int, int]) -> Iterator[None]:

@@ -105,10 +105,10 @@ def _sums(
     edges: Float[Tensor, "reader writer"], differences: Float[Tensor, "writer token width"]
 ) -> Float[Tensor, "reader token width"]:
     """What each reader's edges bring. A circuit has few, so a CPU need not read most writers."""
-    device = differences.device
+    edges = edges.to(device := differences.device)
     with torch.autocast(device.type, enabled=False):
         if device.type != "cpu" or edges.sum() > 2 * len(differences):
-            return (edges.to(device) @ differences.transpose(0, 1)).transpose(0, 1)
+            return (edges @ differences.transpose(0, 1)).transpose(0, 1)
         sums = torch.sparse.mm(edges.to_sparse(), differences.flatten(1))
     return sums.unflatten(1, differences.shape[1:])
 

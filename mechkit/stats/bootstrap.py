@@ -9,6 +9,7 @@ from scipy.special import ndtr, stdtrit
 
 from mechkit.stats.bounds import share_interval
 from mechkit.stats.groups import group_codes, group_sums
+from mechkit.stats.products import weighted_sums
 
 DRAWS = 2000
 NUMBERS_AT_ONCE = 2**18
@@ -155,7 +156,7 @@ def studentized(
         moments = np.stack([rest, below, rest**2, rest * below, below**2], axis=1)
         parts = []
         for weights in _resamples(len(above), DRAWS, seed):
-            r, b, rr, rb, bb = np.tensordot(weights.astype(float), moments, axes=1).swapaxes(0, 1)
+            r, b, rr, rb, bb = weighted_sums(weights, moments).swapaxes(0, 1)
             shift = r / b
             spread = np.maximum(rr - 2 * shift * rb + shift**2 * bb, 0)
             # One group drawn every time has no spread, and says nothing about the tails.

@@ -8,6 +8,7 @@ from scipy.special import stdtr
 
 from mechkit.stats.bootstrap import studentized
 from mechkit.stats.groups import group_sums
+from mechkit.stats.products import weighted_sums
 
 LEVEL = 0.05  # of every verdict
 RULES = 5  # the edition of the rules behind verdicts. Results that name none were judged by 1.
@@ -144,4 +145,4 @@ def _flipped_totals(sums: np.ndarray, draws: int, seed: int) -> np.ndarray:
         bits[0] = 0
     # All the patterns at once, as floats, would take 32 kB for each group.
     blocks = np.array_split(bits, 1 + bits.size // 2**20)
-    return np.concatenate([(1 - 2 * block) @ sums for block in blocks])
+    return np.concatenate([weighted_sums(1 - 2 * block, sums) for block in blocks])

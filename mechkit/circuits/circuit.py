@@ -29,6 +29,7 @@ from mechkit.options import PairOptions
 from mechkit.results.verbs import verb
 from mechkit.stats import LEVEL, Estimate, bootstrap_weights
 from mechkit.stats.bounds import share_at_least
+from mechkit.stats.products import weighted_sums
 
 RESAMPLES = 200
 
@@ -198,5 +199,6 @@ def _recurrence(graph: Graph, scores: EdgeMap, size: int) -> np.ndarray:
     weights = bootstrap_weights(scores.groups, draws=RESAMPLES, seed=scores.seed)
     counts, moved = np.zeros(graph.every.shape), np.nan_to_num(scores.effects.moved)
     for some in np.array_split(weights, 10):
-        counts += sum(largest(graph, effects, size) for effects in abs(some @ moved))
+        resampled = abs(weighted_sums(some, moved))
+        counts += sum(largest(graph, effects, size) for effects in resampled)
     return counts / RESAMPLES

@@ -78,6 +78,7 @@ def read_together(
     )
     for parts, window in zip(model.run(requests), kept, strict=True):
         values = (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0])[0]
+        # A finite sum settles it quickly. An infinite one may be only an overflow.
         if not (values.sum().isfinite() or values.isfinite().all()):
             raise MechkitError(
                 f"Row {window.row + 1} gives NaN or infinity. Use float32 or bfloat16."

@@ -17,6 +17,7 @@ from mechkit.results.result import Paired
 from mechkit.stats import LEVEL, bootstrap_interval, bootstrap_weights, sign_flip_map
 from mechkit.stats.bootstrap import ratio_and_error, ratio_interval, student_interval
 from mechkit.stats.groups import group_sums
+from mechkit.stats.products import weighted_sums
 
 CELLS_AT_ONCE = 512
 RAW = "raw_"
@@ -142,7 +143,7 @@ def _why_no_share(raw: Raw, metric: str, groups: np.ndarray, seed: int) -> str:
     gaps = clean - corrupt
     # Percentiles stay inside the gaps that were seen, so a few pairs that all agree have shares.
     weights = bootstrap_weights(groups, seed=seed)
-    low, high = bootstrap_interval(weights @ gaps / weights.sum(1), len(set(groups)))
+    low, high = bootstrap_interval(weighted_sums(weights, gaps) / weights.sum(1), len(set(groups)))
     then = "so there is no gap to share, and only raw effects, in the metric's own units."
     if low <= 0 <= high or abs(gaps.mean()) <= 1e-4 * np.mean(abs(clean) + abs(corrupt)):
         interval = "" if np.isnan(low) else f", interval {low:.3g} to {high:.3g}"
